@@ -1,0 +1,26 @@
+"""The errors that lowtide raises: one base, and a subclass for each distinct response."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class LowtideError(Exception):
+    """An operation failed. The message names the cause and the next step."""
+
+
+class UsageError(LowtideError, ValueError):
+    """The arguments or the settings are wrong, and nothing was stored."""
+
+
+class RedisUnavailable(LowtideError):
+    """Redis is unreachable, read-only or full. The same call may work later."""
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or else the first few."""
+    names = sorted(known)
+    if nearest := get_close_matches(name, names, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    if not names:
+        return "None is defined."
+    return f"Known: {', '.join(names[:10])}{', ...' if len(names) > 10 else ''}."

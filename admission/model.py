@@ -1,0 +1,57 @@
+"""The base of every settings model, and the field types that they share."""
+
+from datetime import timedelta
+from decimal import Decimal
+from typing import Annotated, Any
+from zoneinfo import ZoneInfo, available_timezones
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    PlainSerializer,
+    model_validator,
+)
+
+from lowtide.admission.errors import UsageError, did_you_mean
+from lowtide.admission.units import check_name, parse_duration, parse_money
+
+
+def _check_zone(name: str) -> str:
+    try:
+        ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        hint = did_you_mean(name, available_timezones())
+        raise UsageError(f"{name!r} is not a time zone. {hint}") from None
+    return name
+
+
+def _check_positive(duration: timedelta) -> timedelta:
+    if duration < timedelta(milliseconds=1):
+        raise UsageError("the duration must be longer than zero.")
+    return duration
+
+
+Name = Annotated[str, AfterValidator(check_name)]
+ZoneName = Annotated[str, AfterValidator(_check_zone)]
+Money = Annotated[Decimal, BeforeValidator(parse_money)]
+Duration = Annotated[
+    timedelta, BeforeValidator(parse_duration), PlainSerializer(timedelta.total_seconds)
+]
+PositiveDuration = Annotated[Duration, AfterValidator(_check_positive)]
+
+
+class Model(BaseModel):
+    """Frozen settings that refuse an unknown key: a misspelt limit would be no limit."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            known = {field.alias or name for name, field in cls.model_fields.items()}
+            for key in sorted(given.keys() - known):
+                raise UsageError(f"unknown setting {key!r}. {did_you_mean(key, known)}")
+        return given

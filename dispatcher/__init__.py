@@ -1,0 +1,1 @@
+"""What becomes a job, and who hears the outcome."""

@@ -1,0 +1,52 @@
+"""One launch of a job, as its handler sees it."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from lowtide.jobs.log import Log
+
+
+class Cancellation:
+    """The worker's request, from another thread, that an execution stop."""
+
+    def __init__(self) -> None:
+        self.requested = False
+        self._lock = threading.Lock()
+        self._interrupt: Callable[[], None] | None = None
+
+    def request(self) -> None:
+        with self._lock:
+            first, self.requested = not self.requested, True
+            if first and self._interrupt:
+                self._interrupt()
+
+    @contextmanager
+    def calling(self, interrupt: Callable[[], None]) -> Iterator[None]:
+        """Within the block, a request (even an earlier one) calls `interrupt`. It must not block."""
+        with self._lock:
+            self._interrupt = interrupt
+            if self.requested:
+                interrupt()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._interrupt = None
+
+
+@dataclass(slots=True)
+class Execution:
+    id: str
+    job_id: str
+    attempt: int
+    provider: str
+    account: str
+    tenant: str
+    args: list[Any]  # a job made from text has that text as its only argument
+    kwargs: dict[str, Any]
+    timeout_s: float
+    log: Log = field(default_factory=Log)
+    cancellation: Cancellation = field(default_factory=Cancellation)

@@ -1,0 +1,1 @@
+"""lowtide starts expensive jobs only when the whole fleet may."""
