@@ -1,0 +1,151 @@
+"""The `[sources]` and `[receipts]` settings. Every command loads them, so imports stay light."""
+
+import os
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    StringConstraints,
+    ValidationInfo,
+    model_validator,
+)
+
+from lowtide.admission.errors import UsageError, did_you_mean
+from lowtide.admission.model import Model, Name, PositiveDuration, ZoneName
+
+_API_OF_REGION = {
+    "dida365": "https://api.dida365.com/open/v1",
+    "ticktick": "https://api.ticktick.com/open/v1",
+}
+
+
+def _beside_settings(path: Path, info: ValidationInfo) -> Path:
+    return Path(os.path.abspath(Path((info.context or {}).get("base", ""), path.expanduser())))
+
+
+def _one_or_many(given: Any) -> Any:
+    return [given] if isinstance(given, str) else given
+
+
+FilePath = Annotated[Path, AfterValidator(_beside_settings)]
+Tag = Annotated[str, AfterValidator(lambda tag: tag.removeprefix("#").casefold())]
+
+
+class Rerun(Model):
+    """Run a failed task again by itself: `after` this cooldown, at most so many `times`."""
+
+    after: PositiveDuration
+    times: int = Field(default=1, ge=1)
+
+
+class TodoSettings(Model):
+    """What all to-do sources have in common."""
+
+    handler: Name
+    handlers: Annotated[tuple[Name, ...], BeforeValidator(_one_or_many)] = ()  # picked by tag
+    run: bool = False
+    undated: Literal["run", "list"] = "run"
+    serial: bool = False
+    rerun: Rerun | None = None
+    skip_tag: Tag = "manual"
+    peak_tag: Tag = "peak"
+    tenant: Name | None = None
+    account: Name | None = None
+    timezone: ZoneName | None = None
+    interval: PositiveDuration = timedelta(minutes=1)
+
+
+class FileSettings(TodoSettings):
+    kind: Literal["file"]
+    path: FilePath
+    outbox: FilePath | None = None
+    interval: PositiveDuration = timedelta(seconds=2)
+
+    def lists(self) -> tuple[str, str | None]:
+        """What tells the inbox and the outbox from those of any other source."""
+        return _file_identity(self.path), self.outbox and _file_identity(self.outbox)
+
+
+def _file_identity(path: Path) -> str:
+    try:
+        found = path.stat()  # sees through hard links and case-blind file systems
+    except OSError:
+        return os.path.realpath(path)
+    return f"{found.st_dev}:{found.st_ino}"
+
+
+class TickTickList(Model):
+    """Both are asked for: an id cannot be checked by eye, and a name may be used twice."""
+
+    id: Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+    name: str
+
+    @property
+    def is_builtin_inbox(self) -> bool:
+        return self.id.startswith("inbox")
+
+
+class TickTickSettings(TodoSettings):
+    kind: Literal["ticktick"]
+    region: Literal["dida365", "ticktick"] = "dida365"
+    base_url: Annotated[str, StringConstraints(pattern=r"^https?://")] | None = None
+    token_env: Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+    inbox: TickTickList
+    outbox: TickTickList | None = None
+
+    @property
+    def api_url(self) -> str:
+        return (self.base_url or _API_OF_REGION[self.region]).rstrip("/")
+
+    def lists(self) -> tuple[str, str | None]:
+        """What tells the inbox and the outbox from those of any other source."""
+        return self._identity(self.inbox), self._identity(self.outbox) if self.outbox else None
+
+    def _identity(self, given: TickTickList) -> str:
+        # Every account has a list called "inbox", which also answers to "inbox<user id>".
+        return f"inbox of ${self.token_env}" if given.is_builtin_inbox else given.id
+
+
+def _check_kind(given: Any) -> Any:
+    kinds = ("file", "ticktick")
+    if isinstance(given, dict) and (kind := given.get("kind", "")) not in kinds:
+        problem = f"{kind!r} is no kind of source" if kind else "a source needs a `kind`"
+        raise UsageError(f"{problem}. {did_you_mean(str(kind), kinds)}")
+    return given
+
+
+SourceSettings = Annotated[
+    FileSettings | TickTickSettings, Field(discriminator="kind"), BeforeValidator(_check_kind)
+]
+
+
+class ReceiptSettings(Model):
+    # Apprise URLs. `${NAME}` is filled in by the dispatcher, so no other process needs the secret.
+    notify: Annotated[tuple[str, ...], BeforeValidator(_one_or_many)] = Field((), repr=False)
+    on: Annotated[tuple[Literal["start", "end"], ...], BeforeValidator(_one_or_many)] = ("end",)
+
+
+class DispatcherSettings(Model):
+    sources: dict[Name, SourceSettings] = Field(default_factory=dict)
+    receipts: ReceiptSettings = Field(default_factory=ReceiptSettings)
+
+    @model_validator(mode="after")
+    def _keep_lists_apart(self) -> Self:
+        reader_of: dict[str, str] = {}
+        for name, source in self.sources.items():
+            if (other := reader_of.setdefault(source.lists()[0], name)) != name:
+                raise UsageError(
+                    f"sources {other!r} and {name!r} read the same list, so each task would run "
+                    "twice. Keep one, and let tags pick among its `handlers`."
+                )
+        for name, source in self.sources.items():
+            if reader := reader_of.get(source.lists()[1] or ""):
+                raise UsageError(
+                    f"the outbox of source {name!r} is the inbox of source {reader!r}, so jobs "
+                    "could hand themselves work. Give the outbox a list of its own."
+                )
+        return self
