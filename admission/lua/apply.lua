@@ -1,0 +1,29 @@
+#!lua
+-- Replace the policy, and nothing else: pauses, buckets and spent money stay.
+-- Request  fields, providers, tables (whose tables follow in ARGV), by,
+--          changes, replaces (optional: do nothing unless this revision is in force)
+-- Reply    whether it was replaced
+-- include admission/audit
+-- include admission/policy
+
+return reply(function()
+  if request.replaces and request.replaces ~= policy.revision then return false end
+
+  for _, provider in ipairs(call("SMEMBERS", "lowtide:providers")) do
+    call("DEL", "lowtide:policy:peak:" .. provider)
+  end
+  call("DEL", policy.KEY)
+
+  for field, value in pairs(request.fields) do call("HSET", policy.KEY, field, value) end
+  for index, provider in ipairs(request.tables) do
+    call("SET", "lowtide:policy:peak:" .. provider, ARGV[3 + index])
+  end
+  for _, provider in ipairs(request.providers) do call("SADD", "lowtide:providers", provider) end
+  call("SET", "lowtide:format", FORMAT)
+
+  if request.changes and request.fields.revision ~= policy.revision then
+    audit("apply", "policy", request.by, request.changes)
+  end
+  wake_workers()
+  return true
+end)

@@ -1,0 +1,7 @@
+-- The record of who changed what may start, why and when.
+-- include admission/base
+
+local function audit(action, scope, by, reason)
+  call("XADD", "lowtide:audit", "MAXLEN", "~", 10000, "*",
+    "at", now_ms, "action", action, "scope", scope, "by", by, "reason", reason or "")
+end

@@ -1,0 +1,62 @@
+-- What every script starts from.
+-- ARGV  the request as JSON, the time in microseconds (tests only), RQ's key prefix, raw values
+--
+-- Scripts work out their own keys, since a claim cannot know them beforehand. That rules out
+-- Redis Cluster.
+
+local call = redis.call
+local request = cjson.decode(ARGV[1])
+
+local now_us = tonumber(ARGV[2])
+if not now_us then
+  local clock = call("TIME")
+  now_us = clock[1] * 1000000 + clock[2]
+end
+local now_ms = math.floor(now_us / 1000)
+
+local FORMAT = 1
+local stored_format = tonumber(redis.pcall("GET", "lowtide:format") or nil)
+if stored_format and stored_format > FORMAT then
+  return redis.error_reply("LOWTIDE_FORMAT " .. stored_format)
+end
+
+-- Lua prints only 14 digits of a number, and a time in microseconds has 16.
+local function digits(number)
+  return string.format("%.0f", number)
+end
+
+local function to_map(flat)
+  local map = {}
+  for i = 1, #flat, 2 do map[flat[i]] = flat[i + 1] end
+  return map
+end
+
+-- Remembers a function's answers for the rest of this script, in which nobody else can write.
+local function once(compute)
+  local answers = {}
+  return function(name)
+    local answer = answers[name]
+    if answer == nil then
+      answer = compute(name) or false
+      answers[name] = answer
+    end
+    return answer
+  end, answers
+end
+
+local at_end = {}
+
+local function wake_workers()
+  at_end.wake = at_end.wake or function() redis.pcall("PUBLISH", "lowtide:wake", "") end
+end
+
+-- Runs a script's body, then the writes that it put off. Redis never rolls a script back, so
+-- those happen even if the body fails.
+local function reply(body)
+  local ok, answer, raw = pcall(body)
+  for _, write in pairs(at_end) do write() end
+  if not ok then error(answer, 0) end
+  if not raw then return cjson.encode(answer) end
+  table.insert(raw, 1, cjson.encode(answer))
+  return raw
+end

@@ -1,0 +1,82 @@
+-- Rule: a provider that keeps failing gets no jobs for a while, then one probe for the whole fleet.
+-- include admission/audit
+-- include admission/policy
+
+local breaker = {}
+do
+  local KEY = "lowtide:breakers"
+
+  local function settings_of(provider)
+    return policy.limits("provider:" .. provider).breaker
+  end
+
+  -- {recent = "..x." with x for a failure} while closed; {until_ms, probe = job id} while open.
+  local state_of, states = once(function(provider)
+    return cjson.decode(call("HGET", KEY, provider) or "{}")
+  end)
+
+  local function save(provider, state)
+    states[provider] = state
+    call("HSET", KEY, provider, cjson.encode(state))
+  end
+
+  local function open(provider, reason)
+    save(provider, { until_ms = now_ms + settings_of(provider).cooldown_ms })
+    audit("breaker_opened", "provider:" .. provider, "lowtide", reason)
+  end
+
+  -- "closed", "open" or "half_open"; nil if the provider has no breaker.
+  function breaker.position(provider)
+    if not settings_of(provider) then return nil end
+    local until_ms = state_of(provider).until_ms
+    return not until_ms and "closed" or until_ms > now_ms and "open" or "half_open"
+  end
+
+  function breaker.check(blockers, provider)
+    local position = breaker.position(provider)
+    local state = position and state_of(provider)
+    if position == "open" or (position == "half_open" and state.probe) then
+      blockers[#blockers + 1] = {
+        code = "breaker", scope = "provider:" .. provider, probe = state.probe,
+        wait_us = position == "open" and state.until_ms * 1000 - now_us or nil,
+      }
+    end
+  end
+
+  function breaker.admit(provider, job_id)
+    if breaker.position(provider) ~= "half_open" then return end
+    save(provider, { until_ms = state_of(provider).until_ms, probe = job_id })
+    audit("breaker_probing", "provider:" .. provider, "lowtide", "job " .. job_id)
+  end
+
+  function breaker.close(provider, by, reason)
+    if not state_of(provider).until_ms then return false end
+    save(provider, {})
+    audit("breaker_closed", "provider:" .. provider, by, reason)
+    wake_workers()
+    return true
+  end
+
+  -- `verdict` is "succeeded", "failed", or anything else for an end that tells nothing.
+  function breaker.observe(provider, job_id, verdict)
+    local settings, state = settings_of(provider), state_of(provider)
+    if state.probe == job_id then
+      if verdict == "succeeded" then
+        breaker.close(provider, "lowtide", "the probe succeeded")
+      elseif verdict == "failed" and settings then
+        open(provider, "the probe failed")
+      else
+        save(provider, { until_ms = state.until_ms })
+        wake_workers()
+      end
+    elseif settings and not state.until_ms and (verdict == "succeeded" or verdict == "failed") then
+      local recent = ((state.recent or "") .. (verdict == "failed" and "x" or ".")):sub(-settings.window)
+      local _, failures = recent:gsub("x", "")
+      if #recent >= settings.min_jobs and failures / #recent >= settings.failure_rate then
+        open(provider, failures .. " of the last " .. #recent .. " jobs failed")
+      else
+        save(provider, { recent = recent })
+      end
+    end
+  end
+end

@@ -1,0 +1,93 @@
+-- Rule: what is spent, what is reserved and the job's estimate together fit in every budget.
+-- Money is in whole millionths. A reservation counts against whichever day it is now, and the
+-- cost falls on the day on which the job ends, so that midnight frees nothing that is still owed.
+-- include admission/calendar
+-- include admission/counts
+-- include admission/policy
+
+local budget = { PERIODS = { "daily", "monthly" } }
+do
+  local KEPT_MS = 400 * calendar.DAY_MS
+
+  -- The policy lists the zone's offsets from UTC as {from when, offset}, oldest first.
+  local function offset_at(at_ms)
+    local offset_ms = 0
+    for i, change in ipairs(policy.fleet.offsets or {}) do
+      if i == 1 or change[1] <= at_ms then offset_ms = change[2] end
+    end
+    return offset_ms
+  end
+
+  -- The later reading of a midnight that daylight saving skips or repeats.
+  local function start_of(day_number)
+    local local_ms = day_number * calendar.DAY_MS
+    local by_old = local_ms - offset_at(local_ms - calendar.DAY_MS)
+    local by_new = local_ms - offset_at(by_old)
+    return math.max(by_old, by_new)
+  end
+
+  local current = once(function(period)
+    local today = math.floor((now_ms + offset_at(now_ms)) / calendar.DAY_MS)
+    local year, month, day = calendar.date(today)
+    if period == "daily" then
+      return { name = string.format("%04d-%02d-%02d", year, month, day), next_day = today + 1 }
+    end
+    return {
+      name = string.format("%04d-%02d", year, month),
+      next_day = calendar.day_number(year, month + 1, 1),
+    }
+  end)
+
+  function budget.today()
+    return current("daily").name
+  end
+
+  function budget.ledger(period)
+    return "lowtide:spent:" .. current(period).name
+  end
+
+  function budget.describe(scope, period)
+    return {
+      code = "budget", scope = scope, period = period, limit = policy.limits(scope)[period],
+      spent = counts.get(budget.ledger(period), scope),
+      reserved = counts.get("lowtide:reserved", scope),
+    }
+  end
+
+  function budget.check(blockers, scope, estimate)
+    for _, period in ipairs(budget.PERIODS) do
+      if policy.limits(scope)[period] then
+        local found = budget.describe(scope, period)
+        found.needed = estimate
+        if not estimate then
+          found.cause = "no_estimate"
+        elseif estimate > found.limit then
+          found.cause = "never_fits"
+        elseif found.spent + estimate > found.limit then
+          found.cause = "spent"
+          found.wait_us = start_of(current(period).next_day) * 1000 - now_us
+        elseif found.spent + found.reserved + estimate > found.limit then
+          found.cause = "reserved"
+        end
+        if found.cause then blockers[#blockers + 1] = found end
+      end
+    end
+  end
+
+  function budget.reserve(scope, amount)
+    counts.add("lowtide:reserved", scope, amount)
+  end
+
+  local keep = once(function(ledger)
+    -- The counter itself is written last, so make the key now in order to give it an expiry.
+    if call("HSETNX", ledger, "opened", now_ms) == 1 then call("PEXPIRE", ledger, KEPT_MS) end
+  end)
+
+  function budget.charge(scope, amount, day)
+    if amount == 0 then return end
+    for _, ledger in ipairs({ "lowtide:spent:" .. day, "lowtide:spent:" .. day:sub(1, 7) }) do
+      keep(ledger)
+      counts.add(ledger, scope, amount)
+    end
+  end
+end

@@ -1,0 +1,50 @@
+-- Rule: a provider or account that turned a job away is left alone for a while.
+-- Holds are kept apart from pauses, so that the end of one never lifts the other.
+-- include admission/audit
+
+local hold = { KEY = "lowtide:holds" }
+do
+  local function read(scope)
+    local held = cjson.decode(call("HGET", hold.KEY, scope) or "{}")
+    if not held.until_ms or held.until_ms <= now_ms then return nil end
+    held.code, held.scope, held.wait_us = "hold", scope, held.until_ms * 1000 - now_us
+    return held
+  end
+
+  local find, found = once(read)
+  hold.find = find
+
+  function hold.check(blockers, scope)
+    blockers[#blockers + 1] = find(scope) or nil
+  end
+
+  -- A hold only lengthens.
+  function hold.place(scope, cause, duration_ms, by, reason)
+    local current, until_ms = find(scope), now_ms + duration_ms
+    if duration_ms <= 0 or (current and current.until_ms >= until_ms) then return end
+    call("HSET", hold.KEY, scope, cjson.encode({
+      cause = cause, reason = reason, until_ms = until_ms,
+      since_ms = current and current.since_ms or now_ms,
+    }))
+    found[scope] = nil
+    audit("hold", scope, by, reason)
+  end
+
+  function hold.lift(scope, by)
+    if not find(scope) then return false end
+    call("HDEL", hold.KEY, scope)
+    found[scope] = nil
+    audit("hold_lifted", scope, by)
+    return true
+  end
+
+  function hold.sample(count)
+    return call("HRANDFIELD", hold.KEY, count)
+  end
+
+  function hold.forget_ended()
+    for _, scope in ipairs(hold.sample(20)) do
+      if not find(scope) then call("HDEL", hold.KEY, scope) end
+    end
+  end
+end

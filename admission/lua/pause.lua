@@ -1,0 +1,59 @@
+-- Rule: nothing starts in a paused scope. A pause key pauses by existing.
+-- The hash of known pauses only adds who and when; it never decides.
+-- include admission/audit
+
+local pause = { KNOWN = "lowtide:pauses", SUSPENDED = ARGV[3] .. ":suspended" }
+
+function pause.key(scope)
+  return scope == "global" and "lowtide:pause" or "lowtide:pause:" .. scope
+end
+
+function pause.read(scope)
+  local key = pause.key(scope)
+  local ttl_ms = call("PTTL", key)
+  if scope == "global" then
+    local suspended_ms = call("PTTL", pause.SUSPENDED)
+    if ttl_ms == -2 and suspended_ms ~= -2 then key = pause.SUSPENDED end
+    ttl_ms = (ttl_ms == -1 or suspended_ms == -1) and -1 or math.max(ttl_ms, suspended_ms)
+  end
+  if ttl_ms == -2 then return nil end
+  local text = key == pause.SUSPENDED and "rq suspend" or redis.pcall("GETRANGE", key, 0, 999)
+  return {
+    code = "paused", scope = scope,
+    reason = type(text) == "string" and text or "",
+    wait_us = ttl_ms >= 0 and (ttl_ms + 1) * 1000 or nil,
+  }
+end
+
+pause.find = once(pause.read)
+
+function pause.check(blockers, scope)
+  blockers[#blockers + 1] = pause.find(scope) or nil
+end
+
+-- Adds who and when, if they are known of this very pause.
+function pause.describe(found)
+  local known = cjson.decode(call("HGET", pause.KNOWN, found.scope) or "{}")
+  found.since_ms = known.since_ms
+  found.by = known.reason == found.reason and known.by or "external"
+  return found
+end
+
+function pause.remember(found, by, since_ms)
+  local known = { by = by, reason = found.reason, since_ms = since_ms or now_ms }
+  call("HSET", pause.KNOWN, found.scope, cjson.encode(known))
+  audit("pause", found.scope, by, found.reason)
+end
+
+-- Records a pause that was set from outside, the first time that it is seen.
+function pause.notice(scope)
+  local found = pause.find(scope)
+  if found and call("HEXISTS", pause.KNOWN, scope) == 0 then pause.remember(found, "external") end
+end
+
+-- One step through the keyspace, to find pauses that no waiting job has run into.
+function pause.scan(cursor, count)
+  local step, scopes = call("SCAN", cursor, "MATCH", "lowtide:pause:*", "COUNT", count), {}
+  for i, key in ipairs(step[2]) do scopes[i] = key:sub(#"lowtide:pause:" + 1) end
+  return step[1], scopes
+end

@@ -1,0 +1,90 @@
+-- Rule: nothing starts if a minute from now through the margin is marked in the peak table.
+-- include admission/policy
+
+local peak = {}
+do
+  local MINUTE_MS = 60000
+  local MOST_PEAKS_SKIPPED = 200
+
+  -- The first minute in a range whose bit has this value, or nil.
+  local function find(table_, bit, first, last)
+    last = math.min(last or math.huge, table_.first + table_.minutes - 1)
+    if first > last then return nil end
+    local index = call("BITPOS", table_.key, bit, first - table_.first, last - table_.first, "BIT")
+    return index >= 0 and table_.first + index or nil
+  end
+
+  local function next_peak_within_margin(table_, at_ms)
+    local last = math.floor((at_ms + table_.margin_ms) / MINUTE_MS)
+    return find(table_, 1, math.floor(at_ms / MINUTE_MS), last)
+  end
+
+  local function is_covered(table_, at_ms)
+    return at_ms >= table_.first * MINUTE_MS
+      and at_ms + table_.margin_ms < (table_.first + table_.minutes) * MINUTE_MS
+  end
+
+  local table_of = once(function(provider)
+    local described = policy.limits("provider:" .. provider).peak
+    if not described then return nil end
+    described.key = "lowtide:policy:peak:" .. provider
+    if redis.pcall("STRLEN", described.key) ~= described.minutes / 8 then
+      described.problem = "unreadable"
+    elseif not is_covered(described, now_ms) then
+      described.problem = "table_ended"
+    end
+    return described
+  end)
+
+  -- The first moment from `at_ms` at which a job may start; nil if none is in sight.
+  function peak.next_opening(provider, at_ms)
+    local table_ = table_of(provider)
+    if not table_ then return at_ms end
+    for _ = 1, MOST_PEAKS_SKIPPED do
+      if table_.problem or not is_covered(table_, at_ms) then return nil end
+      local start = next_peak_within_margin(table_, at_ms)
+      if not start then return at_ms end
+      local finish = find(table_, 0, start)
+      if not finish then return nil end
+      at_ms = finish * MINUTE_MS
+    end
+  end
+
+  -- Whether this minute has the peak price, whatever the margin.
+  peak.is_now = once(function(provider)
+    local table_, minute = table_of(provider), math.floor(now_ms / MINUTE_MS)
+    return table_ and not table_.problem and find(table_, 1, minute, minute) ~= nil
+  end)
+
+  -- For display: when the price next changes.
+  function peak.describe(provider)
+    local table_ = table_of(provider)
+    if not table_ or table_.problem then return nil end
+    local is_now = peak.is_now(provider)
+    local change = find(table_, is_now and 0 or 1, math.floor(now_ms / MINUTE_MS))
+    return { is_now = is_now, change_ms = change and change * MINUTE_MS }
+  end
+
+  function peak.check_table(blockers, provider)
+    local table_ = table_of(provider)
+    if table_ and table_.problem then
+      blockers[#blockers + 1] =
+        { code = "no_policy", scope = "provider:" .. provider, cause = table_.problem }
+    end
+  end
+
+  local blocker_of = once(function(provider)
+    local table_ = table_of(provider)
+    if not table_ or table_.problem or not next_peak_within_margin(table_, now_ms) then return nil end
+    local opening_ms = peak.next_opening(provider, now_ms)
+    return {
+      code = "peak", scope = "provider:" .. provider,
+      cause = peak.is_now(provider) and "peak" or "margin",
+      wait_us = opening_ms and opening_ms * 1000 - now_us,
+    }
+  end)
+
+  function peak.check(blockers, provider)
+    blockers[#blockers + 1] = blocker_of(provider) or nil
+  end
+end

@@ -1,0 +1,58 @@
+-- Reads the applied policy. Each entry is JSON behind a checksum, so that a damaged limit is
+-- never taken for no limit.
+-- include admission/base
+
+local policy = { KEY = "lowtide:policy", fleet = {} }
+do
+  local function decode(entry)
+    local json = entry:sub(9)
+    return redis.sha1hex(json):sub(1, 8) == entry:sub(1, 8) and cjson.decode(json)
+  end
+
+  local head = redis.pcall("HMGET", policy.KEY, "version", "revision", "fleet")
+  if head.err then
+    policy.problem = "unreadable"
+  elseif not head[1] then
+    policy.problem = call("EXISTS", policy.KEY) == 0 and "missing" or "unreadable"
+  elseif head[1] ~= "1" then
+    policy.problem = tonumber(head[1]) and "unknown_version" or "unreadable"
+  else
+    local fleet = head[2] and head[3] and decode(head[3])
+    if fleet and fleet.fields == call("HLEN", policy.KEY) then
+      policy.fleet, policy.revision = fleet, head[2]
+    else
+      policy.problem = "unreadable"
+    end
+  end
+
+  local NO_LIMITS, DAMAGED = {}, { damaged = true }
+
+  -- An entry by its name, such as "provider:deepseek"; false if the policy has none.
+  policy.entry = once(function(name)
+    local entry = not policy.problem and call("HGET", policy.KEY, name)
+    return entry and (decode(entry) or DAMAGED)
+  end)
+
+  -- The limits of a scope. An account or tenant that is not listed has those of "*".
+  policy.limits = once(function(scope)
+    return policy.entry(scope) or policy.entry((scope:gsub("[^:]+$", "*"))) or NO_LIMITS
+  end)
+
+  -- A worker may opt out of failing closed.
+  policy.is_waived = policy.problem and request.fail_open
+
+  function policy.check(blockers, scope)
+    local problem = policy.problem
+    if policy.limits(scope).damaged then
+      problem = "unreadable"
+    elseif not problem and scope:find("^provider:") and not policy.entry(scope) then
+      problem = "unknown_provider"
+    end
+    if problem and not policy.is_waived then
+      blockers[#blockers + 1] = { code = "no_policy", scope = scope, cause = problem }
+    end
+  end
+
+  -- Leases and retention go on while the policy is unreadable.
+  policy.lease_ms = policy.fleet.lease_ms or 15000
+end

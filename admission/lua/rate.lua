@@ -1,0 +1,59 @@
+-- Rule: a provider's launches, tokens and polls each drain a bucket that refills evenly.
+-- include admission/policy
+
+local rate = {}
+do
+  -- Levels are in millionths, so that whole rates stay exact over microseconds.
+  local UNIT = 1000000
+  local changed = {}
+
+  local function write()
+    for name, bucket in pairs(changed) do
+      call("HSET", "lowtide:buckets", name, string.format("%.17g %.0f", bucket.level, bucket.at_us))
+    end
+  end
+
+  -- A bucket by a name such as "tokens deepseek"; false if nothing limits it.
+  local find = once(function(name)
+    local kind, provider = name:match("(%S+) (%S+)")
+    local limits = policy.limits("provider:" .. provider)
+    local per_second, size = limits.qps, limits.burst
+    if kind == "tokens" then
+      size = limits.tokens_per_minute
+      per_second = size and size / 60
+    elseif kind == "polls" then
+      per_second, size = limits.poll_qps, 1
+    end
+    if not per_second then return nil end
+
+    local full = size * UNIT
+    local level, at_us = (call("HGET", "lowtide:buckets", name) or ""):match("(%S+) (%S+)")
+    level, at_us = tonumber(level) or full, tonumber(at_us) or now_us
+    -- After a failover the clock may step back; never refill an interval twice.
+    local latest_us = math.max(now_us, at_us)
+    level = math.min(full, level + (latest_us - at_us) * per_second)
+    return { level = level, at_us = latest_us, full = full, per_second = per_second }
+  end)
+
+  -- A job that is bigger than the bucket waits for a full one, and leaves a debt.
+  function rate.check(blockers, kind, provider, amount)
+    local bucket = find(kind .. " " .. provider)
+    local lacking = bucket and math.min(amount * UNIT, bucket.full) - bucket.level
+    if lacking and lacking > 0 then
+      blockers[#blockers + 1] = {
+        code = kind, scope = "provider:" .. provider, limit = bucket.per_second, needed = amount,
+        wait_us = bucket.at_us - now_us + math.ceil(lacking / bucket.per_second),
+      }
+    end
+  end
+
+  -- A negative amount gives back what an estimate took too much.
+  function rate.spend(kind, provider, amount)
+    local name = kind .. " " .. provider
+    local bucket = amount ~= 0 and find(name)
+    if not bucket then return end
+    bucket.level = math.min(bucket.full, bucket.level - amount * UNIT)
+    changed[name], at_end.buckets = bucket, write
+    if amount < 0 then wake_workers() end
+  end
+end

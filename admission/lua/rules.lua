@@ -1,0 +1,109 @@
+-- Every rule, grouped by how many jobs one refusal speaks for. The claim, `why` and `status` all
+-- ask here, so they cannot disagree. No check writes; each adds blockers to a list.
+--
+-- `who` names a provider, an account and a tenant, with their scopes.
+-- `demand` is a job's estimated cost and tokens, and the locks that it needs.
+-- include admission/breaker
+-- include admission/budget
+-- include admission/concurrency
+-- include admission/hold
+-- include admission/pause
+-- include admission/peak
+-- include admission/rate
+
+local rules = {}
+
+function rules.who(provider, account, tenant)
+  return {
+    provider = provider, account = account, tenant = tenant,
+    provider_scope = "provider:" .. provider,
+    account_scope = "account:" .. provider .. ":" .. account,
+    tenant_scope = "tenant:" .. tenant,
+  }
+end
+
+function rules.check_provider(blockers, provider)
+  local scope = "provider:" .. provider
+  pause.check(blockers, "global")
+  pause.check(blockers, scope)
+  policy.check(blockers, scope)
+  peak.check_table(blockers, provider)
+  hold.check(blockers, scope)
+  breaker.check(blockers, provider)
+  concurrency.check(blockers, scope)
+  rate.check(blockers, "rate", provider, 1)
+  return blockers
+end
+
+function rules.check_account(blockers, who, allow_peak)
+  pause.check(blockers, who.account_scope)
+  if not policy.problem then policy.check(blockers, who.account_scope) end
+  hold.check(blockers, who.account_scope)
+  if not allow_peak then peak.check(blockers, who.provider) end
+  concurrency.check(blockers, who.account_scope)
+  return blockers
+end
+
+function rules.check_tenant(blockers, who, demand)
+  pause.check(blockers, who.tenant_scope)
+  if not policy.problem then policy.check(blockers, who.tenant_scope) end
+  budget.check(blockers, who.tenant_scope, demand.cost)
+  budget.check(blockers, who.provider_scope, demand.cost)
+  concurrency.check(blockers, who.tenant_scope)
+  return blockers
+end
+
+function rules.check_job(blockers, demand)
+  if demand.unknown_handler then
+    blockers[1 + #blockers] =
+      { code = "no_policy", scope = "handler:" .. demand.unknown_handler, cause = "unknown_handler" }
+  end
+  for _, lock in ipairs(demand.locks) do concurrency.check(blockers, lock) end
+  return blockers
+end
+
+-- Asked of the one job whose turn it is, and the rest wait behind it: small jobs that overtook
+-- a big one would keep the bucket too low for it for ever.
+function rules.check_tokens(blockers, who, demand)
+  rate.check(blockers, "tokens", who.provider, demand.tokens)
+  return blockers
+end
+
+-- How long until all of these are over; nil if one has no known end.
+function rules.wait_us(blockers)
+  local longest = 0
+  for _, blocker in ipairs(blockers) do
+    if not blocker.wait_us then return nil end
+    longest = math.max(longest, blocker.wait_us)
+  end
+  return longest
+end
+
+local function capped_scopes(who, demand)
+  return { who.provider_scope, who.account_scope, who.tenant_scope, unpack(demand.locks) }
+end
+
+-- Takes what a job holds for as long as it is under way.
+function rules.occupy(who, demand)
+  for _, scope in ipairs(capped_scopes(who, demand)) do concurrency.take(scope) end
+  budget.reserve(who.provider_scope, demand.cost or 0)
+  budget.reserve(who.tenant_scope, demand.cost or 0)
+end
+
+function rules.admit(who, demand, job_id)
+  rules.occupy(who, demand)
+  rate.spend("rate", who.provider, 1)
+  rate.spend("tokens", who.provider, demand.tokens)
+  breaker.admit(who.provider, job_id)
+end
+
+function rules.release(who, demand)
+  for _, scope in ipairs(capped_scopes(who, demand)) do concurrency.release(scope) end
+  budget.reserve(who.provider_scope, -(demand.cost or 0))
+  budget.reserve(who.tenant_scope, -(demand.cost or 0))
+end
+
+function rules.charge(who, amount, day)
+  budget.charge(who.provider_scope, amount, day)
+  budget.charge(who.tenant_scope, amount, day)
+end

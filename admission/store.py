@@ -1,0 +1,172 @@
+"""The connection to Redis: its clock, its scripts and its failures."""
+
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from typing import Any, cast
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from lowtide.admission.errors import LowtideError, RedisUnavailable, UsageError
+from lowtide.admission.script import Script
+from lowtide.admission.units import from_ms
+
+TIMEOUT_S = 4.0
+# RQ reads the same variable. Importing RQ for it would double the start-up time of a command.
+RQ_PREFIX = os.environ.get("RQ_KEY_PREFIX", "rq")
+
+# A request's values under this name are not JSON: they follow the script's other arguments.
+RAW = "raw"
+
+Call = tuple[Script, Mapping[str, Any]]
+
+_encode = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, allow_nan=False).encode
+
+
+class StorageTooNew(RedisUnavailable):
+    """Redis holds data in a format that a later version of lowtide wrote."""
+
+
+class Store:
+    """Runs scripts, which take one JSON request and give one JSON reply.
+
+    `clock` replaces Redis's clock, in microseconds since the epoch. Only tests pass it.
+    """
+
+    def __init__(self, client: redis.Redis, clock: Callable[[], int] | None = None) -> None:
+        self.redis = client
+        self._clock = clock
+
+    @classmethod
+    def connect(cls, url: str, clock: Callable[[], int] | None = None) -> "Store":
+        try:
+            client = redis.Redis.from_url(
+                url,
+                protocol=2,
+                socket_timeout=TIMEOUT_S,
+                socket_connect_timeout=TIMEOUT_S / 2,
+                # Only a script is safe to send twice, so redis-py must not resend anything.
+                retry=Retry(NoBackoff(), 0),
+            )
+        except ValueError:
+            # The cause is left out, since it may quote the password.
+            raise UsageError(
+                "The Redis URL is not valid. Write it like redis://HOST:PORT/0, "
+                "rediss://:PASSWORD@HOST:PORT or unix:///PATH."
+            ) from None
+        return cls(client, clock)
+
+    @property
+    def address(self) -> str:
+        """Where the server is, without credentials."""
+        options = self.redis.connection_pool.connection_kwargs
+        return str(options.get("path") or f"{options.get('host')}:{options.get('port', 6379)}")
+
+    def close(self) -> None:
+        self.redis.connection_pool.disconnect()
+
+    def now(self) -> datetime:
+        if self._clock:
+            return from_ms(self._clock() / 1000)
+        with self.errors():
+            seconds, micros = cast(tuple[int, int], self.redis.time())
+        return from_ms(seconds * 1000 + micros / 1000)
+
+    def run(self, script: Script, request: Mapping[str, Any] | None = None) -> Any:
+        """Run one script. If the connection breaks, send it once more."""
+        calls = [(script, request or {})]
+        with self.errors():
+            try:
+                (reply,) = self._send(calls)
+            except redis.ConnectionError:
+                (reply,) = self._send(calls)
+        if isinstance(reply, LowtideError):
+            raise reply
+        return reply
+
+    def run_together(self, calls: Sequence[Call]) -> list[Any]:
+        """Run scripts in one round trip. One that fails has its error in place of its reply."""
+        with self.errors():
+            return self._send(calls)
+
+    @contextmanager
+    def errors(self) -> Iterator[None]:
+        """Turn redis-py's errors into ours."""
+        try:
+            yield
+        except redis.RedisError as error:
+            raise self._explain(error) from error
+
+    def _send(self, calls: Sequence[Call]) -> list[Any]:
+        now_us = self._clock() if self._clock else ""
+        pool = self.redis.connection_pool
+        connection = pool.get_connection()
+        try:
+            arguments = [
+                (0, _encode_request(request), now_us, RQ_PREFIX, *request.get(RAW, ()))
+                for _, request in calls
+            ]
+            commands = [("EVALSHA", s.sha, *a) for (s, _), a in zip(calls, arguments, strict=True)]
+            connection.send_packed_command(connection.pack_commands(commands))
+            replies = [_read(connection) for _ in calls]
+            for index, reply in enumerate(replies):
+                if isinstance(reply, redis.exceptions.NoScriptError):
+                    connection.send_command("EVAL", calls[index][0].source, *arguments[index])
+                    replies[index] = _read(connection)
+        except BaseException:
+            connection.disconnect()  # a reply may still be on its way
+            raise
+        finally:
+            pool.release(connection)
+        return [
+            self._explain(reply) if isinstance(reply, redis.RedisError) else _decode_reply(reply)
+            for reply in replies
+        ]
+
+    def _explain(self, error: redis.RedisError) -> LowtideError:
+        where, text = f"Redis at {self.address}", str(error)
+        if text.startswith("LOWTIDE_FORMAT"):
+            return StorageTooNew(
+                f"{where} holds storage format {text.split()[1]}, which is newer than this "
+                "lowtide reads. Upgrade lowtide."
+            )
+        if isinstance(error, redis.AuthenticationError | redis.exceptions.NoPermissionError):
+            return RedisUnavailable(f"{where} refused us: {text} Check the user and password.")
+        if isinstance(error, redis.OutOfMemoryError):
+            return RedisUnavailable(f"{where} is full. Raise maxmemory, or cancel waiting jobs.")
+        if isinstance(error, redis.ReadOnlyError):
+            return RedisUnavailable(f"{where} is read-only. Point lowtide at the primary.")
+        if isinstance(error, redis.ConnectionError | redis.TimeoutError):
+            return RedisUnavailable(
+                f"{where} is unreachable ({text.rstrip('.')}). Check that it is running."
+            )
+        return RedisUnavailable(f"{where} answered with an error: {text}")
+
+
+def _read(connection: Any) -> Any:
+    try:
+        return connection.read_response()
+    except redis.ResponseError as error:
+        return error
+
+
+def _encode_request(request: Mapping[str, Any]) -> bytes:
+    return _encode(present({**request, RAW: None})).encode(errors="replace")
+
+
+def _decode_reply(reply: Any) -> Any:
+    """A reply is JSON, or a list of JSON followed by raw values that JSON cannot carry."""
+    if isinstance(reply, bytes):
+        return json.loads(reply.decode(errors="replace"))
+    if isinstance(reply, list) and reply:
+        return [_decode_reply(reply[0]), *reply[1:]]
+    return reply
+
+
+def present(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields that have a value. Lua would take JSON's null for true."""
+    return {name: value for name, value in fields.items() if value is not None}
