@@ -1,0 +1,38 @@
+# Each target does all of its own set-up, so any of them works in a fresh clone.
+
+BIN := .venv/bin
+INSTALLED := .venv/installed
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: demo test lint pins server
+
+demo: $(INSTALLED) server
+	@$(BIN)/lowtide demo
+
+test: $(INSTALLED) server
+	$(BIN)/pytest --numprocesses 3 $(PYTEST_ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Pins what pyproject.toml newly asks for. To move the others too: make pins UV_ARGS=--upgrade
+pins: | $(BIN)/python
+	@test -x $(BIN)/uv || $(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 \
+		--custom-compile-command "make pins" --no-annotate --quiet \
+		--output-file requirements-dev.txt $(UV_ARGS)
+
+server: | $(BIN)/python
+	@scripts/install-redis
+
+$(INSTALLED): requirements-dev.txt pyproject.toml | $(BIN)/python
+	@echo "Installing lowtide and its pinned dependencies in .venv ..."
+	@$(BIN)/python -m pip install --quiet --disable-pip-version-check \
+		--requirement requirements-dev.txt --editable .
+	@touch $@
+
+$(BIN)/python:
+	@scripts/create-venv
