@@ -1,0 +1,1 @@
+"""Everything between a claimed job and its outcome. Nothing here talks to Redis."""

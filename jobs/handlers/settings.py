@@ -1,0 +1,145 @@
+"""The `[handlers.NAME]` tables: each is a named way to run jobs."""
+
+import hashlib
+import os
+import re
+from datetime import timedelta
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
+
+from lowtide.admission.errors import UsageError, did_you_mean
+from lowtide.admission.model import Model, Money, Name, PositiveDuration
+from lowtide.admission.units import DEFAULT
+
+
+def _check_variable(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        # Not echoed: what stands here by mistake is often the secret itself.
+        raise UsageError(
+            'list only the names of variables, like env = ["DEEPSEEK_API_KEY"]. '
+            "Their values come from the worker's environment."
+        )
+    return name
+
+
+def _check_word(word: str) -> str:
+    if "\0" in word:
+        raise UsageError(f"{word!r:.80} holds a NUL character, which no program can be given.")
+    return word
+
+
+def _check_list(given: Any) -> Any:
+    if isinstance(given, str | dict):
+        raise UsageError('write a list with one item for each word, like ["first", "second"].')
+    return given
+
+
+Word = Annotated[str, AfterValidator(_check_word)]
+Words = Annotated[tuple[Word, ...], BeforeValidator(_check_list)]
+Variables = Annotated[
+    tuple[Annotated[str, AfterValidator(_check_variable)], ...], BeforeValidator(_check_list)
+]
+AgentName = Literal["dsh", "claude", "codex"]
+
+
+class BaseHandler(Model):
+    """The defaults that a handler gives its jobs."""
+
+    provider: Name = DEFAULT
+    account: Name | None = None
+    timeout: PositiveDuration = timedelta(minutes=30)
+    cost: Money | None = None
+    tokens: Annotated[int, Field(ge=0, le=10**12)] | None = None
+    idempotent: bool = False
+    retries: Annotated[int, Field(ge=0, le=1000)] = 0
+    backoff: PositiveDuration = timedelta(seconds=10)
+
+    @property
+    def lock(self) -> str | None:
+        """A name that only one running job of the fleet may hold."""
+        return None
+
+
+class ProcessHandler(BaseHandler):
+    """A handler that starts a process."""
+
+    env: Variables = ()
+    workspace: Word | None = None  # None: a fresh folder for each job
+
+    @field_validator("workspace")
+    @classmethod
+    def _anchor_workspace(cls, path: str | None, info: ValidationInfo) -> str | None:
+        if path is None:
+            return None
+        if not path.strip():
+            raise UsageError("name a folder, or leave `workspace` out for a fresh one each time.")
+        base = (info.context or {}).get("base")
+        if base and not path.startswith("~"):
+            path = os.path.join(os.path.abspath(base), path)
+        return os.path.normpath(path)
+
+    @property
+    def lock(self) -> str | None:
+        if self.workspace is None:
+            return None
+        return f"workspace-{hashlib.sha256(os.fsencode(self.workspace)).hexdigest()[:16]}"
+
+
+class CommandHandler(ProcessHandler):
+    kind: Literal["command"] = "command"
+    argv: Words
+
+    @field_validator("argv")
+    @classmethod
+    def _check_program(cls, argv: tuple[str, ...]) -> tuple[str, ...]:
+        if not argv or not argv[0]:
+            raise UsageError('name a program, like argv = ["./report.sh", "--short"].')
+        return argv
+
+
+class FunctionHandler(ProcessHandler):
+    kind: Literal["function"] = "function"
+    function: str
+
+    @field_validator("function")
+    @classmethod
+    def _check_path(cls, given: str) -> str:
+        path = given.replace(":", ".", 1)
+        if "." not in path or not all(part.isidentifier() for part in path.split(".")):
+            raise UsageError(f'{given!r:.80} is not a dotted path. Write it like "myapp.ocr".')
+        return path
+
+
+class AgentHandler(ProcessHandler):
+    kind: Literal["agent"] = "agent"
+    agent: AgentName
+    program: Word | None = None  # None: the agent's name, on the worker's PATH
+    args: Words = ()  # further options for the program
+
+    @field_validator("agent", mode="before")
+    @classmethod
+    def _check_agent(cls, name: Any) -> Any:
+        if name not in (known := get_args(AgentName)):
+            raise UsageError(f"unknown agent {name!r:.80}. {did_you_mean(str(name), known)}")
+        return name
+
+
+_AnyHandler = CommandHandler | FunctionHandler | AgentHandler
+
+
+def _check_kind(given: Any) -> Any:
+    if not isinstance(given, dict):
+        return given
+    kinds = [model.model_fields["kind"].default for model in get_args(_AnyHandler)]
+    kind = given.get("kind")
+    if kind == "python":
+        return {**given, "kind": "function"}
+    if kind is None:
+        raise UsageError(f"the handler needs a `kind`: one of {', '.join(kinds)}.")
+    if kind not in kinds:
+        raise UsageError(f"unknown kind {kind!r:.80}. {did_you_mean(str(kind), kinds)}")
+    return given
+
+
+Handler = Annotated[_AnyHandler, Field(discriminator="kind"), BeforeValidator(_check_kind)]
