@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from lowtide.admission.errors import UsageError, did_you_mean
-from lowtide.admission.model import Model, Name, PositiveDuration, ZoneName
+from lowtide.admission.model import Duration, Model, Name, PositiveDuration, ZoneName
 
 _API_OF_REGION = {
     "dida365": "https://api.dida365.com/open/v1",
@@ -57,6 +57,7 @@ class TodoSettings(Model):
     account: Name | None = None
     timezone: ZoneName | None = None
     interval: PositiveDuration = timedelta(minutes=1)
+    settle: Duration = timedelta(0)  # how long a task must read the same before it runs
 
 
 class FileSettings(TodoSettings):
@@ -64,6 +65,7 @@ class FileSettings(TodoSettings):
     path: FilePath
     outbox: FilePath | None = None
     interval: PositiveDuration = timedelta(seconds=2)
+    settle: Duration = timedelta(seconds=5)  # editors save while a line is half typed
 
     def lists(self) -> tuple[str, str | None]:
         """What tells the inbox and the outbox from those of any other source."""

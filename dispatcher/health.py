@@ -1,0 +1,89 @@
+"""How sources and deliveries are doing. Only reads, at a cost that no backlog raises."""
+
+import json
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from lowtide.admission.store import Store
+from lowtide.admission.units import from_ms
+from lowtide.dispatcher.keys import CHANNELS, SOURCES, channel_keys, source_keys
+
+MOST_LISTED = 200
+
+
+@dataclass(frozen=True, slots=True)
+class SourceHealth:
+    name: str
+    place: str  # the file or list that it reads; empty until a poll has succeeded
+    interval: timedelta  # how often it should be polled
+    last_poll: datetime
+    last_success: datetime | None
+    error: str  # of the last poll; empty if it went well
+    failures: int  # polls that failed in a row
+    counts: dict[str, int]  # the tasks of the last good poll, by their verdict
+    attempts: int  # jobs that it has made in all
+
+
+@dataclass(frozen=True, slots=True)
+class ChannelHealth:
+    name: str  # "notify:...", "source:..." or "outbox:..."; never a secret
+    undelivered: int
+    oldest_age: timedelta | None
+    error: str  # of the last failed try, while anything is undelivered
+
+
+@dataclass(frozen=True, slots=True)
+class DispatcherHealth:
+    sources: list[SourceHealth]
+    channels: list[ChannelHealth]
+
+    @property
+    def undelivered(self) -> int:
+        return sum(channel.undelivered for channel in self.channels)
+
+
+def read_health(store: Store) -> DispatcherHealth:
+    """Every source and channel that any dispatcher has served, in the order of their names."""
+    now = store.now()
+    with store.errors(), store.redis.pipeline(transaction=False) as pipeline:
+        places, served = pipeline.hgetall(SOURCES).zrevrange(CHANNELS, 0, MOST_LISTED - 1).execute()
+        places = _decoded(places)
+        source_names = sorted(places)[:MOST_LISTED]
+        channel_names = sorted(name.decode() for name in served)
+        for name in source_names:
+            pipeline.hgetall(source_keys(name)["health"])
+        for keys in map(channel_keys, channel_names):
+            pipeline.zcard(keys["born"])
+            pipeline.zrange(keys["born"], 0, 0, withscores=True)
+            pipeline.hget(keys["state"], "error")
+        replies = iter(pipeline.execute())
+
+    sources = [
+        _source(name, places[name], fields)
+        for name in source_names
+        if (fields := _decoded(next(replies)))
+    ]
+    channels = []
+    for name in channel_names:
+        count, oldest, error = next(replies), next(replies), next(replies)
+        age = max(now - from_ms(oldest[0][1]), timedelta(0)) if oldest else None
+        channels.append(ChannelHealth(name, count, age, error.decode() if count and error else ""))
+    return DispatcherHealth(sources, channels)
+
+
+def _decoded(fields: dict[bytes, bytes]) -> dict[str, str]:
+    return {name.decode(): value.decode() for name, value in fields.items()}
+
+
+def _source(name: str, place: str, fields: dict[str, str]) -> SourceHealth:
+    return SourceHealth(
+        name=name,
+        place=place,
+        interval=timedelta(milliseconds=int(fields["interval_ms"])),
+        last_poll=from_ms(int(fields["poll_ms"])),
+        last_success=from_ms(int(fields["success_ms"])) if "success_ms" in fields else None,
+        error=fields.get("error", ""),
+        failures=int(fields.get("failures", 0)),
+        counts=json.loads(fields.get("counts", "{}")),
+        attempts=int(fields.get("attempts", 0)),
+    )

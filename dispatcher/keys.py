@@ -1,0 +1,29 @@
+"""The names of the dispatcher's Redis keys. Its scripts are handed them in their requests."""
+
+SOURCES = "lowtide:sources"  # hash: a source's name -> the place that it is bound to
+CHANNELS = "lowtide:channels"  # sorted set: a channel's name, by when it was last served
+
+
+def source_keys(name: str) -> dict[str, str]:
+    base = f"lowtide:source:{name}"
+    return {
+        "health": f"{base}:health",  # hash: the last poll and how it went
+        "ledger": f"{base}:ledger",  # hash: job id -> entry
+        "version": f"{base}:version",  # string: changes with the ledger
+        "snapshot": f"{base}:snapshot",  # string: what the last good poll saw, as JSON
+    }
+
+
+def channel_keys(name: str) -> dict[str, str]:
+    base = f"lowtide:channel:{name}"
+    return {
+        "state": f"{base}:state",  # hash: the last event collected, the last error
+        "messages": f"{base}:messages",  # hash: event id -> what to send
+        "tries": f"{base}:tries",  # hash: event id -> failures so far
+        "due": f"{base}:due",  # sorted set: event id, by the time of its next try
+        "born": f"{base}:born",  # sorted set: event id, by the time of the event
+    }
+
+
+def quota_key(account: str) -> str:
+    return f"lowtide:quota:{account}"  # sorted set: recent requests to a service, by time
