@@ -1,0 +1,183 @@
+"""A Markdown checklist on this host's disk, which a person may be editing at any moment."""
+
+import fcntl
+import os
+import shutil
+import socket
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import datetime, tzinfo
+from pathlib import Path
+
+from lowtide.admission.errors import UsageError
+from lowtide.admission.textfile import BOM, decode
+from lowtide.dispatcher.settings import FileSettings
+from lowtide.dispatcher.sources.checklist import Checklist
+from lowtide.dispatcher.sources.source import Listing, Proposal, Report, SourceError
+from lowtide.dispatcher.task import Task
+
+LARGEST_FILE_BYTES = 16 * 1024 * 1024
+_TRIES_WHILE_EDITED = 5
+
+Edit = Callable[[Checklist], str | None]  # the new text, or None if there is nothing to change
+
+
+class FileSource:
+    lags = False
+
+    def __init__(self, settings: FileSettings, zone: tzinfo) -> None:
+        self.place = f"{socket.gethostname()}:{os.path.realpath(settings.path)}"
+        self._path = settings.path
+        self._outbox = settings.outbox
+        self._zone = zone
+
+    def poll(self) -> Listing:
+        with _explained("read", self._path):
+            text = decode(_read(self._path), self._path)[0].removeprefix(BOM)
+        return Listing(Checklist(text, self._zone).tasks, suspiciously_empty=not text.strip())
+
+    def write_back(self, report: Report) -> bool:
+        def note(checklist: Checklist) -> str | None:
+            if (index := _line_for(report, checklist.tasks)) is None:
+                return None
+            return checklist.with_note(index, report.text, report.job_id, tick=report.succeeded)
+
+        return self._edit(self._path, note)
+
+    def propose(self, proposals: Sequence[Proposal]) -> None:
+        assert self._outbox
+        with _explained("create", self._outbox), suppress(FileExistsError):
+            self._outbox.open("x").close()
+        for proposal in proposals:
+            self._edit(self._outbox, _adding(proposal))
+
+    @contextmanager
+    def throwaway(self, title: str) -> Iterator[str]:
+        line = f"{title} due:{datetime.now(self._zone):%Y-%m-%d}"
+        task_id = Checklist(f"- [ ] {line}", self._zone).tasks[0].id
+
+        def remove(checklist: Checklist) -> str | None:
+            ids = [task.id for task in checklist.tasks]
+            return checklist.without(ids.index(task_id)) if task_id in ids else None
+
+        self._edit(self._path, lambda checklist: checklist.with_task(line))
+        try:
+            yield task_id
+        finally:
+            self._edit(self._path, remove)
+
+    def is_completed(self, task_id: str) -> bool:
+        return any(task.id == task_id and task.closed == "finished" for task in self.poll().tasks)
+
+    def close(self) -> None:
+        pass
+
+    def _edit(self, path: Path, edit: Edit) -> bool:
+        """Apply `edit` to what the file holds at the last moment. False if it declined."""
+        path = Path(os.path.realpath(path))  # a symbolic link stays one
+        with _explained("write", path), _one_writer(path.parent):
+            for _ in range(_TRIES_WHILE_EDITED):
+                before = _read(path)
+                text, codec = decode(before, path)
+                edited = edit(Checklist(text.removeprefix(BOM), self._zone))
+                if edited is None:
+                    return False
+                after = (BOM * text.startswith(BOM) + edited).encode(codec, errors="replace")
+                if after == before or _replace(path, before, after):
+                    return True
+        raise SourceError(f"{path} keeps changing. It will be written once it is left alone.")
+
+
+def _line_for(report: Report, tasks: Sequence[Task]) -> int | None:
+    """Of lines that read alike, the one that the job most likely came from."""
+
+    def unlikeliness(index: int) -> tuple[bool, ...]:
+        task = tasks[index]
+        return (
+            task.noted_job != report.job_id,
+            task.closed is not None,
+            task.fingerprint != report.fingerprint,
+            task.noted_failure,
+        )
+
+    candidates = [
+        index
+        for index, task in enumerate(tasks)
+        # A ticked line with another job's note is the record of an earlier time.
+        if task.id == report.task_id
+        and (not task.closed or task.noted_job in (None, report.job_id))
+    ]
+    return min(candidates, key=unlikeliness, default=None)
+
+
+def _adding(proposal: Proposal) -> Edit:
+    def add(checklist: Checklist) -> str | None:
+        if any(proposal.mark in task.body for task in checklist.tasks):
+            return None
+        return checklist.with_task(proposal.title, f"{proposal.note} {proposal.mark}")
+
+    return add
+
+
+def _read(path: Path) -> bytes:
+    if path.exists() and not path.is_file():
+        raise SourceError(f"{path} is not a plain file. Point `path` at a Markdown checklist.")
+    if path.stat().st_size > LARGEST_FILE_BYTES:
+        raise SourceError(f"{path} is over 16 MiB. Move its finished tasks to another file.")
+    return path.read_bytes()
+
+
+def _replace(path: Path, before: bytes, after: bytes) -> bool:
+    """Swap the content in one step, so that a crash leaves a whole file.
+
+    False if someone else has changed it. Editors take no locks, so this looks before and after.
+    """
+    handle, draft = tempfile.mkstemp(dir=path.parent, prefix=".lowtide-")
+    with ExitStack() as cleanup:
+        cleanup.callback(Path(draft).unlink, missing_ok=True)
+        new = cleanup.enter_context(open(handle, "wb"))
+        old = cleanup.enter_context(path.open("r+b"))  # a file that was made read-only stays so
+        new.write(after)
+        new.flush()
+        os.fsync(handle)
+        shutil.copymode(path, draft)
+        status = os.fstat(old.fileno())
+        with suppress(PermissionError):
+            os.fchown(handle, status.st_uid, status.st_gid)
+        if old.read() != before or not os.path.samestat(status, path.stat()):
+            return False
+        os.replace(draft, path)
+
+        # Whoever had the old file open in that instant has written to it, not to the new one.
+        old.seek(0)
+        if (late := old.read()) == before:
+            return True
+        was_appended = late.startswith(before)
+        with path.open("ab" if was_appended else "wb") as current:
+            current.write(late.removeprefix(before))
+        return was_appended
+
+
+@contextmanager
+def _one_writer(folder: Path) -> Iterator[None]:
+    """Keeps lowtide's own processes apart. The file itself is replaced, so its folder is locked."""
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # some network file systems lock nothing
+            fcntl.flock(handle, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(handle)
+
+
+@contextmanager
+def _explained(verb: str, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SourceError(
+            f"cannot {verb} {path}: {error.strerror}. Check the path and its permissions."
+        ) from None
+    except UsageError as error:
+        raise SourceError(str(error)) from None
