@@ -1,0 +1,151 @@
+"""Runs Python functions in child processes, which are reused but can always be killed."""
+
+import json
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from lowtide.jobs.execution import Execution
+from lowtide.jobs.handlers import keeper
+from lowtide.jobs.handlers.call import Answer
+from lowtide.jobs.handlers.environment import job_variables
+from lowtide.jobs.handlers.launch import Launch, cut_short
+from lowtide.jobs.handlers.output import EXCERPT_BYTES, Stream
+from lowtide.jobs.handlers.secrets import Secrets
+from lowtide.jobs.handlers.supervision import Keepers, Process
+from lowtide.jobs.handlers.tally import Tally
+from lowtide.jobs.outcome import NOTHING_USED, Outcome
+from lowtide.jobs.receipt import one_line
+
+IDLE_S = 300
+_ERROR_LENGTH = 500
+_START = """
+import sys
+sys.path[:] = sys.argv[1:]
+from lowtide.jobs.handlers.child import serve
+serve()
+"""
+    "import sys; sys.path[:] = sys.argv[1:]; import lowtide.jobs.handlers.child as c; c.serve()"
+)
+
+_Environment = frozenset[tuple[str, str]]
+
+
+@dataclass(slots=True)
+class _Child:
+    process: Process
+    channel: socket.socket
+    idle_since: float = 0.0
+
+    def close(self, *, wait: bool = False) -> None:
+        self.process.close(wait=wait)
+        self.channel.close()
+
+
+class Children:
+    """A child serves only jobs with its own environment, so no secret passes between handlers."""
+
+    def __init__(self, keepers: Keepers, directory: str) -> None:
+        self._keepers = keepers
+        self._directory = directory
+        self._lock = threading.Lock()
+        self._idle: dict[_Environment, list[_Child]] = {}
+
+    def run(self, function: str, launch: Launch) -> Outcome:
+        execution, secrets = launch.execution, launch.secrets
+        stdout, stderr = Stream(execution.log.write, secrets), Stream(execution.log.write, secrets)
+        tally = Tally(execution, secrets)
+        environment = frozenset(launch.environment.items())
+        child = self._take(environment)
+        answer, reusable = None, False
+
+        def listen() -> bool:
+            nonlocal answer, reusable
+            match keeper.receive(child.channel):
+                case ("report", dict(entry)):
+                    tally.add(entry)
+                case ("answer", tuple(fields), bool(reusable)):
+                    answer = Answer(*fields)
+                case _:
+                    raise EOFError
+            return answer is not None
+
+        variables, workspace = job_variables(execution), launch.workspace.path
+        request = (function, execution.args, execution.kwargs, variables, workspace)
+        try:
+            with suppress(ConnectionError):  # following it tells why it died
+                keeper.send(child.channel, request)
+            ending = child.process.follow(execution, stdout, stderr, (child.channel, listen))
+        finally:
+            if reusable and not child.process.stopped:
+                child.idle_since = time.monotonic()
+                with self._lock:
+                    self._idle.setdefault(environment, []).append(child)
+            else:
+                child.close(wait=True)
+
+        printed = stdout.excerpt()
+        if answer:
+            return tally.settle(conclude(answer, printed, execution, secrets))
+        assert ending
+        outcome = cut_short(ending, execution, sys.executable, printed or stderr.excerpt())
+        if outcome is None:
+            error = f"the function's process died ({ending.describe_exit()}) {stderr.last_line()}"
+            outcome = Outcome(
+                "failed", output=printed, error=error.strip(), traceback=stderr.ending()
+            )
+        return tally.settle(outcome)
+
+    def retire(self, idle_s: float = IDLE_S) -> None:
+        latest = time.monotonic() - idle_s
+        with self._lock:
+            for children in self._idle.values():
+                while children and children[0].idle_since <= latest:
+                    children.pop(0).close()
+
+    def _take(self, environment: _Environment) -> _Child:
+        with self._lock:
+            idle = self._idle.get(environment, [])
+            while idle:
+                child = idle.pop()
+                if child.process.is_quiet():
+                    return child
+                child.close()  # it died, or a thread of its last job is still at work
+        ours, theirs = socket.socketpair()
+        with theirs:
+            argv = [sys.executable, "-P", "-X", "utf8", "-c", _START, *filter(None, sys.path)]
+            try:
+                process = Process(
+                    self._keepers, argv, dict(environment), self._directory, channel=theirs
+                )
+            except BaseException:
+                ours.close()
+                raise
+        return _Child(process, ours)
+
+
+def conclude(answer: Answer, printed: str, execution: Execution, secrets: Secrets) -> Outcome:
+    """The outcome of a function that returned or raised."""
+    if answer.result_json is not None:
+        result_json = secrets.mask_json(answer.result_json)
+        return Outcome("succeeded", result_json, printed or _as_text(result_json))
+    traceback = secrets.mask(answer.traceback).encode(errors="replace")
+    execution.log.write(traceback)
+    outcome = Outcome(
+        "failed",
+        output=printed,
+        error=one_line(secrets.mask(answer.error), _ERROR_LENGTH),
+        traceback=traceback.decode(),
+        needs_person=answer.returned,
+    )
+    return outcome if answer.started else replace(outcome, usage=NOTHING_USED)
+
+
+def _as_text(result_json: str) -> str:
+    if result_json == "null":
+        return ""
+    text: str = json.loads(result_json) if result_json.startswith('"') else result_json
+    return text[:EXCERPT_BYTES]

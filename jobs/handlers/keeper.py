@@ -1,0 +1,231 @@
+"""The keeper: a small process that starts a job's program and outlives all that it leaves behind.
+
+A worker runs this file once, as `python -I -S keeper.py`, and that nursery forks a keeper for each
+socket that it is handed. Forks of a bare interpreter share nearly all their memory, which is why
+this file imports nothing of lowtide's.
+
+On Linux a keeper adopts its orphaned descendants, so none can slip away by `setsid` or a double
+fork, and "no child left" proves that all have ended. Elsewhere it goes by the process group.
+End of file on its socket means "stop", so a worker that is killed stops its jobs by dying.
+"""
+
+import ctypes
+import gc
+import marshal
+import os
+import select
+import signal
+import socket
+import sys
+import time
+from collections.abc import Collection, Sequence
+
+GRACE_S = 3.0  # between TERM and KILL
+LEFTOVER_GRACE_S = 1.0  # the same, for what remains when a program ends by itself
+KILL_PATIENCE_S = 5.0  # a process of another user, or one stuck in the kernel, may never die
+
+_LINUX = sys.platform == "linux"
+_PR_SET_CHILD_SUBREAPER = 36
+_prctl = ctypes.CDLL(None).prctl if _LINUX else None
+_IGNORED = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGPIPE, signal.SIGXFSZ)
+_HEADER_BYTES = 4
+
+
+def send(channel: socket.socket, message: object, fds: Sequence[int] = ()) -> None:
+    body = marshal.dumps(message)  # type: ignore[arg-type]
+    frame = len(body).to_bytes(_HEADER_BYTES) + body
+    sent = socket.send_fds(channel, [frame], fds) if fds else 0
+    if sent < len(frame):
+        channel.sendall(frame[sent:])
+
+
+def receive(channel: socket.socket, fds: list[int] | None = None) -> tuple[object, ...] | None:
+    """The next message, or None once the other end is gone. Descriptors are added to `fds`."""
+    try:
+        if fds is None:
+            header = channel.recv(_HEADER_BYTES, socket.MSG_WAITALL)
+        else:
+            header, received, _, _ = socket.recv_fds(channel, _HEADER_BYTES, 4)
+            fds += received
+        body, size = b"", int.from_bytes(header)
+        while len(body) < size and (part := channel.recv(size - len(body), socket.MSG_WAITALL)):
+            body += part
+        return tuple(marshal.loads(body))
+    except (OSError, EOFError):
+        return None
+
+
+def adopt_orphans() -> None:
+    if _prctl:
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def reap(statuses: dict[int, int]) -> bool:
+    """Collect the exit statuses of the children that have ended. True if any other is left."""
+    try:
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            statuses[ended[0]] = os.waitstatus_to_exitcode(ended[1])
+    except ChildProcessError:
+        return False
+    return True
+
+
+def _descendants(spared: Collection[int] = ()) -> list[int]:
+    children: dict[int, list[int]] = {}
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            with open(f"/proc/{name}/stat", "rb", buffering=0) as stat:
+                parent = int(stat.read(512).rpartition(b")")[2].split()[1])
+        except (OSError, IndexError):
+            continue
+        if int(name) not in spared:
+            children.setdefault(parent, []).append(int(name))
+    found = [os.getpid()]
+    for pid in found:
+        found += children.pop(pid, ())
+    return found[1:]
+
+
+def _signal_each(pids: Sequence[int], *signals: int) -> bool:
+    """True if any of them was there to be signalled."""
+    reached = False
+    for pid in pids:
+        try:
+            for number in signals:
+                os.kill(pid, number)
+            reached = True
+        except OSError:
+            continue
+    return reached
+
+
+class _Sleeper:
+    """Sleeps until a child ends or the worker has something to say."""
+
+    def __init__(self) -> None:
+        self.fds = os.pipe()
+        os.set_blocking(self.fds[1], False)
+        signal.set_wakeup_fd(self.fds[1], warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+
+    def sleep(self, channel: socket.socket | None = None, seconds: float | None = None) -> bool:
+        """True if the channel can be read."""
+        watched = [self.fds[0], channel.fileno()] if channel else [self.fds[0]]
+        ready = select.select(watched, [], [], seconds)[0]
+        if self.fds[0] in ready:
+            os.read(self.fds[0], 256)
+        return channel is not None and channel.fileno() in ready
+
+
+def _keep(channel: socket.socket) -> None:
+    """Run one program after another.
+
+    Request  (argv, environment, directory), with the descriptors that become its 0, 1, 2...
+    Reply    ("refused", errno), or ("ended", exit status) once no descendant is left,
+             or ("stuck",) if one cannot be killed
+    """
+    os.setsid()
+    adopt_orphans()
+    sleeper = _Sleeper()
+    fds: list[int] = []
+    while request := receive(channel, fds):
+        try:
+            pid = _spawn(*request, fds)  # type: ignore[arg-type, call-arg]
+        except OSError as error:
+            send(channel, ("refused", error.errno))
+        else:
+            send(channel, _watch(pid, channel, sleeper))
+
+
+def _spawn(argv: list[str], environment: dict[str, str], directory: str, fds: list[int]) -> int:
+    try:
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        os.chdir(directory)
+        moves = [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate(fds)]
+        return os.posix_spawn(
+            argv[0], argv, environment, file_actions=moves, setpgroup=0, setsigdef=_IGNORED
+        )
+    finally:
+        while fds:
+            os.close(fds.pop())
+
+
+def _watch(pid: int, channel: socket.socket, sleeper: _Sleeper) -> tuple[object, ...]:
+    statuses: dict[int, int] = {}
+
+    def any_left() -> bool:
+        return reap(statuses) or (not _LINUX and _signal_each([-pid], 0))
+
+    def signal_all(*signals: int) -> None:
+        _signal_each(_descendants() if _LINUX else [-pid], *signals)
+
+    while pid not in statuses and not sleeper.sleep(channel):
+        statuses.clear()
+        reap(statuses)
+
+    if any_left():
+        kill_at = time.monotonic() + (LEFTOVER_GRACE_S if pid in statuses else GRACE_S)
+        signal_all(signal.SIGTERM, signal.SIGCONT)
+        while any_left():
+            overdue_s = time.monotonic() - kill_at
+            if overdue_s > KILL_PATIENCE_S:
+                return ("stuck",)
+            if overdue_s >= 0:
+                signal_all(signal.SIGKILL)  # again and again, since they may still be forking
+            sleeper.sleep(seconds=0.05)
+    return ("ended", statuses[pid])
+
+
+def _run_nursery(channel: socket.socket) -> None:
+    """Fork keepers, and stand in for one that is killed. Ends after the worker and the last one."""
+    for number in _IGNORED:
+        signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    adopt_orphans()
+    sleeper = _Sleeper()
+    keepers: set[int] = set()
+    worker: socket.socket | None = channel
+    gc.disable()  # a collection would touch, and so copy, the pages that the keepers share
+    while worker or keepers:
+        if sleeper.sleep(worker):
+            fds: list[int] = []
+            if receive(channel, fds) is None:
+                worker = None
+            for fd in fds:
+                keepers.add(_fork_keeper(fd, closing=sleeper.fds))
+        statuses: dict[int, int] = {}
+        reap(statuses)
+        keepers -= {0, *statuses}
+        if _LINUX and any(statuses.values()):
+            _signal_each(_descendants(spared=keepers), signal.SIGKILL)
+
+
+def _fork_keeper(fd: int, closing: Sequence[int]) -> int:
+    """The keeper's id, or 0 if the host has no room for one: the worker then reads end of file."""
+    try:
+        pid = os.fork()
+    except OSError:
+        os.close(fd)
+        return 0
+    if pid:
+        os.close(fd)
+        return pid
+    try:
+        os.dup2(1, 0)  # lets go of the nursery's socket; 1 is /dev/null
+        signal.set_wakeup_fd(-1)
+        for inherited in closing:
+            os.close(inherited)
+        os.set_inheritable(fd, False)
+        channel = socket.socket(fileno=fd)
+        send(channel, ("ready", os.getpid()))
+        _keep(channel)
+    except ConnectionError:
+        pass  # the worker is gone, and so is the job
+    except BaseException:
+        os._exit(1)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _run_nursery(socket.socket(fileno=0))

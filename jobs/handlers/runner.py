@@ -1,0 +1,142 @@
+"""The worker's one door to the handlers."""
+
+import errno
+import logging
+import os
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+from lowtide.admission.errors import UsageError
+from lowtide.jobs.execution import Execution
+from lowtide.jobs.handlers.command import run_command
+from lowtide.jobs.handlers.environment import (
+    explain_missing_program,
+    find_program,
+    minimal_environment,
+    read_variables,
+)
+from lowtide.jobs.handlers.function import Children
+from lowtide.jobs.handlers.launch import Launch, not_started
+from lowtide.jobs.handlers.secrets import Secrets
+from lowtide.jobs.handlers.settings import CommandHandler, FunctionHandler, Handler, ProcessHandler
+from lowtide.jobs.handlers.supervision import Keepers, NotStarted
+from lowtide.jobs.handlers.threads import Threads
+from lowtide.jobs.handlers.workspace import Workspaces
+from lowtide.jobs.outcome import NOTHING_USED, Outcome
+
+logger = logging.getLogger(__name__)
+
+
+class Runner:
+    """Runs executions, from any number of threads at once.
+
+    Programs and functions are found from the directory that was current when it was made.
+    `private_paths` are lowtide's own files, which no workspace may hold and no agent should see.
+    """
+
+    def __init__(
+        self,
+        *,
+        home: Path,
+        isolation: Literal["process", "thread"] = "process",
+        private_paths: Sequence[Path] = (),
+    ) -> None:
+        self._directory = os.getcwd()
+        self._environment = minimal_environment()
+        self._workspaces = Workspaces(home, private_paths)
+        self._keepers = Keepers()
+        self._children = Children(self._keepers, self._directory)
+        self._threads = Threads(self._directory) if isolation == "thread" else None
+
+    def run(self, handler: Handler, execution: Execution) -> Outcome:
+        """Blocks until the execution and all its processes have ended. Never raises."""
+        try:
+            return self._run(handler, execution)
+        except NotStarted as error:
+            return not_started(str(error))
+        except Exception as error:
+            logger.exception("Lost track of job %s", execution.job_id)
+            problem = f"lowtide lost track of the job: {type(error).__name__}: {error}"
+            return Outcome("unknown", error=problem, traceback=traceback.format_exc())
+
+    def lacks(self, handler: Handler) -> str | None:
+        """Why this host cannot run the handler's jobs at present."""
+        try:
+            self._variables(handler)
+            if isinstance(handler, CommandHandler):
+                self._program(handler.argv[0])
+        except NotStarted as error:
+            return str(error)
+        return None if self._threads_for(handler) else self._workspaces.lacks(handler)
+
+    def tidy(self) -> None:
+        self._children.retire()
+        self._keepers.retire_idle()
+        self._workspaces.tidy()
+
+    def close(self) -> None:
+        """Returns at once. Whatever still runs is stopped, even if the worker exits first."""
+        self._children.retire(idle_s=0)
+        self._keepers.close()
+        if self._threads:
+            self._threads.close()
+
+    def in_workspace(
+        self,
+        handler: ProcessHandler,
+        execution: Execution,
+        run: Callable[[Launch], Outcome],
+        extra_variables: Mapping[str, str] | None = None,
+    ) -> Outcome:
+        """Give `run` the handler's environment and workspace, and name that in the outcome."""
+        variables = {**(extra_variables or {}), **self._variables(handler)}
+        with ExitStack() as stack:
+            try:
+                workspace = stack.enter_context(self._workspaces.enter(handler, execution))
+            except UsageError as error:
+                return replace(not_started(str(error)), needs_person=True)
+            except OSError as error:
+                full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+                cause = "the disk is full" if full else error.strerror
+                return not_started(f"cannot use the workspace {error.filename}: {cause}")
+            if execution.cancellation.requested:
+                return Outcome("canceled", usage=NOTHING_USED)
+            environment = {**self._environment, **variables}
+            outcome = run(Launch(execution, environment, Secrets(variables), workspace))
+        if workspace.kept:
+            return replace(outcome, details={**outcome.details, "workspace": workspace.path})
+        return outcome
+
+    def _run(self, handler: Handler, execution: Execution) -> Outcome:
+        match handler:
+            case FunctionHandler(function=function):
+                if threads := self._threads_for(handler):
+                    return threads.run(function, execution, Secrets(self._variables(handler)))
+                return self.in_workspace(handler, execution, partial(self._children.run, function))
+            case CommandHandler(argv=(program, *words)):
+                argv = [self._program(program), *words]
+                return self.in_workspace(
+                    handler, execution, partial(run_command, argv, self._keepers)
+                )
+        raise NotStarted(f"this worker cannot run handlers of the kind {handler.kind!r}")
+
+    def _threads_for(self, handler: Handler) -> Threads | None:
+        """A fixed workspace needs a process, since threads share one working directory."""
+        in_thread = isinstance(handler, FunctionHandler) and handler.workspace is None
+        return self._threads if in_thread else None
+
+    def _variables(self, handler: ProcessHandler) -> dict[str, str]:
+        variables = read_variables(handler.env)
+        if missing := [name for name in handler.env if name not in variables]:
+            raise NotStarted(f"the worker's environment lacks {', '.join(missing)}")
+        return variables
+
+    def _program(self, name: str) -> str:
+        if path := find_program(name, self._directory):
+            return path
+        raise NotStarted(explain_missing_program(name, self._directory))

@@ -1,0 +1,93 @@
+"""Runs Python functions in the worker's own threads: the fastest way, and the least contained.
+
+Such a function shares the worker's directory and environment. Only an async one can be ended by a
+timeout or a cancel.
+"""
+
+import sys
+from collections.abc import Awaitable, Iterable
+from contextvars import ContextVar, copy_context
+from dataclasses import replace
+from typing import Any, TextIO
+
+from lowtide.jobs.execution import Execution
+from lowtide.jobs.handlers import reporting
+from lowtide.jobs.handlers.call import call
+from lowtide.jobs.handlers.function import conclude
+from lowtide.jobs.handlers.launch import describe_timeout
+from lowtide.jobs.handlers.output import Stream
+from lowtide.jobs.handlers.secrets import Secrets
+from lowtide.jobs.handlers.tally import Tally
+from lowtide.jobs.outcome import Outcome
+
+_streams: ContextVar[dict[str, Stream] | None] = ContextVar("lowtide_streams", default=None)
+
+
+class _Diverted:
+    """Stands in for sys.stdout or sys.stderr, and sends what a job prints to that job's log."""
+
+    def __init__(self, name: str, original: TextIO) -> None:
+        self.original = original
+        self._name = name
+
+    def write(self, text: str) -> int:
+        if streams := _streams.get():
+            streams[self._name].write(text.encode(errors="replace"))
+            return len(text)
+        return self.original.write(text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        self.write("".join(lines))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.original, name)
+
+
+class Threads:
+    def __init__(self, directory: str) -> None:
+        if sys.path[:1] != [directory]:
+            sys.path.insert(0, directory)
+        for name in ("stdout", "stderr"):
+            setattr(sys, name, _Diverted(name, getattr(sys, name)))
+
+    def run(self, function: str, execution: Execution, secrets: Secrets) -> Outcome:
+        return copy_context().run(_run, function, execution, secrets)
+
+    def close(self) -> None:
+        for name in ("stdout", "stderr"):
+            if isinstance(stream := getattr(sys, name), _Diverted):
+                setattr(sys, name, stream.original)
+
+
+def _run(function: str, execution: Execution, secrets: Secrets) -> Outcome:
+    stdout, stderr = Stream(execution.log.write, secrets), Stream(execution.log.write, secrets)
+    tally = Tally(execution, secrets)
+    _streams.set({"stdout": stdout, "stderr": stderr})
+    reporting.thread_listener.set(tally.add)
+    interrupted: Outcome | None = None
+
+    async def guard(awaitable: Awaitable[Any]) -> Any:
+        import asyncio
+
+        nonlocal interrupted
+        loop, task = asyncio.get_running_loop(), asyncio.ensure_future(awaitable)
+
+        def cancel() -> None:
+            loop.call_soon_threadsafe(task.cancel)
+
+        with execution.cancellation.calling(cancel):
+            await asyncio.wait([task], timeout=execution.timeout_s)
+        if not task.done():
+            task.cancel()
+            interrupted = Outcome("failed", error=describe_timeout(execution))
+            return None
+        if task.cancelled() and execution.cancellation.requested:
+            interrupted = Outcome("canceled")
+        return task.result()
+
+    answer = call(function, execution.args, execution.kwargs, tally.add, guard=guard)
+    stdout.close()
+    stderr.close()
+    if interrupted:
+        return tally.settle(replace(interrupted, output=stdout.excerpt()))
+    return tally.settle(conclude(answer, stdout.excerpt(), execution, secrets))
