@@ -28,8 +28,6 @@ sys.path[:] = sys.argv[1:]
 from lowtide.jobs.handlers.child import serve
 serve()
 """
-    "import sys; sys.path[:] = sys.argv[1:]; import lowtide.jobs.handlers.child as c; c.serve()"
-)
 
 _Environment = frozenset[tuple[str, str]]
 

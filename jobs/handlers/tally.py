@@ -73,7 +73,7 @@ class Tally:
         error = self.hold.kind.replace("_", " ") + (f": {outcome.error}" if outcome.error else "")
         if not spent:
             return replace(outcome, state="put_back", error=error, usage=NOTHING_USED)
-        if self._execution.idempotent:
+        if getattr(self._execution, "idempotent", False):
             return replace(outcome, state="put_back", error=error)
         error = f"stopped halfway, and not started again since it is not idempotent; {error}"
         return replace(outcome, error=error, needs_person=True)
