@@ -34,7 +34,6 @@ def serve() -> None:
         tell("report", entry)  # at once, so that it counts even if the job is killed
 
     reporting.process_listeners.append(listener)
-    request: Any
     while request := keeper.receive(channel):
         path, args, kwargs, variables, workspace = request
         os.environ.update(variables)

@@ -9,16 +9,25 @@ fork, and "no child left" proves that all have ended. Elsewhere it goes by the p
 End of file on its socket means "stop", so a worker that is killed stops its jobs by dying.
 """
 
+from __future__ import annotations
+
 import ctypes
 import gc
 import marshal
 import os
 import select
-import signal
-import socket
 import sys
 import time
-from collections.abc import Collection, Sequence
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import signal
+    import socket
+    from collections.abc import Collection, Sequence
+    from typing import Any
+else:  # the Python wrappers of these two would add a fifth to each keeper's memory
+    import _signal as signal
+    import _socket as socket
 
 GRACE_S = 3.0  # between TERM and KILL
 LEFTOVER_GRACE_S = 1.0  # the same, for what remains when a program ends by itself
@@ -29,24 +38,28 @@ _PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None).prctl if _LINUX else None
 _IGNORED = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGPIPE, signal.SIGXFSZ)
 _HEADER_BYTES = 4
+_ROOM_FOR_FDS = socket.CMSG_SPACE(4 * ctypes.sizeof(ctypes.c_int))
 
 
-def send(channel: socket.socket, message: object, fds: Sequence[int] = ()) -> None:
-    body = marshal.dumps(message)  # type: ignore[arg-type]
+def send(channel: socket.socket, message: tuple[Any, ...], fds: Sequence[int] = ()) -> None:
+    body = marshal.dumps(message)
     frame = len(body).to_bytes(_HEADER_BYTES) + body
-    sent = socket.send_fds(channel, [frame], fds) if fds else 0
+    sent = 0
+    if fds:
+        rights = bytes((ctypes.c_int * len(fds))(*fds))
+        sent = channel.sendmsg([frame], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)])
     if sent < len(frame):
         channel.sendall(frame[sent:])
 
 
-def receive(channel: socket.socket, fds: list[int] | None = None) -> tuple[object, ...] | None:
+def receive(channel: socket.socket, fds: list[int] | None = None) -> tuple[Any, ...] | None:
     """The next message, or None once the other end is gone. Descriptors are added to `fds`."""
     try:
         if fds is None:
             header = channel.recv(_HEADER_BYTES, socket.MSG_WAITALL)
         else:
-            header, received, _, _ = socket.recv_fds(channel, _HEADER_BYTES, 4)
-            fds += received
+            header, attached, _, _ = channel.recvmsg(_HEADER_BYTES, _ROOM_FOR_FDS)
+            fds += memoryview(attached[0][2]).cast("i") if attached else ()
         body, size = b"", int.from_bytes(header)
         while len(body) < size and (part := channel.recv(size - len(body), socket.MSG_WAITALL)):
             body += part
@@ -106,7 +119,6 @@ class _Sleeper:
         self.fds = os.pipe()
         os.set_blocking(self.fds[1], False)
         signal.set_wakeup_fd(self.fds[1], warn_on_full_buffer=False)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
 
     def sleep(self, channel: socket.socket | None = None, seconds: float | None = None) -> bool:
         """True if the channel can be read."""
@@ -129,20 +141,22 @@ def _keep(channel: socket.socket) -> None:
     sleeper = _Sleeper()
     fds: list[int] = []
     while request := receive(channel, fds):
+        argv, environment, directory = request
         try:
-            pid = _spawn(*request, fds)  # type: ignore[arg-type, call-arg]
+            pid = _spawn(argv, environment, directory, fds)
         except OSError as error:
             send(channel, ("refused", error.errno))
         else:
             send(channel, _watch(pid, channel, sleeper))
 
 
-def _spawn(argv: list[str], environment: dict[str, str], directory: str, fds: list[int]) -> int:
+def _spawn(argv: list[bytes], environment: dict[str, str], directory: str, fds: list[int]) -> int:
     try:
-        for fd in fds:
+        moves = []
+        for target, fd in enumerate(fds):
             os.set_inheritable(fd, False)
+            moves.append((os.POSIX_SPAWN_DUP2, fd, target))
         os.chdir(directory)
-        moves = [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate(fds)]
         return os.posix_spawn(
             argv[0], argv, environment, file_actions=moves, setpgroup=0, setsigdef=_IGNORED
         )
@@ -152,7 +166,16 @@ def _spawn(argv: list[str], environment: dict[str, str], directory: str, fds: li
 
 
 def _watch(pid: int, channel: socket.socket, sleeper: _Sleeper) -> tuple[object, ...]:
+    """Wait for the program to end, or for the word to stop it."""
     statuses: dict[int, int] = {}
+    while pid not in statuses and not sleeper.sleep(channel):
+        statuses.clear()
+        reap(statuses)
+    return ("ended", statuses[pid]) if _clear_up(pid, statuses, sleeper) else ("stuck",)
+
+
+def _clear_up(pid: int, statuses: dict[int, int], sleeper: _Sleeper) -> bool:
+    """End every descendant. False if one will not die."""
 
     def any_left() -> bool:
         return reap(statuses) or (not _LINUX and _signal_each([-pid], 0))
@@ -160,27 +183,24 @@ def _watch(pid: int, channel: socket.socket, sleeper: _Sleeper) -> tuple[object,
     def signal_all(*signals: int) -> None:
         _signal_each(_descendants() if _LINUX else [-pid], *signals)
 
-    while pid not in statuses and not sleeper.sleep(channel):
-        statuses.clear()
-        reap(statuses)
-
     if any_left():
         kill_at = time.monotonic() + (LEFTOVER_GRACE_S if pid in statuses else GRACE_S)
         signal_all(signal.SIGTERM, signal.SIGCONT)
         while any_left():
             overdue_s = time.monotonic() - kill_at
             if overdue_s > KILL_PATIENCE_S:
-                return ("stuck",)
+                return False
             if overdue_s >= 0:
                 signal_all(signal.SIGKILL)  # again and again, since they may still be forking
             sleeper.sleep(seconds=0.05)
-    return ("ended", statuses[pid])
+    return True
 
 
 def _run_nursery(channel: socket.socket) -> None:
     """Fork keepers, and stand in for one that is killed. Ends after the worker and the last one."""
     for number in _IGNORED:
         signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGCHLD, lambda *_: None)  # only to wake a _Sleeper
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     adopt_orphans()
     sleeper = _Sleeper()
@@ -193,7 +213,7 @@ def _run_nursery(channel: socket.socket) -> None:
             if receive(channel, fds) is None:
                 worker = None
             for fd in fds:
-                keepers.add(_fork_keeper(fd, closing=sleeper.fds))
+                keepers.add(_fork_keeper(fd, channel, closing=sleeper.fds))
         statuses: dict[int, int] = {}
         reap(statuses)
         keepers -= {0, *statuses}
@@ -201,7 +221,7 @@ def _run_nursery(channel: socket.socket) -> None:
             _signal_each(_descendants(spared=keepers), signal.SIGKILL)
 
 
-def _fork_keeper(fd: int, closing: Sequence[int]) -> int:
+def _fork_keeper(fd: int, channel: socket.socket, closing: Sequence[int]) -> int:
     """The keeper's id, or 0 if the host has no room for one: the worker then reads end of file."""
     try:
         pid = os.fork()
@@ -212,13 +232,11 @@ def _fork_keeper(fd: int, closing: Sequence[int]) -> int:
         os.close(fd)
         return pid
     try:
-        os.dup2(1, 0)  # lets go of the nursery's socket; 1 is /dev/null
+        os.dup2(fd, channel.fileno())  # cheaper than a socket object of its own
         signal.set_wakeup_fd(-1)
-        for inherited in closing:
+        for inherited in (fd, *closing):
             os.close(inherited)
-        os.set_inheritable(fd, False)
-        channel = socket.socket(fileno=fd)
-        send(channel, ("ready", os.getpid()))
+        send(channel, ("ready",))
         _keep(channel)
     except ConnectionError:
         pass  # the worker is gone, and so is the job

@@ -54,7 +54,7 @@ class Keepers:
         self._all: set[socket.socket] = set()
         self._closed = False
 
-    def launch(self, request: object, fds: Sequence[int]) -> socket.socket:
+    def launch(self, request: tuple[object, ...], fds: Sequence[int]) -> socket.socket:
         """Hand a request to a keeper. Raises OSError only if nothing was started."""
         while True:
             try:
