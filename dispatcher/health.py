@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from lowtide.admission.store import Store
+from lowtide.admission.store import Store, decode_fields
 from lowtide.admission.units import from_ms
 from lowtide.dispatcher.keys import CHANNELS, SOURCES, channel_keys, source_keys
 
@@ -46,8 +46,10 @@ def read_health(store: Store) -> DispatcherHealth:
     """Every source and channel that any dispatcher has served, in the order of their names."""
     now = store.now()
     with store.errors(), store.redis.pipeline(transaction=False) as pipeline:
-        places, served = pipeline.hgetall(SOURCES).zrevrange(CHANNELS, 0, MOST_LISTED - 1).execute()
-        places = _decoded(places)
+        pipeline.hgetall(SOURCES)
+        pipeline.zrevrange(CHANNELS, 0, MOST_LISTED - 1)
+        bound, served = pipeline.execute()
+        places = decode_fields(bound)
         source_names = sorted(places)[:MOST_LISTED]
         channel_names = sorted(name.decode() for name in served)
         for name in source_names:
@@ -61,7 +63,7 @@ def read_health(store: Store) -> DispatcherHealth:
     sources = [
         _source(name, places[name], fields)
         for name in source_names
-        if (fields := _decoded(next(replies)))
+        if (fields := decode_fields(next(replies)))
     ]
     channels = []
     for name in channel_names:
@@ -69,10 +71,6 @@ def read_health(store: Store) -> DispatcherHealth:
         age = max(now - from_ms(oldest[0][1]), timedelta(0)) if oldest else None
         channels.append(ChannelHealth(name, count, age, error.decode() if count and error else ""))
     return DispatcherHealth(sources, channels)
-
-
-def _decoded(fields: dict[bytes, bytes]) -> dict[str, str]:
-    return {name.decode(): value.decode() for name, value in fields.items()}
 
 
 def _source(name: str, place: str, fields: dict[str, str]) -> SourceHealth:

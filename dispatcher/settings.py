@@ -69,7 +69,7 @@ class FileSettings(TodoSettings):
 
     def lists(self) -> tuple[str, str | None]:
         """What tells the inbox and the outbox from those of any other source."""
-        return _file_identity(self.path), self.outbox and _file_identity(self.outbox)
+        return _file_identity(self.path), _file_identity(self.outbox) if self.outbox else None
 
 
 def _file_identity(path: Path) -> str:

@@ -1,0 +1,203 @@
+"""The dispatcher: polls sources, delivers receipts and sweeps, each in a thread of its own."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta, tzinfo
+from zoneinfo import ZoneInfo
+
+from tzlocal import get_localzone
+
+from lowtide.admission.errors import LowtideError, RedisUnavailable
+from lowtide.admission.store import Store
+from lowtide.dispatcher.delivery import GIVE_UP_AFTER, Channel, Delivery, position_before
+from lowtide.dispatcher.notify import notify_channels
+from lowtide.dispatcher.poller import Poller
+from lowtide.dispatcher.settings import DispatcherSettings, SourceSettings, TodoSettings
+from lowtide.dispatcher.sources import open_source
+from lowtide.dispatcher.sources.source import Source
+from lowtide.dispatcher.writeback import Outbox, WriteBack
+from lowtide.jobs.enqueue import Enqueuer
+from lowtide.jobs.events import Ended, read_events
+from lowtide.jobs.policy import FleetPolicy
+from lowtide.jobs.receipt import Receipt
+from lowtide.jobs.sweep import Sweeper
+
+Step = Callable[[], float]  # does a little work, and returns the seconds until it wants to again
+
+_REDIS_RETRY_S = 1.0
+_STOP_WITHIN_S = 2.0
+_LISTEN_EVERY_S = 0.2
+
+log = logging.getLogger(__name__)
+
+
+def zone_of(source: TodoSettings, timezone: str | None) -> tzinfo:
+    """The zone of a source's dates: its own, else that of the settings, else this host's."""
+    name = source.timezone or timezone
+    return ZoneInfo(name) if name else get_localzone()
+
+
+class Dispatcher:
+    """Any number may run against one Redis. Settings that cannot work raise UsageError here."""
+
+    def __init__(
+        self,
+        store: Store,
+        settings: DispatcherSettings,
+        *,
+        local_policy: FleetPolicy | None = None,
+        timezone: str | None = None,
+        on_receipt: Callable[[Receipt], None] | None = None,
+    ) -> None:
+        self._store = store
+        self._enqueuer = Enqueuer(store, local_policy)
+        self._sweeper = Sweeper(store)
+        self._loops = [_Loop("sweep", self._sweeper.sweep)]
+        self._pollers: list[tuple[Poller, Delivery]] = []
+        self._deliveries: list[Delivery] = []
+        self._sources: list[Source] = []
+        self._listener = _Listener(store, on_receipt) if on_receipt else None
+        if self._listener:
+            self.add_loop("receipts", self._listener.step)
+        for channel in notify_channels(settings.receipts):
+            self.add_channel(channel)
+        for name, source in settings.sources.items():
+            self._add_source(name, source, zone_of(source, timezone))
+
+    def add_channel(self, channel: Channel, looks_back: timedelta = timedelta(hours=1)) -> None:
+        """Deliver events to `channel`, beginning, if it is new, with those of `looks_back`."""
+        self._deliveries.append(delivery := Delivery(self._store, channel, looks_back))
+        self.add_loop(channel.name, delivery.step)
+
+    def add_loop(self, name: str, step: Step, retry_s: float = 5.0) -> None:
+        """Have `run` repeat `step`. If it raises, that is logged and it is called in `retry_s`."""
+        self._loops.append(_Loop(name, step, retry_s))
+
+    def run(self, stop: threading.Event) -> None:
+        """Work until `stop` is set. Redis and the sources may come and go meanwhile."""
+        outage = _Outage()
+        threads = [
+            threading.Thread(target=loop.run, args=(stop, outage), name=loop.name, daemon=True)
+            for loop in self._loops
+        ]
+        for thread in threads:
+            thread.start()
+        stop.wait()
+        # What is cut off here is safe to do again, so a slow service need not be waited for.
+        deadline_s = time.monotonic() + _STOP_WITHIN_S
+        for thread in threads:
+            thread.join(max(0, deadline_s - time.monotonic()))
+
+    def run_once(self) -> list[LowtideError]:
+        """Poll every source and try every delivery that is due. Returns the sources' errors."""
+        self._sweeper.sweep()
+        errors = _side_by_side(
+            [_write_back_then_poll(*pair) for pair in self._pollers]
+            + [delivery.flush for delivery in self._deliveries]
+        )
+        # The polls may have withdrawn jobs, which have receipts too.
+        errors += _side_by_side(delivery.flush for delivery in self._deliveries)
+        while self._listener and not self._listener.step():
+            pass
+        return errors
+
+    def close(self) -> None:
+        for source in self._sources:
+            source.close()
+
+    def _add_source(self, name: str, settings: SourceSettings, zone: tzinfo) -> None:
+        self._sources.append(source := open_source(settings, zone, self._store))
+        write_back = WriteBack(self._store, name, source, zone)
+        poller = Poller(self._store, self._enqueuer, name, settings, source, write_back)
+        delivery = Delivery(self._store, write_back, looks_back=GIVE_UP_AFTER)
+        self._pollers.append((poller, delivery))
+        self.add_loop(f"poll:{name}", poller.step, settings.interval.total_seconds())
+        self.add_loop(write_back.name, delivery.step)
+        if settings.outbox:
+            self.add_channel(Outbox(self._store, name, source, zone))
+
+
+def _write_back_then_poll(poller: Poller, write_backs: Delivery) -> Callable[[], None]:
+    def both() -> None:
+        write_backs.flush()  # first, so that the snapshot shows the ticks
+        poller.poll_now()
+
+    return both
+
+
+def _side_by_side(work: Iterable[Callable[[], None]]) -> list[LowtideError]:
+    with ThreadPoolExecutor(max_workers=32) as pool:
+        futures = [pool.submit(job) for job in work]
+    errors = []
+    for error in filter(None, (future.exception() for future in futures)):
+        if isinstance(error, RedisUnavailable) or not isinstance(error, LowtideError):
+            raise error
+        errors.append(error)
+    return errors
+
+
+class _Outage:
+    """All loops lose Redis together, and one line says so."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._affected: set[str] = set()
+
+    def began(self, loop: str, error: RedisUnavailable) -> None:
+        with self._lock:
+            if not self._affected:
+                log.warning("%s The dispatcher waits for it.", error)
+            self._affected.add(loop)
+
+    def ended(self, loop: str) -> None:
+        with self._lock:
+            if self._affected == {loop}:
+                log.info("Redis is back.")
+            self._affected.discard(loop)
+
+
+class _Loop:
+    def __init__(self, name: str, step: Step, retry_s: float = 5.0) -> None:
+        self.name = name
+        self._step = step
+        self._retry_s = retry_s
+
+    def run(self, stop: threading.Event, outage: _Outage) -> None:
+        wait_s, last_error = 0.0, ""
+        while not stop.wait(wait_s):
+            try:
+                wait_s, last_error = self._step(), ""
+            except RedisUnavailable as error:
+                outage.began(self.name, error)
+                wait_s = _REDIS_RETRY_S
+                continue
+            except Exception as error:
+                if repr(error) != last_error:  # one that persists is said once
+                    is_expected = isinstance(error, LowtideError)
+                    log.error("%s", error if is_expected else self.name, exc_info=not is_expected)
+                wait_s, last_error = self._retry_s, repr(error)
+            outage.ended(self.name)
+
+
+class _Listener:
+    """Tells this process of each receipt from its start on. It keeps nothing in Redis."""
+
+    def __init__(self, store: Store, on_receipt: Callable[[Receipt], None]) -> None:
+        self._store = store
+        self._on_receipt = on_receipt
+        self._started_s = time.monotonic()
+        self._position: str | None = None
+
+    def step(self) -> float:
+        if self._position is None:
+            running_for = timedelta(seconds=time.monotonic() - self._started_s)
+            self._position = position_before(self._store, running_for)
+        events = read_events(self._store, self._position, 200)
+        for event in events:
+            self._position = event.id
+            if isinstance(event, Ended):
+                self._on_receipt(event.receipt)
+        return 0 if events else _LISTEN_EVERY_S

@@ -1,0 +1,30 @@
+-- Note that a poll begins, and hand over the ledger as it is before the list is read.
+-- Request  keys, sources, name, place, poller, interval_ms, force
+-- Reply    {bound_to} if the name stands for another list, {known_as} if the list has another
+--          name, {skip} if another dispatcher has just polled, else {version, entries, empty_since_ms}
+-- include admission/base
+
+return reply(function()
+  local keys = request.keys
+  local places = to_map(call("HGETALL", request.sources))
+  local bound_to = places[request.name]
+  if bound_to and bound_to ~= "" and bound_to ~= request.place then return {bound_to = bound_to} end
+
+  local health = to_map(call("HGETALL", keys.health))
+  local since_ms = now_ms - (tonumber(health.poll_ms) or 0)
+  if not request.force and health.poller ~= request.poller and since_ms < request.interval_ms then
+    return {skip = true}
+  end
+
+  call("HSETNX", request.sources, request.name, "")
+  call("HSET", keys.health, "poll_ms", digits(now_ms), "poller", request.poller,
+    "interval_ms", digits(request.interval_ms))
+  for name, place in pairs(places) do
+    if place == request.place and name ~= request.name then return {known_as = name} end
+  end
+  return {
+    version = call("GET", keys.version) or "",
+    entries = call("HVALS", keys.ledger),
+    empty_since_ms = tonumber(health.empty_since_ms),
+  }
+end)

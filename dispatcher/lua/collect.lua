@@ -1,0 +1,33 @@
+-- Queue a channel's messages for a run of events. Events that were collected before are passed over,
+-- so two dispatchers queue each message once.
+-- Request  keys, channels, name, messages (a list of {id, body}, oldest first), through (an event id)
+-- include admission/base
+
+local function parts(event_id)
+  local ms, sequence = string.match(event_id, "(%d+)-(%d+)")
+  return tonumber(ms), tonumber(sequence)
+end
+
+local function is_after(event_id, other)
+  local ms, sequence = parts(event_id)
+  local other_ms, other_sequence = parts(other)
+  return ms > other_ms or (ms == other_ms and sequence > other_sequence)
+end
+
+return reply(function()
+  local keys = request.keys
+  local collected = call("HGET", keys.state, "collected") or "0-0"
+  call("ZADD", request.channels, now_ms, request.name)
+  for _, message in ipairs(request.messages) do
+    if is_after(message.id, collected) then
+      call("HSET", keys.messages, message.id, message.body)
+      -- Older than any retry's time, and in the order of the events.
+      call("ZADD", keys.due, call("HINCRBY", keys.state, "queued", 1), message.id)
+      call("ZADD", keys.born, message.at_ms, message.id)
+    end
+  end
+  if is_after(request.through, collected) then
+    call("HSET", keys.state, "collected", request.through)
+  end
+  return true
+end)

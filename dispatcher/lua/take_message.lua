@@ -1,0 +1,18 @@
+-- Take a channel's next message that is due, and hide it from other dispatchers for a lease.
+-- If the reply is lost, the message comes up again when that lease is over.
+-- Request  keys, lease_ms
+-- Reply    {id, body, tries, age_ms}, or false
+-- include admission/base
+
+return reply(function()
+  local keys = request.keys
+  local id = call("ZRANGE", keys.due, "-inf", now_ms, "BYSCORE", "LIMIT", 0, 1)[1]
+  if not id then return false end
+  call("ZADD", keys.due, now_ms + request.lease_ms, id)
+  return {
+    id = id,
+    body = call("HGET", keys.messages, id),
+    tries = tonumber(call("HGET", keys.tries, id)) or 0,
+    age_ms = now_ms - (tonumber(call("ZSCORE", keys.born, id)) or 0),
+  }
+end)

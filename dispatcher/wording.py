@@ -1,0 +1,51 @@
+"""Events in words, for notifications and for notes on tasks."""
+
+from decimal import Decimal
+
+from lowtide.admission.units import format_duration
+from lowtide.jobs.events import Tally
+from lowtide.jobs.receipt import Receipt, one_line
+
+# Look-alikes for what chat services read as a mention, a tag or a disguised link.
+_DEFUSED = str.maketrans({"@": "＠", "<": "‹", ">": "›", "`": "ˋ"})
+
+
+def defuse(text: str) -> str:
+    """A job's words, such that no chat service takes them for a mention or for markup."""
+    return text.translate(_DEFUSED).replace("](", "] (").replace("][", "] [")
+
+
+def outcome(receipt: Receipt) -> str:
+    """The state, with what a person must know about it: "failed (needs you)"."""
+    remarks = [
+        *(["needs you"] if needs_person(receipt) else []),
+        *([f"was reported as {receipt.corrects}"] if receipt.corrects else []),
+    ]
+    return f"{receipt.state} ({'; '.join(remarks)})" if remarks else receipt.state
+
+
+def needs_person(receipt: Receipt) -> bool:
+    return receipt.needs_person or receipt.state == "unknown"
+
+
+def explanation(receipt: Receipt) -> list[str]:
+    """The error and the summary, each on one line, where there are any."""
+    return list(dict.fromkeys(filter(None, map(one_line, [receipt.error, receipt.summary]))))
+
+
+def figures(receipt: Receipt) -> list[str]:
+    """Its time, its cost and its attempts, where they say anything."""
+    return [
+        *([f"took {format_duration(receipt.duration)}"] if receipt.duration is not None else []),
+        *_cost(receipt.cost),
+        *([f"attempt {receipt.attempts}"] if receipt.attempts > 1 else []),
+    ]
+
+
+def tally(batch: Tally) -> str:
+    ranked = sorted(batch.counts.items(), key=lambda item: (item[0] != "succeeded", item[0]))
+    return ", ".join([*(f"{count} {state}" for state, count in ranked), *_cost(batch.cost)])
+
+
+def _cost(amount: Decimal | None) -> list[str]:
+    return [] if amount is None else [f"cost {amount.normalize():f}"]
