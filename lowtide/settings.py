@@ -1,0 +1,207 @@
+"""Loading lowtide.toml and LOWTIDE_* variables into the models that each layer defines."""
+
+import json
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, ValidationError, create_model, model_validator
+from pydantic_core import ErrorDetails
+from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
+
+from lowtide.admission.errors import RedisUnavailable, UsageError, did_you_mean
+from lowtide.admission.model import Model
+from lowtide.admission.textfile import read_text
+from lowtide.dispatcher.settings import DispatcherSettings, FilePath, FileSettings
+from lowtide.jobs.handlers.workspace import check_workspace
+from lowtide.jobs.policy import FleetPolicy
+from lowtide.server import PrivateServer
+
+FILE_NAME = "lowtide.toml"
+
+_PREFIX, _NESTING = "LOWTIDE_", "__"
+# pydantic names Python's types, which a TOML file does not have.
+_EXPECTED = {
+    **dict.fromkeys(["dict_type", "model_type", "model_attributes_type"], "a table"),
+    **dict.fromkeys(["list_type", "tuple_type"], 'a list, like ["a", "b"]'),
+    **dict.fromkeys(["string_type", "path_type"], "text in quotes"),
+    **dict.fromkeys(["int_type", "int_parsing", "int_from_float"], "a whole number"),
+    **dict.fromkeys(["float_type", "float_parsing"], "a number"),
+    **dict.fromkeys(["bool_type", "bool_parsing"], "true or false"),
+}
+
+
+class HostSettings(Model):
+    """What concerns this host alone, and is never published."""
+
+    home: FilePath = Field(default=Path(".lowtide"), validate_default=True)
+    redis_url: str | None = Field(default=None, repr=False)
+    on_missing_policy: Literal["closed", "open"] = "closed"
+
+
+class Settings(HostSettings):
+    """The file's top-level keys, each handed to the layer that has a field of that name."""
+
+    path: Path | None
+    policy: FleetPolicy
+    dispatcher: DispatcherSettings
+
+    @property
+    def private_paths(self) -> list[Path]:
+        """What no job may write to, lest it raise its own budget or hand itself work."""
+        sources = self.dispatcher.sources.values()
+        lists = [source.path for source in sources if isinstance(source, FileSettings)]
+        return [*filter(None, [self.path]), self.home, *lists]
+
+    def server_url(self) -> str:
+        if self.redis_url:
+            return self.redis_url
+        if (server := PrivateServer(self.home)).is_listening():
+            return server.url
+        raise RedisUnavailable(
+            f"No server is running in {self.home}: run `lowtide up`, or set LOWTIDE_REDIS_URL."
+        )
+
+    @model_validator(mode="after")
+    def _check_source_handlers(self) -> Self:
+        for name, source in self.dispatcher.sources.items():
+            for handler in (source.handler, *source.handlers):
+                if handler not in self.policy.handlers:
+                    hint = did_you_mean(handler, self.policy.handlers)
+                    raise UsageError(f"sources.{name}: there is no handler {handler!r}. {hint}")
+        return self
+
+    @model_validator(mode="after")
+    def _check_workspaces(self) -> Self:
+        for name, handler in self.policy.handlers.items():
+            try:
+                check_workspace(handler, self.private_paths)
+            except UsageError as error:
+                raise UsageError(f"handlers.{name}: {error}") from None
+        return self
+
+
+_LAYERS: dict[str, type[Model]] = {"policy": FleetPolicy, "dispatcher": DispatcherSettings}
+
+
+def load_settings(path: Path | None = None) -> Settings:
+    """Read `path`, else LOWTIDE_CONFIG, else lowtide.toml if it exists; variables override it."""
+    named = path or os.environ.get(f"{_PREFIX}CONFIG")
+    file = Path(os.path.abspath(Path(named or FILE_NAME).expanduser()))
+    found = bool(named) or os.path.lexists(file)
+    given = _overridden(_read_toml(file) if found else {}, _read_environment())
+
+    known = _fields(HostSettings, *_LAYERS.values())
+    for key in sorted(given.keys() - known):
+        raise UsageError(f"{file}: unknown setting {key!r}. {did_you_mean(key, known)}")
+    routed = _share(given, HostSettings) | {
+        name: _share(given, model) for name, model in _LAYERS.items()
+    }
+    try:
+        return Settings.model_validate(
+            routed | {"path": file if found else None}, context={"base": file.parent}
+        )
+    except ValidationError as error:
+        raise UsageError(_explain(error.errors()[0], given, file if found else None)) from None
+
+
+def _fields(*models: type[Model]) -> dict[str, Any]:
+    return {
+        field.alias or name: field.annotation
+        for model in models
+        for name, field in model.model_fields.items()
+    }
+
+
+def _share(given: Mapping[str, Any], model: type[Model]) -> dict[str, Any]:
+    return {key: given[key] for key in _fields(model) if key in given}
+
+
+def _read_toml(file: Path) -> dict[str, Any]:
+    text = read_text(file)
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        # The line is not quoted, since it may hold a password.
+        number = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(number[1]) - 1] if number else ""
+        raise UsageError(f"{file} is not valid TOML: {error}. {_toml_hint(error, line)}") from None
+
+
+def _toml_hint(error: Exception, line: str) -> str:
+    if re.search("twice|overwrite", str(error)):
+        return "Give each key and table once."
+    if re.search("[“”‘’＝，\u00a0\u3000]", line):
+        return "Replace its typographic quotes, spaces or punctuation with plain ones."
+    if "\\" in line:
+        return "Put text that has a backslash in 'single quotes'."
+    return 'Write settings like name = "text", count = 2 or run = true.'
+
+
+def _read_environment() -> dict[str, Any]:
+    fields: dict[str, Any] = {
+        key: (annotation, None)
+        for key, annotation in _fields(HostSettings, *_LAYERS.values()).items()
+    }
+    # Only the source reads this model, to learn which values are JSON.
+    shape = create_model(
+        "Environment", __base__=BaseSettings, __cls_kwargs__={"defer_build": True}, **fields
+    )
+    try:
+        found = EnvSettingsSource(
+            shape, env_prefix=_PREFIX, env_nested_delimiter=_NESTING, env_ignore_empty=True
+        )()
+    except SettingsError as error:
+        key = re.search(r'field "(\w+)"', str(error))
+        raise UsageError(
+            f"A variable {_PREFIX}{key[1].upper() if key else ''}... sets a list or a table, "
+            'so it must be JSON. Write it like ["a", "b"] or {"qps": 2}.'
+        ) from None
+    if "home" in found:  # a shell's paths are relative to its own directory, not to the file
+        found["home"] = os.path.abspath(os.path.expanduser(found["home"]))
+    return found
+
+
+def _overridden(given: Any, overrides: Any) -> Any:
+    if not isinstance(given, dict) or not isinstance(overrides, dict):
+        return overrides
+    merged = dict(given)
+    spelling_of = {_in_variable(key): key for key in given}
+    for name, value in overrides.items():
+        key = name if name in given else spelling_of.get(_in_variable(name), name)
+        merged[key] = _overridden(given.get(key), value)
+    return merged
+
+
+def _in_variable(key: str) -> str:
+    return key.upper().replace("-", "_")
+
+
+def _explain(problem: ErrorDetails, given: Mapping[str, Any], file: Path | None) -> str:
+    """One line that names the file or variable, the key and the cause."""
+    keys, value = list[str](), given
+    # The location also names layers and members of unions, which the user never wrote.
+    for part in problem["loc"]:
+        if isinstance(value, dict) and part in value:
+            keys.append(str(part))
+            value = value[str(part)]
+
+    if problem["type"] == "missing":
+        cause = f"`{problem['loc'][-1]}` is missing. Add it."
+    elif problem["type"] in _EXPECTED:
+        cause = f"must be {_EXPECTED[problem['type']]}."
+    else:
+        cause = problem["msg"].removeprefix("Value error, ").replace("Input should", "must")
+        cause += "" if cause.endswith((".", "?")) else "."
+
+    variable = _PREFIX + _NESTING.join(map(_in_variable, keys))
+    if os.environ.get(variable):
+        return f"{variable}: {cause}"
+    origin = str(file or f"{_PREFIX}* variables")
+    if file and keys and any(name.startswith(variable + _NESTING) for name in os.environ):
+        origin += f" or {variable}{_NESTING}*"
+    key = ".".join(key if re.fullmatch(r"[\w-]+", key) else json.dumps(key) for key in keys)
+    return ": ".join(filter(None, [origin, key, cause]))
