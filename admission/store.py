@@ -23,6 +23,7 @@ RQ_PREFIX = os.environ.get("RQ_KEY_PREFIX", "rq")
 RAW = "raw"
 
 Call = tuple[Script, Mapping[str, Any]]
+StreamEntries = list[tuple[bytes, dict[bytes, bytes]]]
 
 _encode = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, allow_nan=False).encode
 
@@ -170,3 +171,7 @@ def _decode_reply(reply: Any) -> Any:
 def present(fields: Mapping[str, Any]) -> dict[str, Any]:
     """The fields that have a value. Lua would take JSON's null for true."""
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def decode_fields(fields: Mapping[bytes, bytes]) -> dict[str, str]:
+    return {name.decode(): value.decode(errors="replace") for name, value in fields.items()}

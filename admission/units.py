@@ -121,3 +121,9 @@ def to_micros(amount: Decimal) -> int:
 
 def from_micros(micros: int) -> Decimal:
     return Decimal(micros) / 1_000_000
+
+
+def format_money(amount: Decimal) -> str:
+    """At least two decimals, and as many more as the amount has."""
+    whole, _, decimals = f"{amount:f}".partition(".")
+    return f"{whole}.{decimals.rstrip('0'):0<2}"

@@ -1,0 +1,28 @@
+"""Who changed what may start, why and when."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import cast
+
+from lowtide.admission.store import Store, StreamEntries, decode_fields
+from lowtide.admission.units import from_ms
+
+
+@dataclass(frozen=True)
+class AuditEntry:
+    at: datetime
+    action: str  # pause, resume, hold, hold_lifted, breaker_opened, breaker_closed, apply, ...
+    scope: str
+    by: str
+    reason: str
+
+
+def read_audit(store: Store, count: int = 50) -> list[AuditEntry]:
+    """The latest entries, oldest first. Redis keeps about 10,000."""
+    with store.errors():
+        entries = cast(StreamEntries, store.redis.xrevrange("lowtide:audit", count=count))
+    rows = [decode_fields(fields) for _, fields in reversed(entries)]
+    return [
+        AuditEntry(from_ms(int(row["at"])), row["action"], row["scope"], row["by"], row["reason"])
+        for row in rows
+    ]

@@ -1,0 +1,137 @@
+"""The policy in the form that the scripts read: a hash of small entries, and the peak tables."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any
+from zoneinfo import ZoneInfo
+
+from lowtide.admission.peaks import HORIZON, compile_table
+from lowtide.admission.policy import Budget, Policy, Provider
+from lowtide.admission.script import Script
+from lowtide.admission.store import RAW, Store, present
+from lowtide.admission.units import to_micros, to_ms
+
+VERSION = "1"
+EXTEND_AFTER = timedelta(days=30)
+
+_APPLY = Script("admission/apply")
+_MINUTE = timedelta(minutes=1)
+
+
+@dataclass
+class Entries:
+    """`fleet` and `scopes` are open, so that a higher layer can add what its scripts need."""
+
+    fleet: dict[str, Any]
+    scopes: dict[str, dict[str, Any]]
+    tables: dict[str, bytes]
+    providers: list[str]
+
+
+def compile_entries(policy: Policy, now: datetime) -> Entries:
+    zone = policy.zone
+    # A day back, in case the clock steps back after a failover.
+    first_minute = int(now.timestamp() // 60 - 1440) // 8 * 8
+    minutes = HORIZON // _MINUTE
+    entries = Entries(
+        fleet={
+            "lease_ms": to_ms(policy.lease),
+            "offsets": _offsets(zone, now - timedelta(days=2), now + HORIZON),
+            "extend_at_ms": to_ms(now + EXTEND_AFTER),
+            "budgeted_tenants": [
+                name for name, t in policy.tenants.items() if t.budget.smallest is not None
+            ][:100],
+        },
+        scopes={
+            f"tenant:{name}": {"concurrency": tenant.concurrency, **_budget(tenant.budget)}
+            for name, tenant in policy.tenants.items()
+        },
+        tables={},
+        providers=policy.provider_names,
+    )
+    for name in policy.provider_names:
+        provider = policy.provider(name)
+        entry = _provider(provider) | {"is_listed": name in policy.providers}
+        if rules := provider.peak:
+            entries.tables[name] = compile_table(rules, zone.key, first_minute, minutes)
+            margin_ms = to_ms(rules.margin)
+            entry["peak"] = {"first": first_minute, "minutes": minutes, "margin_ms": margin_ms}
+        entries.scopes[f"provider:{name}"] = entry
+        for account, limits in provider.accounts.items():
+            entries.scopes[f"account:{name}:{account}"] = {"concurrency": limits.concurrency}
+    return entries
+
+
+def publish(
+    store: Store,
+    entries: Entries,
+    document: str,
+    *,
+    by: str | None = None,
+    changes: str | None = None,
+    replaces: str | None = None,
+) -> None:
+    """Replace the policy in one step, or only if the revision `replaces` is still in force."""
+    fields = {
+        "version": VERSION,
+        "revision": _digest(document)[:16],
+        "document": document,
+        **{scope: _seal(entry) for scope, entry in entries.scopes.items()},
+    }
+    # The count shows when an entry has gone missing.
+    fields["fleet"] = _seal(entries.fleet | {"fields": len(fields) + 1})
+    store.run(
+        _APPLY,
+        {
+            "fields": fields,
+            "providers": entries.providers,
+            "tables": list(entries.tables),
+            RAW: list(entries.tables.values()),
+            "by": by,
+            "changes": changes,
+            "replaces": replaces,
+        },
+    )
+
+
+def _provider(provider: Provider) -> dict[str, Any]:
+    entry = provider.model_dump(
+        include={"qps", "burst", "concurrency", "tokens_per_minute", "poll_qps"}
+    )
+    if provider.default_cost is not None:
+        entry["default_cost"] = to_micros(provider.default_cost)
+    if breaker := provider.breaker:
+        cooldown = {"cooldown_ms": to_ms(breaker.cooldown)}
+        entry["breaker"] = breaker.model_dump(exclude={"cooldown"}) | cooldown
+    return entry | _budget(provider.budget)
+
+
+def _budget(budget: Budget) -> dict[str, int]:
+    return {period: to_micros(limit) for period, limit in budget if limit is not None}
+
+
+def _offsets(zone: ZoneInfo, start: datetime, end: datetime) -> list[tuple[int, int]]:
+    """The zone's offset from UTC at `start`, and each change of it, in milliseconds."""
+
+    def offset_ms(minute: int) -> int:
+        return to_ms(datetime.fromtimestamp(minute * 60, zone).utcoffset() or timedelta())
+
+    first, last = (int(moment.timestamp()) // 60 for moment in (start, end))
+    changes = [(first * 60_000, offset_ms(first))]
+    for day in range(first, last, 1440):
+        if (offset := offset_ms(day + 1440)) != changes[-1][1]:
+            minute = next(m for m in range(day, day + 1441) if offset_ms(m) == offset)
+            changes.append((minute * 60_000, offset))
+    return changes
+
+
+def _seal(entry: Mapping[str, Any]) -> str:
+    text = json.dumps(present(entry), separators=(",", ":"))
+    return _digest(text)[:8] + text
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha1(text.encode(), usedforsecurity=False).hexdigest()

@@ -1,0 +1,70 @@
+"""Pausing. A pause stops launches and nothing else."""
+
+import getpass
+import os
+import socket
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any
+
+from lowtide.admission.errors import UsageError
+from lowtide.admission.scope import Scope
+from lowtide.admission.script import Script
+from lowtide.admission.store import Store
+from lowtide.admission.units import from_ms, to_ms
+
+LONGEST_REASON = 200
+
+_SET_PAUSE = Script("admission/set_pause")
+
+
+@dataclass(frozen=True)
+class Pause:
+    scope: Scope
+    reason: str
+    by: str  # "external" if the key was set from outside
+    since: datetime | None  # None until a worker or dispatcher has noticed an external pause
+    until: datetime | None
+
+    @classmethod
+    def from_reply(cls, found: Mapping[str, Any], now_ms: int) -> "Pause":
+        return cls(
+            scope=Scope.parse(found["scope"]),
+            reason=found["reason"],
+            by=found.get("by", "external"),
+            since=from_ms(found["since_ms"]) if "since_ms" in found else None,
+            until=from_ms(now_ms + found["wait_us"] / 1000) if "wait_us" in found else None,
+        )
+
+
+def pause(
+    store: Store,
+    scope: Scope,
+    *,
+    reason: str = "",
+    duration: timedelta | None = None,
+    by: str | None = None,
+) -> Pause:
+    """Once this returns, nothing in the scope is admitted."""
+    if duration is not None and to_ms(duration) < 1:
+        raise UsageError("A pause of no length would stop nothing. Give a longer one, or none.")
+    reply = store.run(
+        _SET_PAUSE,
+        {
+            "scope": str(scope),
+            "by": by or current_user(),
+            "reason": reason[:LONGEST_REASON],
+            "duration_ms": duration and to_ms(duration),
+        },
+    )
+    return Pause.from_reply(reply["pause"], reply["now_ms"])
+
+
+def current_user() -> str:
+    """Who is acting, for the audit log."""
+    try:
+        name = getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        name = f"uid {os.getuid()}"
+    return f"{name}@{socket.gethostname()}"

@@ -1,0 +1,148 @@
+"""A rule's refusal in words: what holds a job, until when, and what clears it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from lowtide.admission.scope import Scope
+from lowtide.admission.units import format_money, from_micros, from_ms
+
+# Most telling first: a job is counted under the first that applies.
+CODES = (
+    "paused",
+    "no_policy",
+    "delayed",
+    "hold",
+    "breaker",
+    "budget",
+    "peak",
+    "no_worker",
+    "concurrency",
+    "tokens",
+    "rate",
+    "behind",
+)
+POLICY_PROBLEMS = {
+    "missing": "no policy has been applied to this Redis",
+    "unreadable": "the policy in Redis is damaged",
+    "unknown_version": "the policy was applied by another version of lowtide",
+    "table_ended": "the peak table does not cover the present",
+}
+APPLY = "lowtide apply"
+
+Blocker = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Reason:
+    code: str
+    detail: str
+    until: datetime | None = None  # None if it has no known end
+    fix: str | None = None  # the command that clears it, if one does
+    scope: str | None = None
+
+
+def explain(blocker: Blocker, now_ms: int) -> Reason:
+    scope = Scope.parse(blocker.get("scope", "job"))
+    detail, fix = _WORDS[blocker["code"]](blocker, scope)
+    until = from_ms(now_ms + blocker["wait_us"] / 1000) if "wait_us" in blocker else None
+    return Reason(blocker["code"], detail, until, fix, blocker.get("scope"))
+
+
+def by_weight(reason: Reason) -> int:
+    return CODES.index(reason.code)
+
+
+_Words = tuple[str, str | None]
+
+
+def _paused(blocker: Blocker, scope: Scope) -> _Words:
+    by = "from outside" if blocker.get("by", "external") == "external" else f"by {blocker['by']}"
+    reason = f": {blocker['reason']}" if blocker["reason"] else ""
+    return f"{scope.label} was paused {by}{reason}", scope.resume_command
+
+
+def _no_policy(blocker: Blocker, scope: Scope) -> _Words:
+    problem = POLICY_PROBLEMS.get(blocker["cause"], f"{scope.label} is not in the applied policy")
+    return f"{problem}, so nothing may start; run `{APPLY}`", APPLY
+
+
+def _delayed(blocker: Blocker, _: Scope) -> _Words:
+    causes = {
+        "deferred": "it waits for the jobs that it depends on",
+        "scheduled": "it is due, and waits for RQ's scheduler",
+        "rate_limited": "it waits for a place under its RQ rate limit",
+    }
+    return causes.get(blocker.get("cause", ""), "it is not due yet"), None
+
+
+def _hold(blocker: Blocker, scope: Scope) -> _Words:
+    cause = blocker["cause"].replace("_", " ")
+    reason = f" ({blocker['reason']})" if blocker.get("reason") else ""
+    return f"{scope.label} is on hold: {cause}{reason}", scope.resume_command
+
+
+def _breaker(blocker: Blocker, scope: Scope) -> _Words:
+    detail = f"the breaker of {scope.label} is open, since too many jobs failed"
+    if probe := blocker.get("probe"):
+        detail += f"; job {probe} is probing it"
+    return detail, scope.resume_command
+
+
+def _budget(blocker: Blocker, scope: Scope) -> _Words:
+    limit, spent, reserved, needed = (
+        format_money(from_micros(blocker.get(name, 0)))
+        for name in ("limit", "spent", "reserved", "needed")
+    )
+    budget = f"the {blocker['period']} budget of {scope.label}"
+    if blocker["cause"] == "no_estimate":
+        return f"{budget} needs an estimate; set the provider's `default_cost`", APPLY
+    if blocker["cause"] == "never_fits":
+        return f"{budget} is {limit}, less than the estimate of {needed}; raise it", APPLY
+    return (
+        f"{budget} is {limit}, of which {spent} is spent and {reserved} reserved; "
+        f"the next job needs {needed}",
+        None,
+    )
+
+
+def _peak(blocker: Blocker, scope: Scope) -> _Words:
+    if blocker["cause"] == "margin":
+        return f"a peak of {scope.label} is about to begin", None
+    return f"{scope.label} is in its peak hours", None
+
+
+def _concurrency(blocker: Blocker, scope: Scope) -> _Words:
+    if scope.kind != "lock":
+        return f"{scope.label} is at its limit of {blocker['limit']} at once", None
+    if scope.name.startswith("serial:"):
+        return "an earlier job from the same list or thread is running", None
+    return "another job is using its workspace", None
+
+
+def _tokens(blocker: Blocker, scope: Scope) -> _Words:
+    whose = "a job ahead of this one" if blocker.get("cause") == "ahead" else "the next job"
+    return (
+        f"{scope.label} allows {blocker['limit'] * 60:,.0f} tokens a minute, "
+        f"and {whose} needs {blocker['needed']:,}",
+        None,
+    )
+
+
+def _rate(blocker: Blocker, scope: Scope) -> _Words:
+    return f"{scope.label} allows {blocker['limit']:g} launches a second", None
+
+
+_WORDS: dict[str, Callable[[Blocker, Scope], _Words]] = {
+    "paused": _paused,
+    "no_policy": _no_policy,
+    "delayed": _delayed,
+    "hold": _hold,
+    "breaker": _breaker,
+    "budget": _budget,
+    "peak": _peak,
+    "concurrency": _concurrency,
+    "tokens": _tokens,
+    "rate": _rate,
+}
