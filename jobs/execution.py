@@ -48,5 +48,6 @@ class Execution:
     args: list[Any]  # a job made from text has that text as its only argument
     kwargs: dict[str, Any]
     timeout_s: float
+    idempotent: bool = False
     log: Log = field(default_factory=Log)
     cancellation: Cancellation = field(default_factory=Cancellation)

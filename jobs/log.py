@@ -35,6 +35,10 @@ class Log:
             self._unsent += self._tail
             self._tail.clear()
 
+    @property
+    def unsent_size(self) -> int:
+        return len(self._unsent)
+
     def unsent(self) -> tuple[int, bytes]:
         """The offset and the bytes that Redis has not confirmed yet."""
         with self._lock:

@@ -1,0 +1,102 @@
+"""The stream of launches, receipts and tallies, kept for up to seven days."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from decimal import Decimal
+from typing import Any, cast
+
+from lowtide.admission.store import Store, StreamEntries, decode_fields
+from lowtide.admission.units import from_ms
+from lowtide.jobs.receipt import Receipt
+from lowtide.jobs.records import Lane, money, origin_of, to_receipt
+
+BEGINNING = "0-0"
+
+_EVENTS = "lowtide:events"
+_CURSORS = "lowtide:events:cursors"
+
+
+@dataclass(frozen=True, slots=True)
+class Started:
+    id: str
+    at: datetime
+    job_id: str
+    title: str
+    provider: str
+    attempt: int
+    origin: dict[str, Any] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Ended:
+    id: str
+    at: datetime
+    receipt: Receipt
+
+
+@dataclass(frozen=True, slots=True)
+class Tally:
+    """Every job of a batch has ended."""
+
+    id: str
+    at: datetime
+    counts: dict[str, int]  # by state
+    cost: Decimal | None
+
+
+Event = Started | Ended | Tally
+
+
+def read_events(store: Store, after: str = BEGINNING, count: int = 100) -> list[Event]:
+    with store.errors():
+        entries = cast(StreamEntries, store.redis.xrange(_EVENTS, f"({after}", "+", count))
+    return [_to_event(event_id.decode(), decode_fields(fields)) for event_id, fields in entries]
+
+
+def latest_event_id(store: Store) -> str:
+    with store.errors():
+        entries = cast(StreamEntries, store.redis.xrevrange(_EVENTS, count=1))
+    return entries[0][0].decode() if entries else BEGINNING
+
+
+class Cursor:
+    """A stored reading position. Events that it has not passed are kept for their seven days."""
+
+    def __init__(self, store: Store, name: str) -> None:
+        self._store = store
+        self._name = name
+
+    def position(self, start: str | None = None) -> str:
+        """A new cursor begins at `start`, or else after the latest event."""
+        with self._store.errors():
+            if (stored := self._store.redis.hget(_CURSORS, self._name)) is not None:
+                return cast(bytes, stored).decode()
+            self._store.redis.hsetnx(_CURSORS, self._name, start or latest_event_id(self._store))
+        return self.position(start)
+
+    def advance(self, event_id: str) -> None:
+        with self._store.errors():
+            self._store.redis.hset(_CURSORS, self._name, event_id)
+
+    def drop(self) -> None:
+        with self._store.errors():
+            self._store.redis.hdel(_CURSORS, self._name)
+
+
+def _to_event(event_id: str, fields: dict[str, str]) -> Event:
+    at = from_ms(float(fields["at"]))
+    if fields["kind"] == "ended":
+        return Ended(event_id, at, to_receipt(fields))
+    if fields["kind"] == "tally":
+        states = (name.partition("state:")[2] for name in fields)
+        counts = {state: int(fields[f"state:{state}"]) for state in states if state}
+        return Tally(event_id, at, counts, money(fields, "spent"))
+    return Started(
+        id=event_id,
+        at=at,
+        job_id=fields["id"],
+        title=fields.get("description", ""),
+        provider=Lane.parse(fields["origin"]).provider,
+        attempt=int(fields["lt_attempts"]),
+        origin=origin_of(fields),
+    )

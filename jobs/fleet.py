@@ -1,0 +1,48 @@
+"""The workers, as they describe themselves."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from lowtide.admission.reasons import Reason
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    name: str
+    host: str
+    slots: int
+    busy: int
+    providers: list[str] | None  # None: all
+    unable: dict[str, str]  # the providers that it cannot serve at present, and why
+    is_draining: bool
+
+    @classmethod
+    def from_reply(cls, found: Mapping[str, Any]) -> "WorkerInfo":
+        return cls(
+            name=found["name"],
+            host=found["host"],
+            slots=found["slots"],
+            busy=found["busy"],
+            providers=list(found["providers"]) if "providers" in found else None,
+            unable=dict(found["unable"]),
+            is_draining=found["is_draining"],
+        )
+
+    def is_assigned(self, provider: str) -> bool:
+        return not self.is_draining and (self.providers is None or provider in self.providers)
+
+    def serves(self, provider: str) -> bool:
+        return self.is_assigned(provider) and provider not in self.unable
+
+
+def explain_no_worker(workers: Iterable[WorkerInfo], provider: str) -> Reason | None:
+    assigned = [worker for worker in workers if worker.is_assigned(provider)]
+    if any(worker.serves(provider) for worker in assigned):
+        return None
+    detail = f"no worker serves provider {provider}"
+    if assigned:
+        detail += f"; on {assigned[0].host}, {assigned[0].unable[provider]}"
+    return Reason(
+        "no_worker", detail, fix=f"lowtide worker {provider}", scope=f"provider:{provider}"
+    )

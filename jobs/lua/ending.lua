@@ -1,0 +1,100 @@
+-- Ending a job: its state, RQ's result, its receipt and its event, in one step.
+-- include jobs/events
+-- include jobs/stats
+-- include jobs/waiting
+
+local ending = {
+  NEEDS_PERSON = "lowtide:needs_person",
+  RETENTION_MS = policy.fleet.retention_ms or 7 * 86400000,
+  KEY_RETENTION_MS = policy.fleet.key_retention_ms or 30 * 86400000,
+}
+do
+  local STOCK_TTL_S = { succeeded = 500, failed = 31536000 }
+
+  local function keys_of(job)
+    return { rq.key("job", job.id), rq.key("results", job.id), record.log_key(job.id) }
+  end
+
+  function ending.key_of(digest) return "lowtide:key:" .. digest end
+
+  -- How long an ended job is kept; nil is for ever. An unknown job waits for a person.
+  local function kept_ms(job, outcome)
+    if job.state == "unknown" then return nil end
+    if not job.lane.is_stock then return ending.RETENTION_MS end
+    local ttl_s = job.state == "succeeded" and (tonumber(job.result_ttl) or outcome.result_ttl_s)
+      or job.state ~= "succeeded" and tonumber(job.failure_ttl)
+      or STOCK_TTL_S[job.state] or STOCK_TTL_S.failed
+    return ttl_s >= 0 and ttl_s * 1000 or nil
+  end
+
+  function ending.persist(job)
+    for _, key in ipairs(keys_of(job)) do call("PERSIST", key) end
+  end
+
+  -- Undoes an end, for a job that gets another run or another outcome.
+  function ending.reopen(job)
+    rq.unregister(job.lane.name, job.id)
+    call("ZREM", ending.NEEDS_PERSON, job.id)
+    ending.persist(job)
+    if job.lt_key then call("PERSIST", ending.key_of(job.lt_key)) end
+    record.set(job, {
+      lt_summary = false, lt_error = false, lt_details = false, lt_needs_person = false,
+      lt_ended = false, ended_at = false, lt_lost = false, lt_corrects = false,
+    })
+  end
+
+  -- `outcome` may have summary, error, details, needs_person, corrects, and RQ's encoded result.
+  function ending.finish(job, state, outcome)
+    local needs_person = state == "unknown" or outcome.needs_person
+    record.move(job, state, {
+      ended_at = rq.now(), lt_ended = now_ms, lt_summary = outcome.summary or false,
+      lt_error = outcome.error or false, lt_details = outcome.details or false,
+      lt_needs_person = needs_person and 1 or false, lt_corrects = outcome.corrects or false,
+      lt_due = false, lt_stop = false, lt_stop_reason = false, status = outcome.rq_status,
+    })
+    rq.add_result(job, outcome.rq_result or state, outcome)
+    if needs_person then call("ZADD", ending.NEEDS_PERSON, now_us, job.id) end
+    stats.count(job.lane.provider, "ended:" .. state)
+    events.publish("ended", job)
+    if job.lt_batch then
+      events.count_end(job)
+      record.set(job, { lt_batch = false })
+    end
+
+    local ms = kept_ms(job, outcome)
+    if ms ~= 0 then rq.register(job.lane.name, job.id, outcome.rq_registry or state, ms) end
+    if ms then
+      for _, key in ipairs(keys_of(job)) do call("PEXPIRE", key, digits(ms)) end
+    end
+    if job.lt_key then
+      local key = ending.key_of(job.lt_key)
+      call("HSET", key, "state", state)
+      if ms then call("PEXPIRE", key, digits(ending.KEY_RETENTION_MS)) end
+    end
+  end
+
+  function ending.finish_waiting(job, state, error, needs_person)
+    waiting.leave(job)
+    ending.finish(job, state, { error = error, needs_person = needs_person })
+  end
+
+  function ending.expire(job)
+    ending.finish_waiting(job, "expired", "its deadline passed before it could start")
+  end
+
+  -- Gives an ended job a fresh start, at the back of its lane.
+  function ending.run_again(job)
+    ending.reopen(job)
+    waiting.enter(job, {
+      lt_failures = false, lt_losses = false, lt_put_backs = false, lt_remote = false,
+      lt_started = false,
+      lt_deadline = job.lt_deadline and job.lt_deadline > now_ms and job.lt_deadline or false,
+    })
+  end
+
+  function ending.delete(job)
+    rq.unregister(job.lane.name, job.id)
+    call("ZREM", ending.NEEDS_PERSON, job.id)
+    call("UNLINK", unpack(keys_of(job)))
+  end
+end

@@ -1,0 +1,80 @@
+#!lua
+-- Store jobs, all or none. A job whose id or key is known already is reported, not stored.
+--
+-- Request  expects, the revision of the policy that the jobs were checked against; size of the
+--          whole batch; check_only; batch and is_last;
+--          jobs: id, lane, fields, fingerprint, due_ms or delay_ms,
+--          deadline_in_ms; their payloads follow as raw values
+-- Reply    jobs: {id, state, is duplicate}; or stale, conflict or backlog_full
+-- include jobs/ending
+
+local function known_by_key(wanted)
+  if not wanted.fields.lt_key then return nil end
+  local id, fingerprint, state =
+    unpack(call("HMGET", ending.key_of(wanted.fields.lt_key), "id", "fingerprint", "state"))
+  return id and { id = id, fingerprint = fingerprint, state = state }
+end
+
+local function store(wanted, payload)
+  local fields = wanted.fields
+  local lane = record.lane(wanted.lane)
+  local due_ms, peak_from = wanted.due_ms or now_ms + (wanted.delay_ms or 0), fields.lt_peak_from
+  -- If no cheap hour comes in time, waiting would gain nothing.
+  if peak_from and (peak.next_opening(lane.provider, math.max(due_ms, now_ms)) or math.huge) > peak_from then
+    lane, fields.lt_peak_from = record.lane(wanted.lane .. ".peak"), nil
+  end
+  if wanted.deadline_in_ms then fields.lt_deadline = now_ms + wanted.deadline_in_ms end
+  fields.origin, fields.data, fields.created_at, fields.lt_batch = lane.name, payload, rq.now(), request.batch
+
+  local job = record.create(wanted.id, lane.name)
+  waiting.enter(job, fields, false, due_ms)
+  if fields.lt_key then
+    call("HSET", ending.key_of(fields.lt_key), "id", job.id, "fingerprint", wanted.fingerprint)
+  end
+end
+
+local function count_batch(stored)
+  local key = events.batch_key(request.batch)
+  if stored > 0 then
+    call("HINCRBY", key, "size", stored)
+    call("HINCRBY", key, "open", stored)
+    call("HSET", key, "is_filling", 1)
+    -- In case the producer dies before the batch is whole.
+    call("PEXPIRE", key, digits(ending.KEY_RETENTION_MS))
+  end
+  if request.is_last then
+    call("HDEL", key, "is_filling")
+    events.tally(request.batch)
+  end
+end
+
+return reply(function()
+  if request.expects and request.expects ~= (policy.revision or "") then return { stale = true } end
+  for i, wanted in ipairs(request.jobs) do
+    local known = known_by_key(wanted)
+    if known and known.fingerprint ~= wanted.fingerprint then
+      return { conflict = known.id, index = i - 1 }
+    end
+  end
+  local most = policy.fleet.max_backlog
+  if most and request.size and call("ZCARD", record.index("waiting")) + request.size > most then
+    return { backlog_full = most }
+  end
+  if request.check_only then return { jobs = {} } end
+
+  local answers, stored = {}, 0
+  for i, wanted in ipairs(request.jobs) do
+    local known = known_by_key(wanted)
+    local job = record.load(known and known.id or wanted.id)
+    if job or known then
+      local id = job and job.id or known.id
+      answers[i] = { id, job and job.state or known.state or "unknown", id ~= wanted.id or wanted.is_named or false }
+    else
+      store(wanted, ARGV[3 + i])
+      answers[i], stored = { wanted.id, "waiting", false }, stored + 1
+    end
+  end
+  if request.batch then count_batch(stored) end
+  if not stored_format then call("SET", "lowtide:format", FORMAT) end
+  return { jobs = answers }
+end)

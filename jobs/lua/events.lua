@@ -1,0 +1,66 @@
+-- The stream from which receipts are delivered, and the tallies of batches.
+-- include jobs/record
+
+local events = { KEY = "lowtide:events", CURSORS = "lowtide:events:cursors" }
+do
+  local KEPT_MS = 7 * 86400000
+  -- An event outlives its job's record, so it carries all that a receipt says.
+  local FIELDS_OF = {
+    started = { "origin", "description", "lt_attempts", "lt_origin" },
+    ended = {
+      "origin", "description", "lt_attempts", "lt_origin", "lt_state", "lt_handler", "lt_summary",
+      "lt_error", "lt_started", "lt_ended", "lt_spent", "lt_needs_person", "lt_corrects",
+      "lt_details",
+    },
+  }
+
+  function events.publish(kind, job)
+    local fields = { "kind", kind, "at", now_ms, "id", job.id }
+    for _, field in ipairs(FIELDS_OF[kind]) do
+      if job[field] then
+        fields[#fields + 1] = field
+        fields[#fields + 1] = job[field]
+      end
+    end
+    call("XADD", events.KEY, "*", unpack(fields))
+  end
+
+  function events.batch_key(batch) return "lowtide:batch:" .. batch end
+
+  -- Publishes the tally once the batch is whole and all of its jobs have ended.
+  function events.tally(batch)
+    local key = events.batch_key(batch)
+    local size, open, is_filling = unpack(call("HMGET", key, "size", "open", "is_filling"))
+    if is_filling or (tonumber(open) or 0) > 0 then return end
+    if (tonumber(size) or 0) > 1 then
+      call("XADD", events.KEY, "*", "kind", "tally", "at", now_ms, "id", batch,
+        unpack(call("HGETALL", key)))
+    end
+    call("DEL", key)
+  end
+
+  function events.count_end(job)
+    local key = events.batch_key(job.lt_batch)
+    if call("EXISTS", key) == 0 then return end
+    call("HINCRBY", key, "state:" .. job.state, 1)
+    call("HINCRBY", key, "open", -1)
+    if job.lt_spent then call("HINCRBY", key, "spent", job.lt_spent) end
+    events.tally(job.lt_batch)
+  end
+
+  -- Drops events after seven days, or sooner if they are many and every cursor has passed them.
+  function events.trim(most_kept)
+    local real_now_ms = call("TIME")[1] * 1000  -- stream ids never follow a test's clock
+    local expired_ms = digits(real_now_ms - KEPT_MS)
+    if call("XRANGE", events.KEY, "-", expired_ms, "COUNT", 1)[1] then
+      call("XTRIM", events.KEY, "MINID", "~", expired_ms, "LIMIT", 5000)
+    end
+    local excess = call("XLEN", events.KEY) - most_kept
+    if excess < 100 then return end
+    local slowest_ms = real_now_ms + 1000
+    for _, position in ipairs(call("HVALS", events.CURSORS)) do
+      slowest_ms = math.min(slowest_ms, tonumber(position:match("^%d+")) or 0)
+    end
+    call("XTRIM", events.KEY, "MINID", "~", digits(slowest_ms), "LIMIT", math.min(excess, 5000))
+  end
+end

@@ -1,0 +1,167 @@
+-- What a job holds while it is under way, and the lease that keeps it.
+--
+-- A holding is stored apart from its job, so that it is given back even if the job's record is
+-- lost. Its `fence` is the id of the one execution whose writes count.
+-- include jobs/ending
+
+local executions = { LEASES = "lowtide:leases" }
+do
+  local HOLDINGS = "lowtide:holdings"
+  -- An idempotent job that takes its worker down every time must stop some day.
+  local MOST_LOSSES = 5
+
+  function executions.polls_key(provider) return "lowtide:polls:" .. provider end
+
+  function executions.find(id)
+    local json = call("HGET", HOLDINGS, id)
+    return json and cjson.decode(json)
+  end
+
+  local function save(id, holding) call("HSET", HOLDINGS, id, cjson.encode(holding)) end
+
+  function executions.lease(id)
+    call("ZADD", executions.LEASES, now_ms + policy.lease_ms, id)
+  end
+
+  local function hold_for(job, demand, execution, worker)
+    local holding = {
+      lane = job.lane.name, demand = demand, launch = execution, fence = execution,
+      worker = worker, day = budget.today(),
+      idempotent = job.lt_idempotent == "1" or (not job.lt_idempotent and record.handler(job).idempotent) or nil,
+    }
+    rq.begin_execution(job.lane.name, job.id, execution, worker)
+    return holding
+  end
+
+  function executions.start(job, demand, execution, worker)
+    local lane = job.lane
+    local waited_ms = (now_us - (job.lt_seq or now_us)) / 1000
+    lanes.send_to_back(lane)
+    waiting.leave(job)
+    -- Stock RQ has had the job: as its producer, or as a worker that found it in our lane.
+    if lane.is_stock or job.status ~= "queued" then ending.reopen(job) end
+    rules.admit(lane, demand, job.id)
+    save(job.id, hold_for(job, demand, execution, worker))
+    executions.lease(job.id)
+    record.move(job, "running", {
+      started_at = rq.now(), worker_name = worker, lt_started = now_ms, lt_execution = execution,
+      lt_attempts = (job.lt_attempts or 0) + 1, lt_lost = false,
+      lt_peak_price = peak.is_now(lane.provider) and 1,
+    })
+    stats.count(lane.provider, "launched")
+    stats.time(lane.provider, "wait", waited_ms)
+    events.publish("started", job)
+  end
+
+  -- A remote job keeps its holding between polls, but has no lease and no worker.
+  function executions.track(job, holding, poll_in_ms)
+    if not holding.is_tracked then concurrency.take("tracking:" .. job.lane.provider) end
+    holding.fence, holding.is_tracked = nil, true
+    save(job.id, holding)
+    call("ZREM", executions.LEASES, job.id)
+    local poll_at_ms = job.lt_stop and now_ms or now_ms + poll_in_ms
+    call("ZADD", executions.polls_key(job.lane.provider), poll_at_ms, job.id)
+    if job.lt_deadline then call("ZADD", waiting.DEADLINES, job.lt_deadline, job.id) end
+    if job.state ~= "tracking" then record.move(job, "tracking", {}) end
+    wake_workers()
+  end
+
+  function executions.start_poll(id, holding, execution)
+    holding.fence = execution
+    save(id, holding)
+    executions.lease(id)
+  end
+
+  -- Asks the execution, or the next poll, to end the job as "canceled" or "expired".
+  function executions.request_stop(job, state, reason)
+    if job.lt_stop then return end
+    record.set(job, { lt_stop = state, lt_stop_reason = reason })
+    if job.state == "tracking" then
+      call("ZADD", executions.polls_key(job.lane.provider), "XX", now_ms, job.id)
+      wake_workers()
+    else
+      rq.tell_worker(job.worker_name, { command = "stop-job", job_id = job.id })
+    end
+  end
+
+  local function charge(job, amount, day)
+    rules.charge(job.lane, amount, day)
+    record.set(job, { lt_spent = (job.lt_spent or 0) + amount })
+  end
+
+  -- Gives back all that the job held and charges what it used, or else its estimate.
+  -- `used` has cost and tokens; `verdict` is for the breaker. Returns the charge.
+  function executions.release(job, holding, used, verdict)
+    local lane, demand = job.lane, holding.demand
+    local charged = {
+      cost = used.cost or demand.cost, tokens = used.tokens or demand.tokens,
+      day = policy.problem and holding.day or budget.today(),
+    }
+    call("HDEL", HOLDINGS, job.id)
+    call("ZREM", executions.LEASES, job.id)
+    if holding.is_tracked then
+      concurrency.release("tracking:" .. lane.provider)
+      call("ZREM", executions.polls_key(lane.provider), job.id)
+      call("ZREM", waiting.DEADLINES, job.id)
+    end
+    rq.end_execution(lane.name, job.id, holding.launch, holding.worker)
+
+    rules.release(lane, demand)
+    if charged.cost then charge(job, charged.cost, charged.day) end
+    rate.spend("tokens", lane.provider, charged.tokens - demand.tokens)
+    breaker.observe(lane.provider, job.id, verdict)
+
+    lanes.unpark(lane.tenant_scope)
+    lanes.unpark(lane.provider_scope)
+    for _, lock in ipairs(demand.locks) do waiting.recall(lock, 2) end
+    return charged
+  end
+
+  -- The charge of an execution whose end nobody saw stays open to correction, once.
+  local function charge_field(execution) return "lt_charge:" .. execution end
+
+  function executions.leave_open(job, execution, charged)
+    record.set(job, { [charge_field(execution)] = cjson.encode(charged) })
+  end
+
+  function executions.correct(job, execution, used)
+    local charged = job[charge_field(execution)]
+    if not charged then return false end
+    charged = cjson.decode(charged)
+    record.set(job, { [charge_field(execution)] = false })
+    if used.cost then charge(job, used.cost - (charged.cost or 0), charged.day) end
+    if used.tokens then rate.spend("tokens", job.lane.provider, used.tokens - charged.tokens) end
+    lanes.unpark(job.lane.tenant_scope)
+    lanes.unpark(job.lane.provider_scope)
+    return true
+  end
+
+  -- Takes up a job that turned out to be with its provider. That starts nothing, so no rule is
+  -- asked; its charge becomes a reservation again.
+  function executions.attach(job, poll_in_ms)
+    local demand, execution = record.demand(job), job.lt_execution or "attached"
+    executions.correct(job, execution, { cost = 0 })
+    rules.occupy(job.lane, demand)
+    executions.track(job, hold_for(job, demand, execution, job.worker_name or ""), poll_in_ms)
+  end
+
+  -- A lease ran out.
+  function executions.lose(id)
+    local holding = executions.find(id)
+    if not holding then return call("ZREM", executions.LEASES, id) end
+    local job = record.load_or_replace(id, holding.lane, "running")
+    if job.state == "tracking" then return executions.track(job, holding, 0) end
+
+    executions.leave_open(job, holding.fence, executions.release(job, holding, {}, "lost"))
+    record.set(job, { lt_lost = holding.fence, lt_losses = (job.lt_losses or 0) + 1 })
+    if not holding.idempotent or job.lt_damaged or job.lt_losses >= MOST_LOSSES then
+      ending.finish(job, "unknown", {
+        error = "worker " .. holding.worker .. " fell silent, so the job may or may not have run",
+      })
+    elseif job.lt_stop then
+      ending.finish(job, job.lt_stop, { error = job.lt_stop_reason })
+    else
+      waiting.enter(job, {}, true)
+    end
+  end
+end

@@ -1,0 +1,29 @@
+#!lua flags=allow-oom
+-- Renew a worker's leases and its record, or remove the record when it leaves.
+-- Request  worker, rq_record, executions: {job id, execution id}, is_leaving
+-- Reply    stop, the executions that should end; lease_ms
+-- include jobs/executions
+-- include jobs/fleet
+
+return reply(function()
+  local worker, stop = request.worker, {}
+  for _, pair in ipairs(request.executions) do
+    local id, execution = pair[1], pair[2]
+    local holding = executions.find(id)
+    if holding and holding.fence == execution then
+      executions.lease(id)
+      if not holding.is_tracked and redis.pcall("HEXISTS", rq.key("job", id), "lt_stop") == 1 then
+        stop[#stop + 1] = execution
+      end
+    end
+  end
+
+  if request.is_leaving then
+    fleet.remove(worker)
+    call("PEXPIRE", "lowtide:claimed:" .. worker.name, 60000)
+  else
+    fleet.save(worker)
+    rq.save_worker(worker.name, worker.queues, request.rq_record, policy.lease_ms)
+  end
+  return { stop = stop, lease_ms = policy.lease_ms }
+end)

@@ -1,0 +1,30 @@
+-- Ends leases that ran out, unless it may be Redis that was away and not the worker.
+--
+-- Every sweep leaves a pulse. After a gap in it, the workers get a moment to come back. If a
+-- process that swept before the gap returns, the gap was an outage, and they get a whole lease.
+-- include jobs/executions
+
+local reaper = {}
+do
+  local MOMENT_MS = 1000
+  local MOST_REAPED = 30
+
+  -- Returns whether an expired lease is left for later.
+  function reaper.run(state, last_sweep_ms)
+    local longest_gap_ms = math.min(2500, policy.lease_ms / 2)
+    local grace_ms = tonumber(state.grace_ms) or 0
+    if now_ms - (tonumber(state.pulse_ms) or 0) > longest_gap_ms then
+      state.resumed_ms, grace_ms = now_ms, math.max(grace_ms, now_ms + MOMENT_MS)
+    end
+    local resumed_ms = tonumber(state.resumed_ms) or 0
+    if last_sweep_ms and last_sweep_ms < resumed_ms then
+      grace_ms = math.max(grace_ms, resumed_ms + policy.lease_ms)
+    end
+    state.pulse_ms, state.grace_ms = now_ms, grace_ms
+
+    local expired = waiting.due(executions.LEASES, MOST_REAPED)
+    if now_ms < grace_ms then return expired[1] ~= nil, false end
+    for _, id in ipairs(expired) do executions.lose(id) end
+    return #expired == MOST_REAPED, true
+  end
+end

@@ -1,0 +1,133 @@
+-- A job's record: RQ's hash, with our own fields beside RQ's under the prefix lt_.
+-- A field is stored only when it has a value, which keeps a small job in Redis's compact encoding.
+-- include admission/policy
+-- include admission/rules
+-- include jobs/rq
+
+local record = {}
+do
+  local NUMBERS = {
+    "lt_seq", "lt_attempts", "lt_failures", "lt_losses", "lt_put_backs", "lt_cost", "lt_tokens",
+    "lt_due", "lt_deadline", "lt_peak_from", "lt_started", "lt_spent",
+  }
+  local IS_ACTIVE = { running = true, tracking = true }
+
+  -- A lane is PROVIDER.ACCOUNT.TENANT.PRIORITY, with ".peak" if its jobs may start in a peak.
+  -- The queue named just PROVIDER is the lane of stock RQ producers.
+  record.lane = once(function(name)
+    local provider, account, tenant, priority, rest =
+      name:match("^([%w_-]+)%.([%w_-]+)%.([%w_-]+)%.(-?%d+)(.*)$")
+    local lane = rules.who(provider or name, account or "default", tenant or "default")
+    lane.name, lane.is_stock = name, not provider
+    lane.priority, lane.allow_peak = tonumber(priority) or 0, rest == ".peak"
+    -- A gate is the lanes that an account's rules and the peak rule treat alike.
+    lane.gate = lane.provider .. "." .. lane.account .. (lane.allow_peak and ".peak" or ".offpeak")
+    return lane
+  end)
+
+  -- A job by its id; false if its hash is gone or is no job.
+  local load, loaded = once(function(id)
+    local flat = redis.pcall("HGETALL", rq.key("job", id))
+    local job = not flat.err and to_map(flat)
+    if not job or not job.origin then return nil end
+    for _, field in ipairs(NUMBERS) do job[field] = tonumber(job[field]) end
+    job.id, job.lane = id, record.lane(job.origin)
+    job.state = job.lt_state
+    -- RQ moves stock jobs without telling us, so its status is the truth unless we hold the job.
+    if job.lane.is_stock and not IS_ACTIVE[job.state] and job.status ~= rq.status_of(job.state) then
+      job.state = rq.state_of(job.status)
+    end
+    return job
+  end)
+  record.load = load
+
+  -- Writes fields; false deletes one.
+  function record.set(job, fields)
+    local written, deleted = {}, {}
+    for field, value in pairs(fields) do
+      if value then
+        written[#written + 1] = field
+        written[#written + 1] = value
+      elseif job[field] then
+        deleted[#deleted + 1] = field
+      end
+      job[field] = value or nil
+    end
+    local key = rq.key("job", job.id)
+    if written[1] then call("HSET", key, unpack(written)) end
+    if deleted[1] then call("HDEL", key, unpack(deleted)) end
+  end
+
+  function record.create(id, lane_name)
+    local job = { id = id, lane = record.lane(lane_name) }
+    loaded[id] = job
+    return job
+  end
+
+  -- For a job that we know to be in a lane and a state. If its record was deleted or overwritten,
+  -- a stand-in takes its place, so that the job can still end with a receipt.
+  function record.load_or_replace(id, lane_name, state)
+    local job = load(id)
+    if job and job.origin == lane_name and job.data and (job.lt_state or job.lane.is_stock) then
+      return job
+    end
+    call("DEL", rq.key("job", id))
+    job = record.create(id, lane_name)
+    record.set(job, {
+      origin = lane_name, data = "", description = "(damaged record)", created_at = rq.now(),
+      lt_state = state, lt_damaged = 1,
+    })
+    job.state = state
+    return job
+  end
+
+  function record.index(state) return "lowtide:jobs:" .. state end
+  function record.log_key(id) return "lowtide:log:" .. id end
+
+  -- Changes the state, here and for RQ, and writes further fields in the same step.
+  function record.move(job, state, fields)
+    if job.lt_state then call("ZREM", record.index(job.lt_state), job.id) end
+    -- Waiting stock jobs come and go unseen, so they are listed from their queue instead.
+    if state ~= "waiting" or not job.lane.is_stock then
+      call("ZADD", record.index(state), state == "waiting" and fields.lt_seq or now_us, job.id)
+    end
+    fields.lt_state, fields.status = state, fields.status or rq.status_of(state)
+    record.set(job, fields)
+    job.state = state
+  end
+
+  local NO_HANDLER = {}
+
+  function record.handler(job)
+    return job.lt_handler and policy.entry("handler:" .. job.lt_handler) or NO_HANDLER
+  end
+
+  -- What the job asks of the rules. The handler's part is the one in force now.
+  function record.demand(job)
+    local handler, provider = record.handler(job), policy.limits(job.lane.provider_scope)
+    local demand = {
+      cost = job.lt_cost or handler.cost or provider.default_cost,
+      tokens = job.lt_tokens or handler.tokens or 0,
+      locks = {},
+    }
+    if job.lt_handler and not policy.problem and (handler == NO_HANDLER or handler.damaged) then
+      demand.unknown_handler = job.lt_handler
+    end
+    if handler.lock then table.insert(demand.locks, "lock:" .. handler.lock) end
+    if job.lt_serial then table.insert(demand.locks, "lock:serial:" .. job.lt_serial) end
+    return demand
+  end
+
+  -- For Python: the text fields, without the payload.
+  function record.export(job)
+    local fields = { id = job.id, state = job.state }
+    for field, value in pairs(job) do
+      if field:sub(1, 3) == "lt_" then fields[field] = value end
+    end
+    fields.lt_seq = nil
+    for _, field in ipairs({ "origin", "status", "description", "created_at", "worker_name" }) do
+      fields[field] = job[field]
+    end
+    return fields
+  end
+end

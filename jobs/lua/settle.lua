@@ -1,0 +1,109 @@
+#!lua flags=allow-oom
+-- Record how executions ended. Runs on a full Redis too, since an outcome is worth more than
+-- the memory. An outcome that was recorded before changes nothing.
+--
+-- Request  outcomes: job, execution, state, and what ending.finish takes; cost and tokens as used;
+--          retry_in_ms, hold, or remote and poll_in_ms
+-- Reply    for each, the job's state if the outcome counted; else false, or "absent"
+-- include jobs/executions
+
+-- A provider that turns a job away for ever must not keep it for ever.
+local MOST_PUT_BACKS = 20
+
+local function place_hold(job, wish)
+  local lane = job.lane
+  local is_account = wish.scope == "account" or (not wish.scope and lane.account ~= "default")
+  hold.place(is_account and lane.account_scope or lane.provider_scope, wish.kind, wish.duration_ms,
+    "job " .. job.id, wish.reason)
+end
+
+local function put_back(job, outcome)
+  local put_backs = (job.lt_put_backs or 0) + (outcome.hold and 1 or 0)
+  if put_backs > MOST_PUT_BACKS then
+    outcome.error = "turned away " .. put_backs .. " times: " .. (outcome.error or "")
+    outcome.needs_person = true
+    return ending.finish(job, "failed", outcome)
+  end
+  waiting.enter(job, {
+    lt_put_backs = put_backs > 0 and put_backs, lt_attempts = math.max(0, (job.lt_attempts or 1) - 1),
+    lt_started = false, started_at = false, lt_error = outcome.error,
+  }, true)
+end
+
+local function retry(job, outcome)
+  if outcome.rq_fields then record.set(job, outcome.rq_fields) end
+  if outcome.rq_result then rq.add_result(job, outcome.rq_result, outcome) end
+  local fields = { lt_failures = (job.lt_failures or 0) + 1, lt_error = outcome.error, lt_remote = false }
+  waiting.enter(job, fields, outcome.at_front, now_ms + outcome.retry_in_ms)
+end
+
+local function conclude(job, outcome)
+  local state = outcome.state
+  local goes_on = state == "put_back" or outcome.retry_in_ms
+  if job.lt_stop and (goes_on or state == "canceled") then
+    outcome.error = job.lt_stop_reason .. (outcome.remark or "")
+    ending.finish(job, job.lt_stop, outcome)
+  elseif goes_on and job.lt_damaged then
+    ending.finish(job, "failed", { error = "its record in Redis was deleted or damaged", needs_person = true })
+  elseif state == "put_back" then
+    put_back(job, outcome)
+  elseif outcome.retry_in_ms then
+    retry(job, outcome)
+  else
+    ending.finish(job, state, outcome)
+  end
+end
+
+local function settle_in_time(holding, outcome)
+  local job = record.load_or_replace(outcome.job, holding.lane, holding.is_tracked and "tracking" or "running")
+  if outcome.hold then place_hold(job, outcome.hold) end
+  if outcome.state == "tracking" or (outcome.state == "put_back" and holding.is_tracked) then
+    record.set(job, { lt_remote = outcome.remote })
+    executions.track(job, holding, outcome.poll_in_ms or 0)
+    return job.state
+  end
+
+  local verdict = not outcome.hold and (outcome.state == "unknown" and "failed" or outcome.state)
+  local charged = executions.release(job, holding, outcome, verdict)
+  if outcome.state == "unknown" then executions.leave_open(job, job.lt_execution or "", charged) end
+  if outcome.state ~= "put_back" then
+    stats.time(job.lane.provider, "run", now_ms - (job.lt_started or now_ms))
+  end
+  conclude(job, outcome)
+  return job.state
+end
+
+-- The lease ran out first. The outcome still counts, unless a person or a newer execution has
+-- decided since; then it only corrects the cost.
+local function settle_late(outcome)
+  local job = record.load(outcome.job)
+  if not job then return "absent" end
+  local is_undecided = job.lt_lost == outcome.execution and (job.state == "unknown" or job.state == "waiting")
+  local is_remote = is_undecided and outcome.state == "tracking"
+  if not is_remote and not executions.correct(job, outcome.execution, outcome) then return false end
+  if not is_undecided then return false end
+
+  if job.state == "waiting" then waiting.leave(job) else outcome.corrects = job.state end
+  ending.reopen(job)
+  if outcome.hold then place_hold(job, outcome.hold) end
+  if is_remote then
+    record.set(job, { lt_remote = outcome.remote })
+    executions.attach(job, outcome.poll_in_ms)
+  else
+    conclude(job, outcome)
+  end
+  return job.state
+end
+
+return reply(function()
+  local states = {}
+  for i, outcome in ipairs(request.outcomes) do
+    local holding = executions.find(outcome.job)
+    if holding and holding.fence == outcome.execution then
+      states[i] = settle_in_time(holding, outcome)
+    else
+      states[i] = settle_late(outcome)
+    end
+  end
+  return states
+end)

@@ -1,0 +1,177 @@
+#!lua flags=allow-oom
+-- The upkeep that no single job asks for. Any worker or dispatcher runs it. Every part is
+-- bounded, and the long ones go on from a cursor in the next sweep.
+--
+-- Request  last_sweep_ms, when this process last swept; is_urgent, to do it all even if another
+--          process just did
+-- Reply    now_ms, lease_ms; is_behind if work is left; is_in_grace; laps and lanes, how far the
+--          round of the lanes has come; must_extend
+-- include jobs/fleet
+-- include jobs/reaper
+
+local STATE = "lowtide:sweep"
+local EVERY_MS = 180
+local BATCH = 40
+local ENDED = { "succeeded", "failed", "canceled", "expired" }
+local MOST_ENDED = policy.fleet.max_ended_jobs or 100000
+
+local state = to_map(call("HGETALL", STATE))
+local answer = { now_ms = now_ms, lease_ms = policy.lease_ms }
+
+local function did(count)
+  if count >= BATCH then answer.is_behind = true end
+end
+
+local function expire_jobs()
+  local ids = waiting.due(waiting.DEADLINES, BATCH)
+  for _, id in ipairs(ids) do
+    call("ZREM", waiting.DEADLINES, id)
+    local job = record.load(id)
+    if job and job.state == "waiting" then
+      ending.expire(job)
+    elseif job and job.state == "tracking" then
+      executions.request_stop(job, "expired", "its deadline passed while it was with the provider")
+    end
+  end
+  did(#ids)
+end
+
+-- Records expire by themselves. This drops their index entries, and the oldest of too many.
+local function forget_ended_jobs()
+  local kept_from_us = digits(now_us - ending.RETENTION_MS * 1000)
+  for _, ended in ipairs(ENDED) do
+    local index = record.index(ended)
+    local old = call("ZCOUNT", index, "-inf", kept_from_us)
+    local count = math.min(BATCH, math.max(old, call("ZCARD", index) - MOST_ENDED))
+    local popped = count > 0 and call("ZPOPMIN", index, count) or {}
+    for i = 1, #popped, 2 do
+      local job = record.load(popped[i])
+      if job and job.state == ended and not job.lane.is_stock then
+        ending.delete(job)
+      elseif not job or job.state == ended then
+        call("ZREM", ending.NEEDS_PERSON, popped[i])
+      end
+    end
+    did(count)
+  end
+  events.trim(2 * MOST_ENDED)
+end
+
+local function follow_pauses(providers)
+  pause.notice("global")
+  for _, provider in ipairs(providers) do pause.notice("provider:" .. provider) end
+  local scopes
+  state.key_cursor, scopes = pause.scan(state.key_cursor or 0, 100)
+  for _, scope in ipairs(scopes) do pause.notice(scope) end
+
+  local step = call("HSCAN", pause.KNOWN, state.pause_cursor or 0, "COUNT", 500)
+  local known, keys, lifted = step[2], {}, 0
+  for i = 1, #known, 2 do keys[#keys + 1] = pause.key(known[i]) end
+  if keys[1] and call("EXISTS", unpack(keys)) < #keys then
+    for i = 1, #known, 2 do
+      if lifted < BATCH and not pause.read(known[i]) then
+        lifted = lifted + 1
+        call("HDEL", pause.KNOWN, known[i])
+        audit("resume", known[i], "external", "its key was deleted or ran out")
+        lanes.unpark(known[i])
+      end
+    end
+  end
+  did(lifted)
+  if lifted < BATCH then state.pause_cursor = step[1] end
+  answer.is_large = step[1] ~= "0"
+end
+
+-- Drops ids that stayed in a lane's RQ queue after their jobs left, and obeys `rq requeue`.
+local function drop_tombstones(lane, most)
+  if rq.length(lane.name) <= lanes.size(lane) then return 0 end
+  for dropped = 0, most - 1 do
+    local id = rq.head(lane.name)
+    local job = id and record.load(id)
+    if not id or (job and job.state == "waiting" and job.origin == lane.name and not job.lt_due) then
+      return dropped
+    end
+    rq.pop(lane.name)
+    if job and job.state == "failed" and job.status == "queued" then ending.run_again(job) end
+  end
+  return most
+end
+
+local function tend_lanes()
+  local names = call("ZRANGE", lanes.ALL, "(" .. (state.lane_cursor or ""), "+", "BYLEX", "LIMIT", 0, BATCH)
+  local dropped = 0
+  for _, name in ipairs(names) do
+    local lane = record.lane(name)
+    lanes.review(lane)
+    dropped = dropped + drop_tombstones(lane, 2 * BATCH - dropped)
+    if lanes.size(lane) == 0 and rq.length(name) == 0
+      and not rq.trim_registries(name, { "finished", "failed", "canceled" }, BATCH) then
+      lanes.forget(lane)
+    end
+  end
+  did(dropped)
+  state.lane_cursor = #names == BATCH and names[BATCH] or ""
+  if #names < BATCH then state.laps = (state.laps or 0) + 1 else answer.is_large = true end
+end
+
+local function recall_jobs_set_aside()
+  for _, scope in ipairs(call("SRANDMEMBER", waiting.ASIDES, 4)) do
+    local is_lock = scope:find("^lock:")
+    if is_lock and concurrency.active(scope) == 0 or not is_lock and policy.entry(scope) then
+      waiting.recall(scope, 10)
+    end
+  end
+end
+
+-- Notes when each gate was last shut on purpose, so that waiting for the cheap hours does not
+-- count as being stuck once they come.
+local function note_shut_gates(provider)
+  local gates, stock = lanes.gates(provider), record.lane(provider)
+  if lanes.has_stock(provider) then
+    rq.trim_registries(provider, { "finished", "failed" }, BATCH)
+    if rq.head(provider) then gates[stock.gate] = { lane = stock } end
+  end
+  if not next(gates) then
+    call("DEL", "lowtide:shut:" .. provider)
+    local is_gone = not policy.problem and not policy.entry("provider:" .. provider)
+    if is_gone and concurrency.active("provider:" .. provider) == 0
+      and not call("ZRANGE", lanes.ALL, "[" .. provider .. ".", "(" .. provider .. "/", "BYLEX", "LIMIT", 0, 1)[1] then
+      call("SREM", "lowtide:providers", provider)
+    end
+  end
+  for name, gate in pairs(gates) do
+    for _, blocker in ipairs(rules.check_account(rules.check_provider({}, provider), gate.lane, gate.lane.allow_peak)) do
+      if blocker.code == "paused" then pause.notice(blocker.scope) end
+      if blocker.code ~= "rate" and blocker.code ~= "concurrency" then
+        call("HSET", "lowtide:shut:" .. provider, name, now_ms)
+      end
+    end
+  end
+end
+
+return reply(function()
+  local has_expired, may_reap = reaper.run(state, request.last_sweep_ms)
+  answer.is_behind, answer.is_in_grace = has_expired and may_reap, has_expired and not may_reap
+  expire_jobs()
+
+  local is_due = math.abs(now_ms - (tonumber(state.tended_ms) or 0)) >= EVERY_MS
+  if is_due or request.is_urgent then
+    state.tended_ms = now_ms
+    local providers = call("SMEMBERS", "lowtide:providers")
+    did(waiting.promote(BATCH))
+    forget_ended_jobs()
+    follow_pauses(providers)
+    tend_lanes()
+    recall_jobs_set_aside()
+    for _, provider in ipairs(providers) do note_shut_gates(provider) end
+    hold.forget_ended()
+    if may_reap then
+      for _, worker in ipairs(select(2, fleet.read())) do fleet.remove(worker) end
+    end
+  end
+
+  for field, value in pairs(state) do call("HSET", STATE, field, value) end
+  answer.laps = tonumber(state.laps) or 0
+  answer.must_extend = policy.fleet.extend_at_ms and policy.fleet.extend_at_ms <= now_ms
+  return answer
+end)

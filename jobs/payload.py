@@ -1,0 +1,80 @@
+"""A job's call in RQ's JSON format: [function, instance, args, kwargs]."""
+
+import json
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lowtide.admission.errors import UsageError
+
+MOST_BYTES = 1024 * 1024
+MOST_NESTING = 100
+
+COMMAND = "lowtide.command"
+HANDLER = "lowtide.handler"
+# RQ looks the function up on the instance, where there is one. Nothing with a dot is found on a
+# string, so a stock worker fails on our jobs and cannot run them around the policy.
+_INSTANCE = "lowtide"
+
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+_encode_unicode = json.JSONEncoder(
+    separators=(",", ":"), allow_nan=False, ensure_ascii=False
+).encode
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    function: str  # a dotted path, COMMAND or HANDLER
+    args: list[Any]
+    kwargs: dict[str, Any]
+
+
+def encode(function: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bytes:
+    if isinstance(args, str | bytes | Mapping) or not isinstance(args, Sequence):
+        raise UsageError(f"args must be a list, not {type(args).__name__}. Write args=[value].")
+    if not isinstance(kwargs, Mapping):
+        raise UsageError(f"kwargs must be a dict, not {type(kwargs).__name__}.")
+    call = [function, _INSTANCE, list(args), dict(kwargs)]
+    _check_shape(call, MOST_NESTING + 2)
+    try:
+        try:
+            payload = _encode_unicode(call).encode()
+        except UnicodeEncodeError:  # such as a file name that is not UTF-8
+            payload = _encode(call).encode()
+    except (TypeError, ValueError) as error:
+        raise UsageError(
+            f"The arguments are not JSON: {error}. Pass text, numbers, lists and dicts."
+        ) from None
+    if len(payload) > MOST_BYTES:
+        raise UsageError(
+            f"The arguments take {len(payload):,} bytes, over the limit of 1 MiB. "
+            "Pass a path or a URL instead."
+        )
+    return payload
+
+
+def decode(payload: bytes) -> Call:
+    """Raises ValueError if the payload is damaged."""
+    try:
+        # RQ compresses the payload whenever it saves the job.
+        text = payload if payload.startswith(b"[") else zlib.decompress(payload)
+        function, _, args, kwargs = json.loads(text)
+    except (zlib.error, TypeError, RecursionError) as error:
+        raise ValueError(error) from None
+    if not (isinstance(function, str) and isinstance(args, list) and isinstance(kwargs, dict)):
+        raise ValueError("it is not a call")
+    return Call(function, args, kwargs)
+
+
+def _check_shape(container: Any, levels_left: int) -> None:
+    if not levels_left:
+        raise UsageError(f"The arguments are nested over {MOST_NESTING} deep, or hold themselves.")
+    if isinstance(container, dict):
+        for key in container:
+            if not isinstance(key, str):  # JSON would quietly turn it into text
+                raise UsageError(f"The arguments are not JSON: the key {key!r:.40} is not text.")
+        container = container.values()
+    for item in container:
+        if isinstance(item, list | tuple | dict):
+            _check_shape(item, levels_left - 1)

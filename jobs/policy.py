@@ -1,0 +1,136 @@
+"""What `apply` publishes: the limits, the handlers and how long things are kept."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Annotated, Any, Self
+
+from pydantic import Field, ValidationError, model_validator
+
+from lowtide.admission.entries import Entries, compile_entries, publish
+from lowtide.admission.errors import UsageError, did_you_mean
+from lowtide.admission.model import Name, PositiveDuration
+from lowtide.admission.pause import current_user
+from lowtide.admission.policy import Policy
+from lowtide.admission.script import Script
+from lowtide.admission.store import Store
+from lowtide.admission.units import from_ms, to_micros, to_ms
+from lowtide.jobs.handlers.settings import Handler
+
+_READ_POLICY = Script("admission/read_policy")
+
+
+class FleetPolicy(Policy):
+    handlers: dict[Name, Handler] = Field(default_factory=dict)
+    retention: PositiveDuration = timedelta(days=7)
+    key_retention: PositiveDuration = timedelta(days=30)
+    max_ended_jobs: Annotated[int, Field(ge=1, le=10**9)] = 100_000  # for each outcome
+    max_backlog: Annotated[int, Field(ge=1, le=10**9)] = 5_000_000
+
+    @model_validator(mode="after")
+    def _check_providers(self) -> Self:
+        for name, handler in self.handlers.items():
+            if handler.provider not in self.provider_names:
+                hint = did_you_mean(handler.provider, self.provider_names)
+                raise UsageError(
+                    f"handlers.{name}: there is no provider {handler.provider!r}. {hint} "
+                    f"A new one needs a table [providers.{handler.provider}]."
+                )
+        return self
+
+
+@dataclass(frozen=True)
+class Applied:
+    """The policy in Redis. Without one, `problem` is a key of reasons.POLICY_PROBLEMS."""
+
+    policy: FleetPolicy | None
+    revision: str | None
+    problem: str | None
+    now: datetime
+
+
+def read_applied(store: Store) -> Applied:
+    reply = store.run(_READ_POLICY)
+    policy = parse_document(reply["document"]) if "document" in reply else None
+    problem = None if policy else reply.get("problem", "unreadable")
+    return Applied(policy, reply.get("revision"), problem, from_ms(reply["now_ms"]))
+
+
+def parse_document(document: str | None) -> FleetPolicy | None:
+    """None if it is damaged, or has a setting that this version would not obey."""
+    try:
+        return FleetPolicy.model_validate(json.loads(document or ""))
+    except (ValidationError, ValueError):
+        return None
+
+
+def apply(
+    store: Store, policy: FleetPolicy, *, by: str | None = None, dry_run: bool = False
+) -> list[str]:
+    """Publish the policy in one step, and return what changes, a line for each setting."""
+    applied = read_applied(store)
+    policy = policy.model_copy(update={"timezone": policy.zone.key})
+    changes = _differences(applied.policy, policy)
+    if not dry_run:
+        summary = "; ".join(changes)[:2000]
+        entries = _compile(policy, applied.now)
+        publish(store, entries, _document(policy), by=by or current_user(), changes=summary)
+    return changes
+
+
+def extend(store: Store) -> None:
+    """Compile the peak tables and zone offsets afresh, from the rules stored beside them."""
+    applied = read_applied(store)
+    if policy := applied.policy:
+        publish(store, _compile(policy, applied.now), _document(policy), replaces=applied.revision)
+
+
+def _settings(policy: FleetPolicy) -> dict[str, Any]:
+    # Without defaults, an older worker can read whatever uses nothing new.
+    settings = policy.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+    for name, handler in policy.handlers.items():
+        settings["handlers"][name]["kind"] = handler.kind
+    return settings
+
+
+def _document(policy: FleetPolicy) -> str:
+    return json.dumps(_settings(policy), separators=(",", ":"))
+
+
+def _compile(policy: FleetPolicy, now: datetime) -> Entries:
+    entries = compile_entries(policy, now)
+    entries.fleet |= {
+        "retention_ms": to_ms(policy.retention),
+        "key_retention_ms": to_ms(policy.key_retention),
+        "max_ended_jobs": policy.max_ended_jobs,
+        "max_backlog": policy.max_backlog,
+    }
+    for name, handler in policy.handlers.items():
+        entries.scopes[f"handler:{name}"] = {
+            "cost": None if handler.cost is None else to_micros(handler.cost),
+            "tokens": handler.tokens,
+            "idempotent": handler.idempotent,
+            "lock": handler.lock,
+            "is_remote": handler.kind == "remote",
+        }
+    return entries
+
+
+def _differences(old: FleetPolicy | None, new: FleetPolicy) -> list[str]:
+    before, after = dict(_flatten(_settings(old))) if old else {}, dict(_flatten(_settings(new)))
+    lines = [f"- {key} = {value}" for key, value in before.items() if key not in after]
+    for key, value in after.items():
+        if key not in before:
+            lines.append(f"+ {key} = {value}")
+        elif before[key] != value:
+            lines.append(f"~ {key} = {value} (was {before[key]})")
+    return lines
+
+
+def _flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in settings.items():
+        if isinstance(value, dict) and value:
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,234 @@
+"""Checking a request against the policy, and putting it in the form that is stored."""
+
+import hashlib
+import json
+import math
+import secrets
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from decimal import Decimal
+from typing import Any
+
+from lowtide.admission.errors import UsageError, did_you_mean
+from lowtide.admission.store import present
+from lowtide.admission.units import (
+    DEFAULT,
+    check_name,
+    format_money,
+    parse_duration,
+    parse_moment,
+    parse_money,
+    to_micros,
+    to_ms,
+)
+from lowtide.jobs import payload
+from lowtide.jobs.handlers.settings import BaseHandler
+from lowtide.jobs.policy import FleetPolicy
+from lowtide.jobs.receipt import TITLE_LENGTH, one_line
+from lowtide.jobs.request import JobRequest
+
+MOST_PRIORITY = 1000
+LONGEST_KEY = 1000
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    wanted: dict[str, Any]  # as enqueue.lua takes it
+    payload: bytes
+
+
+class Preparer:
+    """Knows the handlers and providers of the applied policy, and of the local file too."""
+
+    def __init__(
+        self, applied: FleetPolicy | None, local: FleetPolicy | None, now: Callable[[], datetime]
+    ) -> None:
+        policies = [policy for policy in (local, applied) if policy]
+        self._policy = policies[-1] if policies else FleetPolicy()
+        self._providers = {n: p.provider(n) for p in policies for n in p.provider_names}
+        # With nothing to check against, a job is accepted, and waits for a policy.
+        self._knows_providers = bool(applied or (local and local.providers))
+        self._no_handler = BaseHandler()
+        self._now = now
+        self.handlers = {n: h for policy in policies for n, h in policy.handlers.items()}
+
+    def prepare(self, request: JobRequest, member: str | None = None) -> Prepared:
+        """`member` is the handler that a pool has picked for the job."""
+        name = member or request.target
+        handler = self.handlers.get(name) if isinstance(name, str) else None
+        function, args = self._call(request, is_handler=handler is not None)
+        data = payload.encode(function, args, request.kwargs)
+        defaults: BaseHandler = handler or self._no_handler
+
+        provider = self._check_provider(_or(request.provider, defaults.provider))
+        account = check_name(_or(request.account, defaults.account or DEFAULT), "account")
+        tenant = check_name(_or(request.tenant, DEFAULT), "tenant")
+        priority = _whole(request.priority, "priority", -MOST_PRIORITY, MOST_PRIORITY)
+        cost = None if request.cost is None else parse_money(request.cost)
+        self._check_budgets(provider, tenant, defaults.cost if cost is None else cost)
+        timeout = None if request.timeout is None else _positive(request.timeout, "timeout")
+
+        fields = {
+            "description": title_of(request),
+            "timeout": math.ceil((timeout or defaults.timeout).total_seconds()),
+            "lt_handler": name if handler else None,
+            "lt_timeout": timeout and to_ms(timeout),
+            "lt_cost": None if cost is None else to_micros(cost),
+            **_options(request),
+        }
+        wanted = {
+            "id": check_name(request.id, "job id") if request.id else secrets.token_hex(8),
+            "is_named": bool(request.id) or None,
+            "lane": f"{provider}.{account}.{tenant}.{priority}{'.peak' * bool(request.allow_peak)}",
+        }
+        if request.key is not None:
+            fields["lt_key"] = _digest([tenant, request.target, _check_key(request.key)])
+            wanted["fingerprint"] = _digest([list(args), dict(request.kwargs)])
+        self._add_times(request, timeout or defaults.timeout, wanted, fields)
+        return Prepared(present(wanted) | {"fields": present(fields)}, data)
+
+    def _call(self, request: JobRequest, *, is_handler: bool) -> tuple[str, Any]:
+        if request.argv is not None:
+            return payload.COMMAND, _check_argv(request.argv)
+        if is_handler:
+            return payload.HANDLER, request.args
+        target = request.target
+        if not isinstance(target, str) or not target:
+            raise UsageError("Say what to run: a handler's name, a function or a command.")
+        path = target.replace(":", ".", 1)
+        if "." not in path:
+            raise UsageError(
+                f"There is no handler {target!r:.80}. {did_you_mean(target, self.handlers)}"
+            )
+        if not all(part.isidentifier() for part in path.split(".")) or path.startswith(
+            ("__main__.", payload.COMMAND, payload.HANDLER)
+        ):
+            raise UsageError(
+                f"A worker cannot import {target!r:.80}. Name a function at the top of a module, "
+                'like "myapp.ocr", or put a command after `--`.'
+            )
+        return path, request.args
+
+    def _check_provider(self, name: str) -> str:
+        check_name(name, "provider")
+        if self._knows_providers and name not in self._providers:
+            raise UsageError(
+                f"There is no provider {name!r}. {did_you_mean(name, self._providers)}"
+            )
+        return name
+
+    def _check_budgets(self, provider: str, tenant: str, estimate: Decimal | None) -> None:
+        limits = self._providers.get(provider) or self._policy.provider(provider)
+        estimate = limits.default_cost if estimate is None else estimate
+        budgets = [(f"provider {provider}", limits.budget.smallest)]
+        if self._policy.tenants:
+            budgets.append((f"tenant {tenant}", self._policy.tenant(tenant).budget.smallest))
+        for whose, limit in budgets:
+            if limit is None:
+                continue
+            if estimate is None:
+                raise UsageError(
+                    f"The job needs an estimate, since {whose} has a budget. Give it a cost, "
+                    "or set the handler's `cost` or the provider's `default_cost`."
+                )
+            if estimate > limit:
+                raise UsageError(
+                    f"The job's estimate of {format_money(estimate)} can never fit the budget of "
+                    f"{whose}, which is {format_money(limit)}. Lower the one or raise the other."
+                )
+
+    def _add_times(
+        self,
+        request: JobRequest,
+        timeout: timedelta,
+        wanted: dict[str, Any],
+        fields: dict[str, Any],
+    ) -> None:
+        if request.delay is not None and request.at is not None:
+            raise UsageError("Give a delay or a time to start at, not both.")
+        if request.delay is not None:
+            wanted["delay_ms"] = to_ms(parse_duration(request.delay))
+        if request.at is not None:
+            wanted["due_ms"] = self._moment_ms(request.at)
+        if request.by is not None and not request.allow_peak:
+            fields["lt_peak_from"] = self._moment_ms(request.by) - to_ms(timeout)
+        if (deadline := request.deadline) is None:
+            return
+        if isinstance(deadline, datetime) or (
+            isinstance(deadline, str) and any(mark in deadline[1:] for mark in ":-")
+        ):
+            fields["lt_deadline"] = self._moment_ms(deadline)
+        else:
+            wanted["deadline_in_ms"] = to_ms(_positive(deadline, "deadline"))
+
+    def _moment_ms(self, given: str | datetime) -> int:
+        return to_ms(parse_moment(given, self._policy.zone, self._now()))
+
+
+def title_of(request: JobRequest) -> str:
+    if request.title:
+        title = str(request.title)
+    elif request.argv is not None:
+        title = shlex.join(request.argv)
+    elif "." in (target := request.target or "") or len(request.args) != 1:
+        shown = [f"{value!r:.60}" for value in request.args[:5]]
+        shown += [f"{name}={value!r:.60}" for name, value in list(request.kwargs.items())[:5]]
+        title = f"{target}({', '.join(shown)})" if shown or "." in target else target
+    else:
+        title = str(request.args[0]).strip().partition("\n")[0] or target
+    return one_line(title[: 20 * TITLE_LENGTH], TITLE_LENGTH)
+
+
+def _options(request: JobRequest) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    if request.tokens is not None:
+        options["lt_tokens"] = _whole(request.tokens, "tokens", 0, 10**12)
+    if request.retries is not None:
+        options["lt_retries"] = _whole(request.retries, "retries", 0, 1000)
+    if request.backoff is not None:
+        options["lt_backoff"] = to_ms(_positive(request.backoff, "backoff"))
+    if request.idempotent is not None:
+        options["lt_idempotent"] = "1" if request.idempotent else "0"
+    if request.serial is not None:
+        options["lt_serial"] = _digest(request.serial)
+    if request.origin is not None:
+        options["lt_origin"] = json.dumps(dict(request.origin), separators=(",", ":"))
+    return options
+
+
+def _or(given: str | None, default: str) -> str:
+    return default if given is None else given
+
+
+def _whole(number: Any, what: str, least: int, most: int) -> int:
+    if type(number) is not int or not least <= number <= most:
+        raise UsageError(
+            f"{what} must be a whole number from {least} to {most}, not {number!r:.40}."
+        )
+    return number
+
+
+def _positive(given: str | float | timedelta, what: str) -> timedelta:
+    if to_ms(duration := parse_duration(given)) < 1:
+        raise UsageError(f"The {what} must be longer than zero.")
+    return duration
+
+
+def _check_key(key: Any) -> str:
+    if not isinstance(key, str) or not 0 < len(key) <= LONGEST_KEY:
+        raise UsageError(f"A key is text of 1 to {LONGEST_KEY} characters, not {key!r:.40}.")
+    return key
+
+
+def _check_argv(argv: Any) -> list[str]:
+    if isinstance(argv, str) or not argv or not all(isinstance(word, str) for word in argv):
+        raise UsageError('A command is a list of words, like ["echo", "hello"].')
+    if not argv[0] or any("\0" in word for word in argv):
+        raise UsageError("A command needs a program, and cannot hold a NUL character.")
+    return list(argv)
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]

@@ -1,0 +1,204 @@
+"""Reading jobs: their state, receipts, results and logs."""
+
+import base64
+import heapq
+import itertools
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from decimal import Decimal
+from typing import Any, NamedTuple, cast
+
+from lowtide.admission.errors import LowtideError, UsageError, did_you_mean
+from lowtide.admission.script import Script
+from lowtide.admission.store import Store
+from lowtide.admission.units import DEFAULT, from_micros, from_ms
+from lowtide.jobs.receipt import Receipt
+
+ENDED = ("succeeded", "failed", "canceled", "expired", "unknown")
+STATES = ("waiting", "running", "tracking", *ENDED)
+NEEDS_PERSON = "needs_person"
+
+_READ_JOBS = Script("jobs/read_jobs")
+_PAGE = 100
+
+Fields = Mapping[str, Any]
+
+
+class NoSuchJob(LowtideError):
+    def __init__(self, job_id: str) -> None:
+        super().__init__(
+            f"There is no job {job_id!r:.80}; an ended one is kept for a while only. "
+            "`lowtide list` shows the jobs."
+        )
+
+
+class Lane(NamedTuple):
+    provider: str
+    account: str = DEFAULT
+    tenant: str = DEFAULT
+    priority: int = 0
+    allow_peak: bool = False
+    is_stock: bool = True
+
+    @classmethod
+    def parse(cls, name: str) -> "Lane":
+        match name.split("."):
+            case [provider, account, tenant, priority, *peak] if priority.lstrip("-").isdecimal():
+                return cls(provider, account, tenant, int(priority), bool(peak), False)
+        return cls(name)
+
+
+@dataclass(frozen=True, slots=True)
+class JobRecord:
+    id: str
+    state: str
+    title: str
+    handler: str | None
+    provider: str
+    account: str
+    tenant: str
+    priority: int
+    allow_peak: bool
+    attempts: int
+    created_at: datetime
+    started_at: datetime | None
+    due_at: datetime | None
+    deadline: datetime | None
+    worker: str | None
+    last_error: str  # also of an attempt after which the job waits again
+    is_stopping: bool
+    remote: Any  # the provider's handle for a remote job
+    receipt: Receipt | None
+
+
+def fetch(store: Store, job_id: str) -> JobRecord:
+    return to_record(_read_one(store, job_id))
+
+
+def fetch_many(store: Store, job_ids: Sequence[str]) -> list[JobRecord]:
+    """Those of the jobs that exist."""
+    pages = (list(job_ids[at : at + _PAGE]) for at in range(0, len(job_ids), _PAGE))
+    return [to_record(job) for ids in pages for job in store.run(_READ_JOBS, {"ids": ids})["jobs"]]
+
+
+def fetch_with_result(store: Store, job_id: str) -> tuple[JobRecord, Any]:
+    """The job and its return value. A pickled value is never opened, and reads as None."""
+    fields = _read_one(store, job_id, with_result=True)
+    try:
+        return to_record(fields), json.loads(base64.b64decode(fields.get("return_value", "")))
+    except ValueError:
+        return to_record(fields), None
+
+
+def list_jobs(store: Store, state: str | None = None, limit: int | None = None) -> list[JobRecord]:
+    """Jobs in a state, or those that need a person, or all; the latest to change come first."""
+    if state not in (None, NEEDS_PERSON, *STATES):
+        hint = did_you_mean(str(state), [*STATES, NEEDS_PERSON])
+        raise UsageError(f"There is no state {state!r:.80}. {hint}")
+    indexes = [state] if state else list(STATES)
+    if "waiting" in indexes:
+        indexes.append("stock")
+    size = min(limit or _PAGE, _PAGE)
+    merged = heapq.merge(*(_walk(store, i, size) for i in indexes), key=_changed_at, reverse=True)
+    # A job that changes its state while we read may be met twice.
+    return list({job.id: job for job in itertools.islice(merged, limit)}.values())
+
+
+def read_log(store: Store, job_id: str, offset: int = 0) -> bytes:
+    with store.errors():
+        return cast(bytes, store.redis.getrange(f"lowtide:log:{job_id}", offset, -1))
+
+
+def to_record(fields: Fields) -> JobRecord:
+    lane = Lane.parse(fields["origin"])
+    try:
+        created_at = datetime.fromisoformat(fields["created_at"])
+    except (KeyError, ValueError):
+        created_at = from_ms(0)
+    has_ended = fields["state"] in ENDED
+    return JobRecord(
+        id=fields["id"],
+        state=fields["state"],
+        title=fields.get("description", ""),
+        handler=fields.get("lt_handler"),
+        provider=lane.provider,
+        account=lane.account,
+        tenant=lane.tenant,
+        priority=lane.priority,
+        allow_peak=lane.allow_peak,
+        attempts=int(fields.get("lt_attempts", 0)),
+        created_at=created_at,
+        started_at=_moment(fields, "lt_started"),
+        due_at=_moment(fields, "lt_due"),
+        deadline=_moment(fields, "lt_deadline"),
+        worker=fields.get("worker_name") or None,
+        last_error=fields.get("lt_error", ""),
+        is_stopping="lt_stop" in fields,
+        remote=_json(fields, "lt_remote", {}).get("handle"),
+        receipt=to_receipt({"lt_ended": created_at.timestamp() * 1e3, **fields})
+        if has_ended
+        else None,
+    )
+
+
+def to_receipt(fields: Fields) -> Receipt:
+    """From a job's record or from its event, which have the same fields."""
+    lane = Lane.parse(fields["origin"])
+    ended_at, started_at = from_ms(float(fields["lt_ended"])), _moment(fields, "lt_started")
+    return Receipt(
+        job_id=fields["id"],
+        state=fields.get("state") or fields["lt_state"],
+        title=fields.get("description", ""),
+        summary=fields.get("lt_summary", ""),
+        error=fields.get("lt_error", ""),
+        provider=lane.provider,
+        tenant=lane.tenant,
+        handler=fields.get("lt_handler"),
+        attempts=int(fields.get("lt_attempts", 0)),
+        ended_at=ended_at,
+        duration=started_at and max(ended_at - started_at, timedelta()),
+        cost=money(fields, "lt_spent"),
+        needs_person="lt_needs_person" in fields,
+        corrects=fields.get("lt_corrects"),
+        origin=origin_of(fields),
+        details=_json(fields, "lt_details", {}),
+    )
+
+
+def origin_of(fields: Fields) -> dict[str, Any] | None:
+    return _json(fields, "lt_origin", {}) or None
+
+
+def money(fields: Fields, name: str) -> Decimal | None:
+    return from_micros(int(float(fields[name]))) if name in fields else None
+
+
+def _read_one(store: Store, job_id: str, *, with_result: bool = False) -> Fields:
+    for fields in store.run(_READ_JOBS, {"ids": [job_id], "with_result": with_result})["jobs"]:
+        return cast(Fields, fields)
+    raise NoSuchJob(job_id)
+
+
+def _walk(store: Store, index: str, size: int) -> Iterator[JobRecord]:
+    page: dict[str, Any] = {"before": None}
+    while "before" in page:
+        page = store.run(_READ_JOBS, {"index": index, "before": page["before"], "count": size})
+        yield from sorted(map(to_record, page["jobs"]), key=_changed_at, reverse=True)
+
+
+def _changed_at(job: JobRecord) -> datetime:
+    return job.receipt.ended_at if job.receipt else job.started_at or job.created_at
+
+
+def _moment(fields: Fields, name: str) -> datetime | None:
+    return from_ms(float(fields[name])) if name in fields else None
+
+
+def _json(fields: Fields, name: str, default: dict[str, Any]) -> dict[str, Any]:
+    try:
+        value = json.loads(fields[name])
+    except (KeyError, ValueError):
+        return default
+    return value if isinstance(value, dict) else default

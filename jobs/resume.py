@@ -1,0 +1,29 @@
+"""Resuming, and what it lets go."""
+
+from dataclasses import dataclass
+
+from lowtide.admission.pause import current_user
+from lowtide.admission.scope import Scope
+from lowtide.admission.script import Script
+from lowtide.admission.store import Store
+
+_RESUME = Script("jobs/resume")
+
+
+@dataclass(frozen=True)
+class Resumed:
+    lifted: list[str]  # of "pause", "hold" and "breaker"
+    released: dict[str, int]  # by provider, the waiting jobs that no pause holds any more
+    unlimited: list[str]  # those of these providers that have no QPS limit
+    still_paused: list[Scope]
+
+
+def resume(store: Store, scope: Scope, *, by: str | None = None) -> Resumed:
+    """Lift the scope's own pause and hold, and close its breaker. Other scopes keep theirs."""
+    reply = store.run(_RESUME, {"scope": str(scope), "by": by or current_user()})
+    return Resumed(
+        lifted=list(reply["lifted"]),
+        released=dict(reply["released"]),
+        unlimited=sorted(reply["unlimited"]),
+        still_paused=sorted(map(Scope.parse, reply["still_paused"])),
+    )

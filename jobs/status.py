@@ -1,0 +1,178 @@
+"""The fleet at a glance, read in one round trip and without a write."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from decimal import Decimal
+from itertools import accumulate
+from typing import Any
+
+from lowtide.admission.pause import Pause
+from lowtide.admission.reasons import CODES, Reason, by_weight, explain
+from lowtide.admission.scope import Scope
+from lowtide.admission.script import Script
+from lowtide.admission.store import Store
+from lowtide.admission.units import from_micros, from_ms
+from lowtide.jobs.fleet import WorkerInfo, explain_no_worker
+from lowtide.jobs.records import ENDED, money
+
+# Jobs that wait for these reasons could run if the fleet had room. The rest wait on purpose.
+RUNNABLE = frozenset({"no_worker", "concurrency", "tokens", "rate", "behind"})
+
+_STATUS = Script("jobs/status")
+
+Reply = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Spending:
+    scope: Scope
+    period: str  # "daily" or "monthly"
+    spent: Decimal
+    reserved: Decimal
+    limit: Decimal | None
+
+
+@dataclass(frozen=True)
+class Histogram:
+    buckets: list[tuple[str, int]]  # cumulative, by upper bound in seconds, ending with "+Inf"
+    sum_s: float
+
+    @property
+    def count(self) -> int:
+        return self.buckets[-1][1]
+
+
+@dataclass(frozen=True)
+class ProviderStatus:
+    name: str
+    is_listed: bool  # False for the implied `default`, and for one that the policy lacks
+    reasons: list[Reason]  # what holds the provider or some of its jobs, most telling first
+    backlog: dict[str, int]  # each waiting job once, under its most telling reason
+    runnable_since: datetime | None  # since when the oldest job that could run has waited
+    running: int
+    tracking: int
+    workers: int
+    qps: float | None
+    concurrency: int | None
+    in_peak: bool | None  # None without a peak table
+    peak_changes_at: datetime | None
+    breaker: str | None  # "closed", "open" or "half_open"; None without one
+    spending: list[Spending]
+    launched: int
+    ended: dict[str, int]
+    wait_time: Histogram
+    run_time: Histogram
+
+    @property
+    def waiting(self) -> int:
+        return sum(self.backlog.values())
+
+
+@dataclass(frozen=True)
+class Status:
+    """Of pauses, holds and tenants under a default budget, about 100 each are listed."""
+
+    now: datetime
+    policy_problem: str | None  # a key of reasons.POLICY_PROBLEMS
+    providers: list[ProviderStatus]
+    pauses: list[Pause]
+    holds: list[Reason]
+    workers: list[WorkerInfo]
+    tenant_spending: list[Spending]
+    jobs: dict[str, int]  # by state; of the ended ones, those that are still kept
+    needs_person: int
+
+
+def read_status(store: Store) -> Status:
+    reply = store.run(_STATUS)
+    now_ms = reply["now_ms"]
+    workers = sorted(map(WorkerInfo.from_reply, reply["workers"]), key=lambda w: w.name)
+    found = sorted(reply["providers"], key=lambda provider: provider["name"])
+    providers = [_provider(provider, workers, reply) for provider in found]
+    damage = [
+        blocker["cause"]
+        for provider in found
+        for blocker in provider["blockers"]
+        if blocker["code"] == "no_policy" and blocker["cause"] != "unknown_provider"
+    ]
+    return Status(
+        now=from_ms(now_ms),
+        policy_problem=reply.get("problem") or next(iter(damage), None),
+        providers=providers,
+        pauses=sorted(
+            (Pause.from_reply(p, now_ms) for p in reply["pauses"]), key=lambda p: p.scope
+        ),
+        holds=[explain(hold, now_ms) for hold in reply["holds"]],
+        workers=workers,
+        tenant_spending=sorted(map(_spending, reply["tenant_spending"]), key=lambda s: s.scope),
+        jobs={
+            "waiting": sum(provider.waiting for provider in providers),
+            "running": sum(provider.running for provider in providers),
+            "tracking": sum(provider.tracking for provider in providers),
+            **{state: reply["jobs"][state] for state in ENDED},
+        },
+        needs_person=reply["needs_person"],
+    )
+
+
+def _provider(found: Reply, workers: Sequence[WorkerInfo], reply: Reply) -> ProviderStatus:
+    name, now_ms, stats = found["name"], reply["now_ms"], found["stats"] or {}
+    shared = [explain(blocker, now_ms) for blocker in found["blockers"]]
+    if no_worker := explain_no_worker(workers, name):
+        shared.append(no_worker)
+    reasons = list(shared)
+    if "peak_blocker" in found:
+        reasons.append(explain(found["peak_blocker"], now_ms))
+
+    backlog, since_ms = Counter[str](), []
+    for gate in found["gates"]:
+        own = [explain(blocker, now_ms) for blocker in gate["blockers"]]
+        codes = [reason.code for reason in shared + own]
+        for place, count in gate["jobs"].items():
+            own_code = "behind" if place == "ready" else place
+            code = place if place == "delayed" else min([*codes, own_code], key=CODES.index)
+            backlog[code] += count
+            if place == "ready" and count and code in RUNNABLE and "since_ms" in gate:
+                since_ms.append(gate["since_ms"])
+        if any(gate["jobs"].values()):
+            reasons += own
+
+    peak = found.get("peak") or {}
+    return ProviderStatus(
+        name=name,
+        is_listed=found.get("is_listed", False),
+        reasons=sorted(dict.fromkeys(reasons), key=by_weight),
+        backlog={code: backlog[code] for code in CODES if backlog[code]},
+        runnable_since=from_ms(min(since_ms)) if since_ms else None,
+        running=found["active"] - found["tracking"],
+        tracking=found["tracking"],
+        workers=sum(worker.serves(name) for worker in workers),
+        qps=found.get("qps"),
+        concurrency=found.get("concurrency"),
+        in_peak=peak.get("is_now"),
+        peak_changes_at=from_ms(peak["change_ms"]) if "change_ms" in peak else None,
+        breaker=found.get("breaker"),
+        spending=[_spending(period) for period in found["spending"]],
+        launched=stats.get("launched", 0),
+        ended={state: stats.get(f"ended:{state}", 0) for state in ENDED},
+        wait_time=_histogram(stats, "wait", reply["bounds_s"]),
+        run_time=_histogram(stats, "run", reply["bounds_s"]),
+    )
+
+
+def _spending(found: Reply) -> Spending:
+    return Spending(
+        scope=Scope.parse(found["scope"]),
+        period=found["period"],
+        spent=from_micros(found["spent"]),
+        reserved=from_micros(found["reserved"]),
+        limit=money(found, "limit"),
+    )
+
+
+def _histogram(stats: Reply, name: str, bounds_s: Sequence[float]) -> Histogram:
+    bounds = [f"{bound:g}" for bound in bounds_s] + ["+Inf"]
+    counts = accumulate(stats.get(f"{name}:{bound}", 0) for bound in bounds)
+    return Histogram(list(zip(bounds, counts, strict=True)), stats.get(f"{name}:sum_ms", 0) / 1000)

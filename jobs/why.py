@@ -1,0 +1,42 @@
+"""Why a job waits, and until when."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from lowtide.admission.reasons import Reason, by_weight, explain
+from lowtide.admission.script import Script
+from lowtide.admission.store import Store
+from lowtide.admission.units import from_ms
+from lowtide.jobs.fleet import WorkerInfo, explain_no_worker
+from lowtide.jobs.records import JobRecord, NoSuchJob, to_record
+
+_WHY = Script("jobs/why")
+
+
+@dataclass(frozen=True)
+class Why:
+    job: JobRecord
+    now: datetime
+    # Nothing that is known today lets it start sooner. None if it waits for a person.
+    earliest_start: datetime | None
+    reasons: list[Reason]
+
+
+def why(store: Store, job_id: str) -> Why:
+    if not (reply := store.run(_WHY, {"id": job_id})):
+        raise NoSuchJob(job_id)
+    job, now_ms = to_record(reply["job"]), reply["now_ms"]
+    if job.state != "waiting":
+        return Why(job, from_ms(now_ms), None, [])
+
+    reasons = [explain(blocker, now_ms) for blocker in reply["blockers"]]
+    workers = [WorkerInfo.from_reply(worker) for worker in reply["workers"]]
+    if no_worker := explain_no_worker(workers, job.provider):
+        reasons.append(no_worker)
+    if ahead := reply["ahead"]:
+        jobs = "1 job is" if ahead == 1 else f"{ahead:,} jobs are"
+        reasons.append(Reason("behind", f"{jobs} ahead of it in its lane"))
+    elif not reasons and all(w.busy >= w.slots for w in workers if w.serves(job.provider)):
+        reasons.append(Reason("behind", "every worker's slots are taken"))
+    earliest = from_ms(reply["earliest_ms"]) if "earliest_ms" in reply else None
+    return Why(job, from_ms(now_ms), earliest, sorted(reasons, key=by_weight))
