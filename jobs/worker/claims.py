@@ -1,0 +1,120 @@
+"""Asking Redis for work."""
+
+import secrets
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from lowtide.admission.script import Script
+from lowtide.admission.store import Call
+from lowtide.jobs.execution import Cancellation
+from lowtide.jobs.log import Log
+from lowtide.jobs.policy import FleetPolicy, parse_document
+from lowtide.jobs.records import Fields
+
+LAUNCH_WITHIN_S = 1.0
+
+_CLAIM = Script("jobs/claim")
+# Redis serves nobody else during a script.
+_MOST_A_CLAIM = 24
+# A job's log goes on through its attempts, and starts afresh when it has grown this long.
+_LONGEST_LOG_BYTES = 2 * 1024 * 1024
+
+
+@dataclass(slots=True)
+class Claim:
+    """One execution that this worker holds: a launch, or one poll of a remote job."""
+
+    execution_id: str
+    job: Fields
+    payload: bytes | list[bytes]  # of a stock RQ job, the whole of its hash
+    policy: FleetPolicy
+    asked_at: float  # by the monotonic clock
+    log_offset: int
+    log: Log = field(default_factory=Log)
+    cancellation: Cancellation = field(default_factory=Cancellation)
+
+    @property
+    def job_id(self) -> str:
+        return str(self.job["id"])
+
+    @property
+    def is_stale(self) -> bool:
+        """A pause may have come since it was admitted."""
+        return time.monotonic() - self.asked_at > LAUNCH_WITHIN_S
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    claims: list[Claim]
+    wait_s: float | None  # until asking again may give more; None if only news can change that
+    problem: str | None  # with the policy
+
+
+class Claimer:
+    """Numbers its requests, so that asking again after a lost reply returns the same claims."""
+
+    def __init__(
+        self, worker: str, *, fallback: FleetPolicy | None = None, in_order: bool = False
+    ) -> None:
+        """With a `fallback`, the worker goes on under it while there is no policy."""
+        self._worker = worker
+        self._fallback = fallback
+        self._in_order = in_order
+        # From the time, so that a worker that comes back under the same name counts on.
+        self._number = time.time_ns() // 1_000_000
+        self._prefix = secrets.token_hex(4)
+        self._revision: str | None = None
+        self._first_asked_at: float | None = None
+        self._asked_at = 0.0
+        self.policy = fallback or FleetPolicy()
+
+    @property
+    def is_unanswered(self) -> bool:
+        return self._first_asked_at is not None
+
+    def call(
+        self, slots: int, providers: Sequence[str] | None = None, skip: Collection[str] = ()
+    ) -> Call:
+        self._asked_at = time.monotonic()
+        self._first_asked_at = self._first_asked_at or self._asked_at
+        return _CLAIM, {
+            "worker": self._worker,
+            "number": self._number,
+            "execution": f"{self._prefix}{self._number:x}",
+            "slots": min(slots, _MOST_A_CLAIM),
+            "revision": self._revision,
+            "providers": providers,
+            "skip": dict.fromkeys(skip, True),
+            "in_order": self._in_order,
+            "fail_open": self._fallback is not None,
+        }
+
+    def read(self, reply: Any) -> Answer:
+        answer, *payloads = reply if isinstance(reply, list) else [reply]
+        is_repeat = answer.get("is_repeat")
+        asked_at = (is_repeat and self._first_asked_at) or self._asked_at
+        self._number, self._first_asked_at = self._number + 1, None
+
+        if "revision" in answer:
+            if not (policy := parse_document(answer.get("document"))):
+                return Answer([], None, "unreadable")
+            self.policy, self._revision = policy, answer["revision"]
+            return Answer([], 0, None)
+
+        claims = [
+            Claim(
+                execution_id=found["execution"],
+                job=found["job"],
+                payload=data,
+                policy=self.policy,
+                asked_at=asked_at,
+                log_offset=found["log_size"] if found["log_size"] < _LONGEST_LOG_BYTES else 0,
+            )
+            for found, data in zip(answer["claims"], payloads, strict=True)
+        ]
+        if is_repeat or len(claims) == _MOST_A_CLAIM:
+            return Answer(claims, 0, None)
+        wait_s = answer["wait_us"] / 1e6 if "wait_us" in answer else None
+        return Answer(claims, wait_s, answer.get("problem"))

@@ -1,0 +1,265 @@
+"""The worker's loop. It alone talks to Redis, with all that is due in one round trip."""
+
+import logging
+import math
+import queue
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from lowtide.admission.errors import LowtideError, RedisUnavailable
+from lowtide.admission.reasons import APPLY, POLICY_PROBLEMS
+from lowtide.admission.store import Call, Store
+from lowtide.jobs.handlers.runner import Runner
+from lowtide.jobs.policy import FleetPolicy
+from lowtide.jobs.sweep import Sweeper
+from lowtide.jobs.worker.claims import Claim, Claimer
+from lowtide.jobs.worker.listener import WAKE, Listener
+from lowtide.jobs.worker.outbox import Errand, Outbox, ship_logs
+from lowtide.jobs.worker.performer import Performer
+from lowtide.jobs.worker.presence import Presence
+from lowtide.jobs.worker.settlement import Settlement
+from lowtide.jobs.worker.slots import Slots
+from lowtide.jobs.worker.spool import Spool
+
+logger = logging.getLogger("lowtide.worker")
+
+LOOK_EVERY_S = 0.5  # redis-cli and stock producers wake nobody
+SHORTLY_S = 5.0  # how long a burst waits for a token or a delay
+
+_RECONNECT_S = 0.25
+_TIDY_EVERY_S = 60.0
+_LONGEST_GRACE_IN_BURST_S = 1.5
+
+_News = tuple[Claim, Settlement] | dict[str, Any]
+
+
+class Engine:
+    """Runs jobs of `providers` (default: all) until it is stopped.
+
+    With a `fallback` policy it fails open: while Redis has no policy, it works under that one's
+    handlers and no limits.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        runner: Runner,
+        *,
+        home: Path,
+        providers: Sequence[str] | None = None,
+        slots: int = 1,
+        fallback: FleetPolicy | None = None,
+        name: str | None = None,
+    ) -> None:
+        self.name = name or f"{socket.gethostname()}-{secrets.token_hex(4)}"
+        self._store = store
+        self._runner = runner
+        self._providers = list(providers) if providers else None
+        # Signal handlers put into it too, which only SimpleQueue allows.
+        self._news: queue.SimpleQueue[_News] = queue.SimpleQueue()
+        self._performer = Performer(runner)
+        self._slots = Slots(slots, self._performer.perform, self._news.put)
+        self._claimer = Claimer(self.name, fallback=fallback)
+        self._outbox = Outbox(Spool(home), self._note_settled)
+        self._presence = Presence(self.name, self._providers, self._slots)
+        self._listener = Listener(store, self.name, self._news.put)
+        self._sweeper = Sweeper(store)
+
+        self._claim_at = self._heartbeat_at = self._sweep_at = self._tidy_at = 0.0
+        self._is_out_of_work = False
+        self._is_draining = False
+        self._is_aborting = False
+        self._outage: LowtideError | None = None
+        self._warnings: dict[str, str | None] = {}
+
+    def stop(self, *, now: bool = False) -> None:
+        """Claim no more, and let running jobs finish unless `now`. Safe in a signal handler."""
+        self._news.put({"command": "abort" if now else "shutdown"})
+
+    def run(self, *, burst: bool = False) -> None:
+        """A burst ends as soon as nothing can start now or shortly."""
+        served = ", ".join(self._providers or ["all providers"])
+        logger.info("Worker %s serves %s with %d slots", self.name, served, self._slots.size)
+        self._listener.start()
+        try:
+            self._loop(burst)
+        finally:
+            self._outbox.spool()
+            self._listener.close()
+            self._slots.close()
+            self._runner.close()
+            if not self._outage:
+                with suppress(LowtideError):
+                    self._store.run_together([self._heartbeat(is_leaving=True)])
+        if self._outbox:
+            logger.warning("%d outcomes wait on disk for the next worker here", len(self._outbox))
+
+    def _loop(self, burst: bool) -> None:
+        started_at, has_caught_up = time.monotonic(), False
+        while True:
+            self._exchange()
+            if self._slots.busy:
+                has_caught_up = False
+            elif self._outage:
+                if self._is_draining:
+                    return
+                if burst and not self._outbox:
+                    raise self._outage
+            elif self._outbox or self._claimer.is_unanswered:
+                pass
+            elif self._is_draining:
+                return
+            elif burst and self._is_out_of_work:
+                if has_caught_up:
+                    return
+                # The sweep may free jobs, so look once more after it.
+                self._catch_up(until=started_at + _LONGEST_GRACE_IN_BURST_S)
+                has_caught_up, self._claim_at = True, 0
+            self._sleep()
+
+    def _catch_up(self, until: float) -> None:
+        with suppress(RedisUnavailable):
+            self._sweeper.catch_up()
+            while self._sweeper.is_in_grace and time.monotonic() < until:
+                time.sleep(0.1)
+                self._sweeper.catch_up()
+
+    def _sleep(self) -> None:
+        now = time.monotonic()
+        if self._outage:
+            wake_at = now + _RECONNECT_S
+        elif self._outbox:
+            wake_at = now
+        else:
+            claim_at = self._claim_at if self._wanted() else math.inf
+            wake_at = min(claim_at, self._heartbeat_at, self._sweep_at)
+        with suppress(queue.Empty):
+            self._take(self._news.get(timeout=max(0, wake_at - now)))
+            while True:
+                self._take(self._news.get_nowait())
+
+    def _take(self, news: _News) -> None:
+        if isinstance(news, tuple):
+            claim, settlement = news
+            self._slots.release(claim)
+            if self._is_aborting and settlement["state"] == "canceled":
+                settlement |= {"state": "failed", "error": "its worker was told to stop at once"}
+            self._outbox.add(claim, settlement)
+            self._claim_at = 0
+        elif news is WAKE:
+            self._claim_at = 0
+        else:
+            self._obey(news)
+
+    def _obey(self, command: dict[str, Any]) -> None:
+        name = command.get("command")
+        if name in ("shutdown", "abort") and not self._is_draining:
+            self._is_draining, self._heartbeat_at = True, 0
+            if self._slots.busy:
+                logger.info("Stopping after %d running jobs", len(self._slots.busy))
+        self._is_aborting |= name == "abort"
+        for claim in self._slots.busy.values():
+            is_named = name in ("stop-job", "stop-execution") and claim.job_id == command.get(
+                "job_id"
+            )
+            if is_named or name in ("abort", "kill-horse"):
+                claim.cancellation.request()
+
+    def _wanted(self) -> int:
+        return 0 if self._is_draining else self._slots.free
+
+    def _exchange(self) -> None:
+        now = time.monotonic()
+        if now >= self._tidy_at:
+            self._tidy_at = now + _TIDY_EVERY_S
+            self._outbox.adopt_spooled()
+            threading.Thread(target=self._runner.tidy, name="lowtide-tidy", daemon=True).start()
+
+        errands = self._outbox.errands()
+        if now >= self._heartbeat_at:
+            errands += [(self._heartbeat(), self._read_heartbeat)]
+            errands += ship_logs(self._slots.busy.values())
+        if now >= self._sweep_at:
+            errands += [(self._sweeper.call(), self._read_sweep)]
+        if self._claimer.is_unanswered or (self._wanted() and now >= self._claim_at):
+            call = self._claimer.call(self._wanted(), self._providers, self._unable())
+            errands += [(call, self._read_claims)]
+        if errands:
+            self._send(errands)
+
+    def _send(self, errands: list[Errand]) -> None:
+        outage: LowtideError | None = None
+        try:
+            replies = self._store.run_together([call for call, _ in errands])
+            for (_, read), reply in zip(errands, replies, strict=True):
+                if isinstance(reply, LowtideError):
+                    outage = reply
+                else:
+                    read(reply)
+        except RedisUnavailable as error:
+            outage = error
+        if outage:
+            self._outbox.spool()
+        elif self._outage:
+            logger.info("Redis is back")
+            self._listener.reconnect()
+        self._outage = outage
+        self._warn("redis", outage and f"{outage} Nothing starts until then.")
+
+    def _unable(self) -> dict[str, str]:
+        unable = self._performer.unable(self._claimer.policy)
+        if self._providers:
+            unable = {name: lack for name, lack in unable.items() if name in self._providers}
+        lacks = "; ".join(f"Not serving {name}: {lack}" for name, lack in unable.items())
+        self._warn("lacks", lacks)
+        return unable
+
+    def _heartbeat(self, *, is_leaving: bool = False) -> Call:
+        return self._presence.call(
+            [*self._slots.busy.values(), *self._outbox.claims],
+            self._providers or self._claimer.policy.provider_names,
+            self._unable(),
+            is_draining=self._is_draining,
+            is_leaving=is_leaving,
+        )
+
+    def _read_heartbeat(self, reply: Any) -> None:
+        self._heartbeat_at = time.monotonic() + min(LOOK_EVERY_S, reply["lease_ms"] / 6000)
+        for execution_id in reply["stop"]:
+            if claim := self._slots.busy.get(execution_id):
+                claim.cancellation.request()
+
+    def _read_sweep(self, reply: Any) -> None:
+        self._sweep_at = min(time.monotonic() + self._sweeper.read(reply), self._heartbeat_at)
+
+    def _read_claims(self, reply: Any) -> None:
+        answer = self._claimer.read(reply)
+        for claim in answer.claims:
+            self._slots.start(claim)
+        for claim in answer.claims:
+            if claim.job.get("state") == "running":
+                logger.info("%s started: %s", claim.job_id, claim.job.get("description", ""))
+        wait_s = math.inf if answer.wait_s is None else answer.wait_s
+        # Looking when the heartbeat is due makes one round trip of the two.
+        self._claim_at = min(time.monotonic() + wait_s, self._heartbeat_at)
+        self._is_out_of_work = not answer.claims and wait_s > SHORTLY_S
+        problem = answer.problem and POLICY_PROBLEMS[answer.problem]
+        self._warn("policy", problem and f"No policy: {problem}. Run `{APPLY}`.")
+
+    def _note_settled(self, claim: Claim, settlement: Settlement, state: str) -> None:
+        self._presence.ended[state] += 1
+        if state != "tracking" or claim.job.get("state") != "tracking":
+            said = settlement.get("error") or settlement.get("summary")
+            logger.info("%s %s%s", claim.job_id, state, f": {said}" if said else "")
+
+    def _warn(self, topic: str, message: str | None) -> None:
+        """Says a thing once, and again only when it has changed."""
+        if message and message != self._warnings.get(topic):
+            logger.warning("%s", message)
+        self._warnings[topic] = message

@@ -1,0 +1,60 @@
+"""The threads in which executions wait for their handlers."""
+
+import logging
+import queue
+import threading
+import traceback
+from collections.abc import Callable
+
+from lowtide.jobs.outcome import Outcome
+from lowtide.jobs.worker.claims import Claim
+from lowtide.jobs.worker.settlement import Settlement, to_settlement
+
+logger = logging.getLogger(__name__)
+
+
+class Slots:
+    """Grows a thread for each execution that runs at once. Used from the worker's thread only."""
+
+    def __init__(
+        self,
+        size: int,
+        perform: Callable[[Claim], Settlement],
+        on_done: Callable[[tuple[Claim, Settlement]], None],
+    ) -> None:
+        self.size = size
+        self.busy: dict[str, Claim] = {}
+        self._perform = perform
+        self._on_done = on_done
+        self._claims: queue.SimpleQueue[Claim | None] = queue.SimpleQueue()
+        self._threads = 0
+
+    @property
+    def free(self) -> int:
+        return self.size - len(self.busy)
+
+    def start(self, claim: Claim) -> None:
+        self.busy[claim.execution_id] = claim
+        self._claims.put(claim)
+        if self._threads < len(self.busy):
+            self._threads += 1
+            threading.Thread(target=self._serve, name="lowtide-slot", daemon=True).start()
+
+    def release(self, claim: Claim) -> None:
+        del self.busy[claim.execution_id]
+
+    def close(self) -> None:
+        for _ in range(self._threads):
+            self._claims.put(None)
+
+    def _serve(self) -> None:
+        while claim := self._claims.get():
+            try:
+                settlement = self._perform(claim)
+            except Exception as error:  # one bad job must not take a slot with it
+                logger.exception("Lost track of job %s", claim.job_id)
+                problem = f"lowtide lost track of the job: {error!r}"
+                outcome = Outcome("unknown", error=problem, traceback=traceback.format_exc())
+                settlement = to_settlement(claim, outcome)
+            claim.log.close()
+            self._on_done((claim, settlement))

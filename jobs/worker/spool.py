@@ -1,0 +1,72 @@
+"""Outcomes that Redis could not take, kept on disk until it can."""
+
+import json
+import logging
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from lowtide.jobs.worker.settlement import Settlement
+
+logger = logging.getLogger(__name__)
+
+# An outcome whose job this Redis lacks may belong to another server that shares the folder.
+_KEPT_WITHOUT_JOB_S = 30 * 86_400
+
+
+class Spool:
+    """A file for each outcome. Any worker may deliver any of them, since twice does no harm."""
+
+    def __init__(self, home: Path) -> None:
+        self._folder = home / "outcomes"
+        self._on_disk: set[str] = set()
+
+    def keep(self, settlement: Settlement) -> None:
+        if settlement["execution"] in self._on_disk:
+            return
+        path = self._path(settlement)
+        draft = path.with_suffix(".draft")
+        try:
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with draft.open("w", encoding="utf-8") as file:
+                json.dump(settlement, file)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        except OSError as error:
+            logger.error("The outcome of job %s is in memory only: %s", settlement["job"], error)
+            with suppress(OSError):
+                draft.unlink()
+        else:
+            self._on_disk.add(settlement["execution"])
+
+    def forget(self, settlement: Settlement, *, job_exists: bool) -> None:
+        if settlement["execution"] not in self._on_disk:
+            return
+        self._on_disk.remove(settlement["execution"])
+        path = self._path(settlement)
+        with suppress(OSError):
+            if job_exists or time.time() - path.stat().st_mtime > _KEPT_WITHOUT_JOB_S:
+                path.unlink()
+
+    def left_by_others(self) -> list[Settlement]:
+        found = []
+        for path in self._folder.glob("*.json"):
+            if path.stem in self._on_disk:
+                continue
+            try:
+                settlement = json.loads(path.read_bytes())
+                if self._path(settlement) != path or not {"job", "state"} <= settlement.keys():
+                    raise ValueError("it is not an outcome")
+            except FileNotFoundError:
+                continue
+            except (OSError, ValueError, KeyError, TypeError) as error:
+                logger.error("Cannot deliver %s: %s", path, error)
+                continue
+            self._on_disk.add(path.stem)
+            found.append(settlement)
+        return found
+
+    def _path(self, settlement: Settlement) -> Path:
+        return self._folder / f"{settlement['execution']}.json"
