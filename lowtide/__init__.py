@@ -1,1 +1,36 @@
 """lowtide starts expensive jobs only when the whole fleet may."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lowtide.admission.errors import LowtideError, RedisUnavailable, UsageError
+    from lowtide.client import Client, Job, JobFailed
+    from lowtide.jobs.handlers.reporting import BadCredentials, OutOfCredit, RateLimited, report
+
+__all__ = [
+    "BadCredentials",
+    "Client",
+    "Job",
+    "JobFailed",
+    "LowtideError",
+    "OutOfCredit",
+    "RateLimited",
+    "RedisUnavailable",
+    "UsageError",
+    "report",
+]
+
+# Names are imported when first used, since every child process imports this package.
+_NAMES_IN = {
+    "admission.errors": ("LowtideError", "RedisUnavailable", "UsageError"),
+    "client": ("Client", "Job", "JobFailed"),
+    "jobs.handlers.reporting": ("BadCredentials", "OutOfCredit", "RateLimited", "report"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _NAMES_IN.items():
+        if name in names:
+            return getattr(import_module(f"lowtide.{module}"), name)
+    raise AttributeError(f"module 'lowtide' has no attribute {name!r}")

@@ -1,0 +1,5 @@
+"""The `lowtide` command."""
+
+from lowtide.cli.app import main
+
+__all__ = ["main"]

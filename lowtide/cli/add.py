@@ -1,0 +1,146 @@
+"""`lowtide add`"""
+
+import sys
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from lowtide.admission.errors import UsageError
+from lowtide.admission.store import Store
+from lowtide.admission.textfile import decode
+from lowtide.cli.context import AsJson, connect
+from lowtide.cli.output import complain, count_of, print_json, say
+from lowtide.client import Job, JobFailed
+from lowtide.jobs.enqueue import BadRequest, Enqueued, Enqueuer
+from lowtide.jobs.records import NoSuchJob, fetch
+from lowtide.jobs.request import JobRequest
+from lowtide.jobs.why import why
+from lowtide.settings import load_settings
+from lowtide.views import job_view, plain
+
+
+def _option(panel: str, metavar: str, help: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=help, rich_help_panel=panel)
+
+
+def add(
+    context: typer.Context,
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="HANDLER [TEXT] | -- COMMAND...", help="A TEXT of - is stdin."),
+    ] = None,
+    source: Annotated[
+        Path | None, typer.Option("--from", help="A job for each row of CSV, TSV or JSON Lines.")
+    ] = None,
+    key: Annotated[str | None, typer.Option(help="Adding the same key again adds nothing.")] = None,
+    title: Annotated[str | None, typer.Option(help="What the receipt calls the job.")] = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Wait, and print the result.")] = False,
+    as_json: AsJson = False,
+    provider: Annotated[
+        str | None, _option("Whose", "NAME", "The service that it draws on.")
+    ] = None,
+    account: Annotated[str | None, _option("Whose", "NAME", "The provider's account.")] = None,
+    tenant: Annotated[str | None, _option("Whose", "NAME", "Whom it is for.")] = None,
+    priority: Annotated[int, _option("When", "N", "Higher goes first, from -1000 to 1000.")] = 0,
+    delay: Annotated[str | None, _option("When", "DURATION", "Start no sooner than this.")] = None,
+    at: Annotated[str | None, _option("When", "TIME", "Start no sooner than this.")] = None,
+    deadline: Annotated[str | None, _option("When", "DURATION|TIME", "The latest start.")] = None,
+    allow_peak: Annotated[
+        bool, _option("When", "", "Start in a peak too.", "--allow-peak")
+    ] = False,
+    by: Annotated[str | None, _option("When", "TIME", "Use a peak only to finish by this.")] = None,
+    timeout: Annotated[str | None, _option("How", "DURATION", "Stop it after this.")] = None,
+    cost: Annotated[str | None, _option("How", "AMOUNT", "Its estimated cost.")] = None,
+    tokens: Annotated[int | None, _option("How", "N", "Its estimated tokens.")] = None,
+    retries: Annotated[int | None, _option("How", "N", "Run it again if it fails.")] = None,
+    backoff: Annotated[str | None, _option("How", "DURATION", "The first wait to retry.")] = None,
+    idempotent: Annotated[
+        bool, _option("How", "", "It may run again if its worker is lost.", "--idempotent")
+    ] = False,
+) -> None:
+    """Add a job: for a handler, a function's dotted path, or a command after `--`."""
+    options = JobRequest(
+        key=key, title=title, provider=provider, account=account, tenant=tenant, priority=priority,
+        delay=delay, at=at, deadline=deadline, allow_peak=allow_peak, by=by, timeout=timeout,
+        cost=cost, tokens=tokens, retries=retries, backoff=backoff, idempotent=idempotent or None,
+    )  # fmt: skip
+    request = _what_to_run(options, words or [], context.obj)
+    settings = load_settings()
+    store = connect(settings)
+    enqueuer = Enqueuer(store, settings.policy)
+    jobs = _add_rows(enqueuer, source, request) if source else enqueuer.enqueue([request])
+
+    views = [plain(job) for job in jobs]
+    if not as_json:
+        _announce(store, jobs, is_batch=bool(source), wait=wait)
+    if wait:
+        views = [view | _await(store, view["id"], quietly=as_json) for view in views]
+    if as_json:
+        print_json(views if source else views[0])
+    if wait and any(view["state"] != "succeeded" for view in views):
+        raise typer.Exit(1)
+
+
+def _what_to_run(options: JobRequest, words: list[str], typed: list[str]) -> JobRequest:
+    if not words:
+        raise UsageError(
+            "Say what to run: `lowtide add HANDLER TEXT`, or `lowtide add -- COMMAND`."
+        )
+    if "--" in typed and typed[typed.index("--") + 1 :] == words:
+        return replace(options, argv=words)
+    target, *texts = words
+    if len(texts) > 1:
+        raise UsageError("Put the job's text in quotes, or put `--` before a command.")
+    if texts == ["-"]:
+        texts = [decode(sys.stdin.buffer.read(), Path("stdin"))[0]]
+    return replace(options, target=target, args=texts)
+
+
+def _add_rows(enqueuer: Enqueuer, path: Path, defaults: JobRequest) -> list[Enqueued]:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from lowtide.jobfile import read_jobs
+
+    if defaults.argv or defaults.args:
+        raise UsageError("With --from, name only a handler: the file has the texts.")
+    rows = read_jobs(path, defaults)
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        bar = progress.add_task("Adding", total=len(rows))
+        try:
+            return enqueuer.enqueue(list(rows.values()), lambda count: progress.advance(bar, count))
+        except BadRequest as error:
+            raise UsageError(f"{path}, row {list(rows)[error.index]}: {error}") from None
+
+
+def _announce(store: Store, jobs: list[Enqueued], *, is_batch: bool, wait: bool) -> None:
+    """Only ids go to stdout, or with `wait` only results, so that a script can take them."""
+    known = sum(job.duplicate for job in jobs)
+    if not wait and jobs:
+        say("\n".join(job.id for job in jobs))
+    if is_batch:
+        rest = f"; {known:,} had been added before" if known else ""
+        complain(f"Added {count_of(len(jobs) - known, 'job')}{rest}.")
+    elif known:
+        complain(f"That key was added before; its job is {jobs[0].state}.")
+    elif wait or sys.stderr.isatty():
+        with suppress(NoSuchJob):
+            for reason in why(store, jobs[0].id).reasons[:1]:
+                complain(f"Job {jobs[0].id} waits: {reason.detail}.")
+
+
+def _await(store: Store, job_id: str, *, quietly: bool) -> dict[str, Any]:
+    result = None
+    try:
+        result = Job(job_id, store).wait()
+    except JobFailed as failure:
+        complain(str(failure))
+    if not quietly and isinstance(result, str):
+        say(result.removesuffix("\n"))
+    elif not quietly and result is not None:
+        print_json(result)
+    return job_view(fetch(store, job_id)) | {"result": result}

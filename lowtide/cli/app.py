@@ -1,0 +1,107 @@
+"""The table of commands, and what happens around any of them."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from lowtide.admission.errors import LowtideError, UsageError
+from lowtide.cli.output import complain, start_logging
+
+# Each is a function, or a Typer of subcommands, in a module of this package. Only the one that
+# was asked for is imported, so that no command waits for another's libraries.
+_COMMANDS = {
+    "Get started": {},
+    "Run": {
+        "apply": "apply:apply",
+        "worker": "worker:worker",
+    },
+    "Jobs": {
+        "add": "add:add",
+        "list": "inspect:list_",
+        "show": "inspect:show",
+        "why": "inspect:why",
+        "logs": "inspect:logs",
+        "cancel": "control:cancel",
+        "retry": "control:retry",
+        "resolve": "control:resolve",
+    },
+    "The fleet": {
+        "status": "status:status",
+        "pause": "pause:pause",
+        "resume": "pause:resume",
+        "audit": "pause:audit",
+    },
+}
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        from importlib.metadata import version
+
+        print(f"lowtide {version('lowtide')}")
+        raise typer.Exit
+
+
+def _before_any_command(
+    config: Annotated[
+        Path | None, typer.Option(help="The settings file, instead of lowtide.toml.")
+    ] = None,
+    json_logs: Annotated[
+        bool, typer.Option("--json-logs", envvar="LOWTIDE_JSON_LOGS", help="Log lines of JSON.")
+    ] = False,
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Start expensive jobs only when the whole fleet may."""
+    if config:
+        os.environ["LOWTIDE_CONFIG"] = os.path.abspath(config.expanduser())
+    start_logging(as_json=json_logs)
+
+
+def _split_shared_options(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """People put `--config` after the command as often as before it."""
+    shared, rest, words = [], [], iter(arguments)
+    for word in words:
+        if word == "--":
+            rest += [word, *words]
+        elif word == "--config":
+            shared += [word, *filter(None, [next(words, None)])]
+        elif word == "--json-logs" or word.startswith("--config="):
+            shared.append(word)
+        else:
+            rest.append(word)
+    return shared, rest
+
+
+def _build(wanted: str | None) -> typer.Typer:
+    app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+    app.callback()(_before_any_command)
+    is_known = any(wanted in commands for commands in _COMMANDS.values())
+    for panel, commands in _COMMANDS.items():
+        for name, place in commands.items():
+            if is_known and name != wanted:
+                continue
+            module, _, attribute = place.partition(":")
+            command = getattr(import_module(f"lowtide.cli.{module}"), attribute)
+            if isinstance(command, typer.Typer):
+                app.add_typer(command, name=name, rich_help_panel=panel)
+            else:
+                app.command(name, rich_help_panel=panel)(command)
+    return app
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Exit status: 0 done, 1 the operation or the awaited job failed, 2 bad usage or settings."""
+    shared, rest = _split_shared_options(sys.argv[1:] if arguments is None else arguments)
+    try:
+        _build(rest[0] if rest else None)([*shared, *rest], prog_name="lowtide", obj=rest)
+    except LowtideError as error:
+        complain(str(error))
+        sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -1,0 +1,41 @@
+"""`lowtide apply`"""
+
+from typing import Annotated
+
+import typer
+
+from lowtide.admission import peaks
+from lowtide.admission.errors import UsageError
+from lowtide.cli.context import AsJson, connect
+from lowtide.cli.output import complain, count_of, print_json, say
+from lowtide.jobs import policy
+from lowtide.settings import FILE_NAME, load_settings
+
+
+def apply(
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show the changes.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Publish the limits and handlers to every worker, showing what changes."""
+    settings = load_settings()
+    store = connect(settings)
+    applied = policy.read_applied(store)
+    if not settings.path and not settings.policy.model_fields_set and applied.policy:
+        known = applied.policy
+        if known.providers or known.tenants or known.handlers:
+            raise UsageError(
+                f"There is no {FILE_NAME} here, and applying nothing would lift every limit. "
+                "Run this beside the file, or name it with --config."
+            )
+
+    changes = policy.apply(store, settings.policy, dry_run=dry_run)
+    for name, provider in settings.policy.providers.items():
+        for warning in peaks.warnings(provider.peak, applied.now) if provider.peak else []:
+            complain(f"Warning: provider {name}: {warning}")
+    if as_json:
+        print_json({"changes": changes, "applied": not dry_run})
+    elif changes:
+        say("\n".join(changes))
+        say(f"{'Would apply' if dry_run else 'Applied'} {count_of(len(changes), 'change')}.")
+    else:
+        say("No changes.")

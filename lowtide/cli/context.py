@@ -1,0 +1,30 @@
+"""What the commands share: their options, the way to Redis, and stopping on a signal."""
+
+import signal
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from lowtide.admission.store import Store
+from lowtide.settings import Settings, load_settings
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
+JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id.")]
+
+
+def connect(settings: Settings | None = None) -> Store:
+    return Store.connect((settings or load_settings()).server_url())
+
+
+def on_stop_signals(stop: Callable[[int], None]) -> None:
+    """Call `stop` on each SIGTERM or Ctrl-C, with how many have come."""
+    count = 0
+
+    def handle(*_: object) -> None:
+        nonlocal count
+        count += 1
+        stop(count)
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, handle)

@@ -1,0 +1,54 @@
+"""`lowtide cancel`, `retry` and `resolve`"""
+
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from lowtide.admission.errors import UsageError
+from lowtide.cli.context import AsJson, JobId, connect
+from lowtide.cli.output import print_json, say
+from lowtide.jobs import control
+from lowtide.jobs.records import JobRecord
+from lowtide.views import job_view
+
+
+class Verdict(StrEnum):
+    succeeded = "succeeded"
+    failed = "failed"
+
+
+def cancel(job_id: JobId, as_json: AsJson = False) -> None:
+    """End a waiting job, or stop one that is under way."""
+    job = control.cancel(connect(), job_id)
+    _report(job, "is being stopped" if job.is_stopping else "is canceled", as_json)
+
+
+def retry(job_id: JobId, as_json: AsJson = False) -> None:
+    """Run a job again that ended without success."""
+    _report(control.retry(connect(), job_id), "waits for another run", as_json)
+
+
+def resolve(
+    job_id: JobId,
+    verdict: Annotated[Verdict | None, typer.Option("--as", help="How it really ended.")] = None,
+    remote_id: Annotated[
+        str | None, typer.Option(help="The provider's id for it, to go on polling.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Settle a job that is unknown, or that failed and needs a person."""
+    if (verdict is None) == (remote_id is None):
+        raise UsageError("Give one of --as succeeded, --as failed and --remote-id ID.")
+    if remote_id is not None:
+        job = control.attach(connect(), job_id, remote_id)
+    else:
+        job = control.resolve(connect(), job_id, "failed" if verdict == "failed" else "succeeded")
+    _report(job, f"is now {job.state}", as_json)
+
+
+def _report(job: JobRecord, news: str, as_json: bool) -> None:
+    if as_json:
+        print_json(job_view(job))
+    else:
+        say(f"Job {job.id} {news}.")

@@ -1,0 +1,181 @@
+"""`lowtide list`, `show`, `why` and `logs`"""
+
+import codecs
+import sys
+import time
+from datetime import datetime
+from typing import Annotated
+
+import typer
+
+from lowtide.admission.errors import RedisUnavailable
+from lowtide.admission.store import Store
+from lowtide.admission.units import format_duration, format_money
+from lowtide.cli.context import AsJson, JobId, connect
+from lowtide.cli.output import (
+    STATE_STYLES,
+    Cell,
+    complain,
+    harmless,
+    print_json,
+    render,
+    say,
+    table,
+    when,
+)
+from lowtide.jobs import why as explaining
+from lowtide.jobs.receipt import one_line
+from lowtide.jobs.records import JobRecord, fetch, fetch_with_result, list_jobs, read_log
+from lowtide.views import job_view, why_view
+
+_LISTED = 50
+_FOLLOW_EVERY_S = 0.2
+
+
+def list_(
+    state: Annotated[
+        str | None, typer.Option(help="Only jobs in this state, or those of `needs_person`.")
+    ] = None,
+    everything: Annotated[
+        bool, typer.Option("--all", help=f"More than the latest {_LISTED}.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """List jobs, the latest first."""
+    store = connect()
+    found = list_jobs(store, state, None if everything else _LISTED + 1)
+    jobs = found if everything else found[:_LISTED]
+    if as_json:
+        print_json([job_view(job) for job in jobs])
+    elif not jobs:
+        say("No jobs.")
+    else:
+        now = store.now()
+        rows = [
+            [
+                job.id,
+                _state(job),
+                job.provider,
+                format_duration(abs(now - job.created_at)),
+                _gist(job),
+            ]
+            for job in jobs
+        ]
+        render(table(["ID", "STATE", "PROVIDER", "AGE", "JOB"], rows))
+    if len(jobs) < len(found):
+        complain(f"These are the latest {_LISTED}; --all lists the rest.")
+
+
+def show(job_id: JobId, as_json: AsJson = False) -> None:
+    """Show a job, with its receipt once it has ended."""
+    store = connect()
+    job, result = fetch_with_result(store, job_id)
+    if as_json:
+        print_json(job_view(job) | {"result": result})
+    else:
+        render(table([], [row for row in _facts(job, store.now()) if row[1]]))
+
+
+def why(job_id: JobId, as_json: AsJson = False) -> None:
+    """Say why a job waits, until when, and what would free it."""
+    answer = explaining.why(connect(), job_id)
+    job, now = answer.job, answer.now
+    if as_json:
+        print_json(why_view(answer))
+        return
+    if job.state != "waiting":
+        say(f"Job {job.id} is not waiting: its state is {job.state}.")
+        if job.receipt and job.receipt.needs_person:
+            say(f"{job.receipt.error}\nNext: {_next_step(job)}")
+        return
+    if not answer.reasons:
+        say(f"Nothing holds job {job.id}: it starts when a worker next looks.")
+        return
+
+    rows: list[list[Cell]] = []
+    for reason in answer.reasons:
+        lines = [reason.detail]
+        lines += [f"until {when(reason.until, now)}"] if reason.until else []
+        lines += [f"to clear it: {reason.fix}"] if reason.fix else []
+        rows.append([(reason.code, "bold yellow"), "\n".join(lines)])
+    say(f"Job {job.id} is waiting: {job.title}")
+    render(table([], rows))
+    if answer.earliest_start is None:
+        say("Earliest start: not until someone steps in.")
+    elif answer.earliest_start > now:
+        say(f"Earliest start: {when(answer.earliest_start, now)}.")
+
+
+def logs(
+    job_id: JobId,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until it ends.")] = False,
+) -> None:
+    """Print a job's output, from any host."""
+    store, offset = connect(), 0
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    has_ended, chunk = _read_on(store, job_id, offset)
+    while True:
+        offset += len(chunk)
+        if sys.stdout.isatty():
+            print(harmless(decoder.decode(chunk)), end="", flush=True)
+        else:
+            sys.stdout.buffer.write(chunk)
+            sys.stdout.buffer.flush()
+        if has_ended or not follow:
+            return
+        time.sleep(_FOLLOW_EVERY_S)
+        try:
+            has_ended, chunk = _read_on(store, job_id, offset)
+        except RedisUnavailable:
+            chunk = b""
+
+
+def _read_on(store: Store, job_id: str, offset: int) -> tuple[bool, bytes]:
+    # In this order, since the log is whole by the time that the job has ended.
+    return fetch(store, job_id).receipt is not None, read_log(store, job_id, offset)
+
+
+def _state(job: JobRecord) -> Cell:
+    return job.state + " (stopping)" * job.is_stopping, STATE_STYLES.get(job.state, "")
+
+
+def _gist(job: JobRecord) -> str:
+    said = job.receipt and (job.receipt.error or job.receipt.summary)
+    return one_line(job.title, 50) + (f" → {one_line(said, 60)}" if said else "")
+
+
+def _next_step(job: JobRecord) -> str:
+    return f"`lowtide retry {job.id}`, or `lowtide resolve {job.id} --as succeeded|failed`"
+
+
+def _facts(job: JobRecord, now: datetime) -> list[list[Cell]]:
+    facts: list[list[Cell]] = [
+        ["id", job.id],
+        ["title", job.title],
+        ["state", _state(job)],
+        ["summary", job.receipt and job.receipt.summary],
+        ["error", job.last_error],
+        ["handler", job.handler],
+        ["provider", job.provider],
+        ["account", job.account if job.account != "default" else None],
+        ["tenant", job.tenant if job.tenant != "default" else None],
+        ["priority", str(job.priority or "")],
+        ["attempts", str(job.attempts)],
+        ["added", when(job.created_at, now)],
+        ["due", when(job.due_at, now)],
+        ["deadline", when(job.deadline, now)],
+        ["started", when(job.started_at, now)],
+        ["worker", job.worker],
+        ["remote id", None if job.remote is None else str(job.remote)],
+    ]
+    if receipt := job.receipt:
+        facts += [
+            ["ended", when(receipt.ended_at, now)],
+            ["took", None if receipt.duration is None else format_duration(receipt.duration)],
+            ["cost", None if receipt.cost is None else format_money(receipt.cost)],
+            *([name.replace("_", " "), str(value)] for name, value in receipt.details.items()),
+            ["next", _next_step(job) if receipt.needs_person else None],
+        ]
+    elif job.state == "waiting":
+        facts.append(["next", f"`lowtide why {job.id}`"])
+    return facts

@@ -1,0 +1,105 @@
+"""`lowtide pause`, `resume` and `audit`"""
+
+from typing import Annotated
+
+import typer
+
+from lowtide.admission import pause as pausing
+from lowtide.admission.audit import read_audit
+from lowtide.admission.errors import UsageError, did_you_mean
+from lowtide.admission.scope import Scope
+from lowtide.admission.store import Store
+from lowtide.admission.units import parse_duration
+from lowtide.cli.context import AsJson, connect
+from lowtide.cli.output import complain, count_of, print_json, render, say, table, when
+from lowtide.jobs import resume as resuming
+from lowtide.jobs.policy import read_applied
+from lowtide.settings import Settings, load_settings
+from lowtide.views import plain
+
+Provider = Annotated[str | None, typer.Argument(help="A provider; by default, everything.")]
+Account = Annotated[str | None, typer.Option(help="Only this account of the provider.")]
+Tenant = Annotated[str | None, typer.Option(help="Only this tenant, across providers.")]
+
+_LIFTED = {"pause": "lifted the pause", "hold": "lifted the hold", "breaker": "closed the breaker"}
+
+
+def pause(
+    provider: Provider = None,
+    account: Account = None,
+    tenant: Tenant = None,
+    duration: Annotated[
+        str | None, typer.Option("--for", metavar="DURATION", help="End by itself after this.")
+    ] = None,
+    reason: Annotated[str, typer.Option(help="What `why` and `status` will say.")] = "",
+    as_json: AsJson = False,
+) -> None:
+    """Start nothing more. Running jobs finish, and new ones are still accepted."""
+    scope, settings = Scope.of(provider, account, tenant), load_settings()
+    length = None if duration is None else parse_duration(duration)
+    store = connect(settings)
+    _check_provider(store, settings, scope)
+    paused = pausing.pause(store, scope, reason=reason, duration=length)
+    if as_json:
+        print_json(plain(paused))
+    elif paused.until:
+        say(f"Paused {scope.label} until {when(paused.until, store.now())}.")
+    else:
+        say(f"Paused {scope.label} until `{scope.resume_command}`.")
+
+
+def resume(
+    provider: Provider = None,
+    account: Account = None,
+    tenant: Tenant = None,
+    as_json: AsJson = False,
+) -> None:
+    """Lift a pause, a provider's hold or an open breaker."""
+    scope, settings = Scope.of(provider, account, tenant), load_settings()
+    store = connect(settings)
+    resumed = resuming.resume(store, scope)
+    if not resumed.lifted:
+        _check_provider(store, settings, scope)
+
+    if as_json:
+        print_json(plain(resumed))
+    elif resumed.lifted:
+        released = count_of(sum(resumed.released.values()), "waiting job")
+        done = " and ".join(_LIFTED[what] for what in resumed.lifted)
+        say(f"Resumed {scope.label}: {done}, which releases {released}.")
+    else:
+        say(f"Nothing to resume: there is no pause on {scope.label} as such.")
+    for name in resumed.unlimited:
+        complain(
+            f"Warning: provider {name} has no QPS limit, so its "
+            f"{count_of(resumed.released[name], 'job')} may all start at once."
+        )
+    for other in resumed.still_paused:
+        complain(f"Still paused: {other.label}. Lift that with `{other.resume_command}`.")
+
+
+def audit(
+    limit: Annotated[int, typer.Option(min=1, help="How many of the latest entries.")] = 50,
+    as_json: AsJson = False,
+) -> None:
+    """List pauses, resumes, holds, breaker moves and policy changes."""
+    entries = read_audit(connect(), limit)
+    if as_json:
+        print_json(plain(entries))
+    elif entries:
+        rows = [
+            [f"{e.at.astimezone():%Y-%m-%d %H:%M:%S}", e.action, e.scope, e.by, e.reason]
+            for e in entries
+        ]
+        render(table(["WHEN", "WHAT", "SCOPE", "WHO", "WHY"], rows))
+    else:
+        say("Nothing has been recorded.")
+
+
+def _check_provider(store: Store, settings: Settings, scope: Scope) -> None:
+    """Pausing a misspelt provider would leave the real one running."""
+    if scope.provider and (applied := read_applied(store).policy):
+        known = {*applied.provider_names, *settings.policy.provider_names}
+        if scope.provider not in known:
+            hint = did_you_mean(scope.provider, known)
+            raise UsageError(f"There is no provider {scope.provider!r}. {hint}")

@@ -1,0 +1,136 @@
+"""`lowtide status`"""
+
+import time
+from collections.abc import Iterator
+from datetime import datetime
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from lowtide.admission.errors import RedisUnavailable
+from lowtide.admission.reasons import APPLY, POLICY_PROBLEMS
+from lowtide.admission.store import Store
+from lowtide.admission.units import format_duration, format_money
+from lowtide.cli.context import AsJson, connect
+from lowtide.cli.output import Cell, count_of, print_json, render, table, when
+from lowtide.dispatcher.health import DispatcherHealth, SourceHealth, read_health
+from lowtide.jobs.status import RUNNABLE, ProviderStatus, Spending, Status, read_status
+from lowtide.views import status_view
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+_REFRESH_S = 1.0
+
+
+def status(
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep it up to date.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show what runs, what waits and why, and what needs a person."""
+    store = connect()
+    if as_json:
+        print_json(status_view(read_status(store), read_health(store)))
+        while watch:
+            time.sleep(_REFRESH_S)
+            print_json(status_view(read_status(store), read_health(store)))
+    elif watch:
+        _watch(store)
+    else:
+        render(_page(store))
+
+
+def _watch(store: Store) -> None:
+    from rich.live import Live
+
+    with Live(_page(store), auto_refresh=False) as live:
+        while True:
+            time.sleep(_REFRESH_S)
+            try:
+                live.update(_page(store), refresh=True)
+            except RedisUnavailable as error:
+                live.update(table([], [[("Redis", "red"), str(error)]]), refresh=True)
+
+
+def _page(store: Store) -> "RenderableType":
+    from rich.console import Group
+
+    fleet, health = read_status(store), read_health(store)
+    now = fleet.now
+    providers = [p for p in fleet.providers if p.is_listed or p.waiting or p.launched]
+    spending = [
+        s for p in providers for s in p.spending if s.limit is not None or s.spent or s.reserved
+    ]
+    sections: list[tuple[list[str], list[list[Cell]]]] = [
+        ([], list(_headlines(fleet, health))),
+        (["PROVIDER", "RUNNING", "WAITING", "STATE"], [_provider(p, now) for p in providers]),
+        (
+            ["SPENDING", "PERIOD", "SPENT", "RESERVED", "BUDGET"],
+            [_spending(row) for row in spending + fleet.tenant_spending],
+        ),
+        (["SOURCE", "ATTEMPTS", "LAST POLL"], [_source(source, now) for source in health.sources]),
+    ]
+    parts = [part for headers, rows in sections if rows for part in ("", table(headers, rows))]
+    return Group(*parts[1:])
+
+
+def _headlines(fleet: Status, health: DispatcherHealth) -> Iterator[list[Cell]]:
+    if fleet.policy_problem:
+        problem = POLICY_PROBLEMS[fleet.policy_problem]
+        yield [("No policy", "bold red"), f"{problem}, so nothing may start. Run `{APPLY}`."]
+    if fleet.needs_person:
+        jobs = count_of(fleet.needs_person, "job")
+        yield [("Needs you", "bold magenta"), f"{jobs}: `lowtide list --state needs_person`"]
+    for pause in fleet.pauses:
+        words = [pause.scope.label, pause.reason and f'("{pause.reason}")', f"by {pause.by}"]
+        words += [pause.since and f"since {when(pause.since, fleet.now)}" or ""]
+        words += [pause.until and f"until {when(pause.until, fleet.now)}" or ""]
+        yield [("Paused", "bold yellow"), " ".join(filter(None, words))]
+    for hold in fleet.holds:
+        yield [("Held", "bold yellow"), f"{hold.detail}, until {when(hold.until, fleet.now)}"]
+    for channel in health.channels:
+        if channel.undelivered and channel.oldest_age is not None:
+            detail = f"{count_of(channel.undelivered, 'receipt')} for {channel.name}"
+            detail += f", the oldest {format_duration(channel.oldest_age)} old. {channel.error}"
+            yield [("Undelivered", "bold yellow"), detail]
+
+    yield ["Jobs", ", ".join(f"{n:,} {state}" for state, n in fleet.jobs.items() if n) or "none"]
+    busy, slots = sum(w.busy for w in fleet.workers), sum(w.slots for w in fleet.workers)
+    workers = f"{len(fleet.workers)}, with {busy} of {count_of(slots, 'slot')} busy"
+    yield ["Workers", workers if fleet.workers else "none"]
+
+
+def _provider(provider: ProviderStatus, now: datetime) -> list[Cell]:
+    shown = [r for r in provider.reasons if r.code not in RUNNABLE or r.code in provider.backlog]
+    lines = [
+        f"{reason.code}: {reason.detail}"
+        + (f", until {when(reason.until, now)}" if reason.until and reason.code != "rate" else "")
+        for reason in shown
+    ] or ["open"]
+    if not provider.in_peak and provider.peak_changes_at:
+        lines[-1] += f"; next peak {when(provider.peak_changes_at, now)}"
+    if provider.backlog.keys() - {reason.code for reason in shown[:1]}:
+        lines.append(
+            "waiting: " + ", ".join(f"{n:,} {code}" for code, n in provider.backlog.items())
+        )
+    if provider.tracking:
+        lines.append(f"{provider.tracking:,} tracked at the provider")
+    style = "yellow" if shown else ""
+    return [(provider.name, "bold"), provider.running, provider.waiting, ("\n".join(lines), style)]
+
+
+def _spending(row: Spending) -> list[Cell]:
+    limit = "none" if row.limit is None else format_money(row.limit)
+    return [row.scope.label, row.period, format_money(row.spent), format_money(row.reserved), limit]
+
+
+def _source(source: SourceHealth, now: datetime) -> list[Cell]:
+    counts = ", ".join(f"{count} {verdict}" for verdict, count in source.counts.items())
+    lines = [f"{when(source.last_poll, now)}: {source.error or counts or 'no tasks'}"]
+    if source.error:
+        lines.append(f"last success: {when(source.last_success, now) or 'never'}")
+    return [
+        (source.name, "bold"),
+        source.attempts,
+        ("\n".join(lines), "red" if source.error else ""),
+    ]
