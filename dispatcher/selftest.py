@@ -62,7 +62,7 @@ class SelfTest:
         health = next((s for s in read_health(self._store).sources if s.name == self._name), None)
         if not health or self._store.now() - health.last_poll > health.interval + _SLOW_POLL:
             raise LowtideError(
-                f"no dispatcher is polling {self._name!r}. Start `lowtide up` or `lowtide dispatch`."
+                f"no dispatcher is polling {self._name!r}. Run `lowtide up` or `lowtide dispatch`."
             )
         if health.error:
             raise LowtideError(f"the dispatcher's last poll failed: {health.error}")

@@ -1,5 +1,6 @@
 """Events in words, for notifications and for notes on tasks."""
 
+from collections.abc import Mapping
 from decimal import Decimal
 
 from lowtide.admission.units import format_duration
@@ -49,3 +50,8 @@ def tally(batch: Tally) -> str:
 
 def _cost(amount: Decimal | None) -> list[str]:
     return [] if amount is None else [f"cost {amount.normalize():f}"]
+
+
+def verdicts(counts: Mapping[str, int]) -> str:
+    """A source's tasks, counted by their verdicts."""
+    return ", ".join(f"{count:,} {name}" for name, count in sorted(counts.items())) or "no tasks"

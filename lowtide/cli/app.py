@@ -19,6 +19,7 @@ _COMMANDS = {
     "Run": {
         "apply": "apply:apply",
         "worker": "worker:worker",
+        "dispatch": "dispatch:dispatch",
     },
     "Jobs": {
         "add": "add:add",
@@ -35,6 +36,8 @@ _COMMANDS = {
         "pause": "pause:pause",
         "resume": "pause:resume",
         "audit": "pause:audit",
+        "sources": "sources:sources",
+        "receipts": "receipts:receipts",
     },
 }
 

@@ -1,0 +1,65 @@
+"""`lowtide dispatch`"""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import closing
+from typing import Annotated
+
+import typer
+
+from lowtide.admission.store import Store
+from lowtide.cli.context import connect, on_stop_signals
+from lowtide.cli.output import complain, count_of, say
+from lowtide.dispatcher.daemon import Dispatcher
+from lowtide.dispatcher.health import read_health
+from lowtide.dispatcher.wording import verdicts
+from lowtide.jobs.receipt import Receipt
+from lowtide.settings import Settings, load_settings
+
+log = logging.getLogger(__name__)
+
+
+def dispatch(
+    once: Annotated[bool, typer.Option("--once", help="Poll and deliver once, then exit.")] = False,
+) -> None:
+    """Poll sources, and deliver receipts and write-backs."""
+    settings = load_settings()
+    store = connect(settings)
+    with closing(make_dispatcher(settings, store)) as dispatcher:
+        if once:
+            _dispatch_once(dispatcher, settings, store)
+            return
+        stop = threading.Event()
+        on_stop_signals(lambda _: stop.set())
+        sources = count_of(len(settings.dispatcher.sources), "source")
+        channels = count_of(len(settings.dispatcher.receipts.notify), "notification channel")
+        log.info("dispatching for %s and %s", sources, channels)
+        dispatcher.run(stop)
+
+
+def make_dispatcher(
+    settings: Settings, store: Store, on_receipt: Callable[[Receipt], None] | None = None
+) -> Dispatcher:
+    return Dispatcher(
+        store,
+        settings.dispatcher,
+        local_policy=settings.policy,
+        timezone=settings.policy.timezone,
+        on_receipt=on_receipt,
+    )
+
+
+def _dispatch_once(dispatcher: Dispatcher, settings: Settings, store: Store) -> None:
+    errors = dispatcher.run_once()
+    health = read_health(store)
+    for source in health.sources:
+        if source.name in settings.dispatcher.sources and not source.error:
+            say(f"{source.name}: {verdicts(source.counts)}")
+    if not settings.dispatcher.sources:
+        say("There are no sources. Add a [sources.NAME] table to lowtide.toml to poll one.")
+    if health.undelivered:
+        complain(f"{count_of(health.undelivered, 'receipt')} undelivered: see `lowtide receipts`.")
+    for error in errors:
+        complain(str(error))
+    raise typer.Exit(1 if errors else 0)
