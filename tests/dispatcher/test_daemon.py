@@ -1,0 +1,91 @@
+import signal
+import threading
+import tomllib
+
+from lowtide.dispatcher.sources.file import FileSource
+from lowtide.jobs.sweep import Sweeper
+from tests.dispatcher.fake_ticktick import INBOX, TOKEN
+from tests.support import wait_until
+
+SETTINGS = """
+[handlers.shout]
+kind = "command"
+argv = ["sh", "-c", "tee -a $0 | tr a-z A-Z; echo >> $0", "{folder}/ran"]
+
+[sources.todo]
+kind = "file"
+path = "todo.md"
+handler = "shout"
+run = true
+interval = "100ms"
+settle = 0
+"""
+
+
+def test_a_line_that_is_still_being_typed_does_not_run(todo, clock):
+    todo.write("- [ ] there from the start\n")
+    with todo.running(todo.dispatcher(interval="10ms")):
+        wait_until(todo.waiting)
+        for typed, title in [("- [ ] summ", "summ"), ("arise", "summarise")]:
+            clock.advance(seconds=4)
+            todo.append(typed)
+            wait_until(lambda title=title: todo.verdicts().get(title) == "listed")
+        clock.advance(seconds=5)
+        wait_until(lambda: "summarise" in todo.waiting())
+    assert todo.health().attempts == 2
+
+
+def test_a_source_that_hangs_delays_neither_sweeps_nor_receipts(todo, monkeypatch):
+    todo.write("- [ ] a\n")
+    todo.dispatch()
+    released, sweeps, heard = threading.Event(), [], []
+    poll = FileSource.poll
+    monkeypatch.setattr(FileSource, "poll", lambda source: released.wait(30) and poll(source))
+    monkeypatch.setattr(Sweeper, "sweep", lambda _: sweeps.append(1) or 0.01)
+    with todo.running(todo.dispatcher(on_receipt=heard.append)):
+        todo.work()
+        wait_until(lambda: len(sweeps) > 3 and heard and "[x]" in todo.read())
+        released.set()
+    assert [(receipt.title, receipt.state) for receipt in heard] == [("a", "succeeded")]
+
+
+def test_a_file_runs_through_real_dispatchers_and_workers(project, server):
+    project.apply(SETTINGS.format(folder=project.folder))
+    project.write("todo.md", "- [ ] one\n- [ ] two\n- [ ] later due:2099-01-01\n")
+    assert "no dispatcher" in project.run("sources", "test", "todo", status=1).stderr
+    project.start_workers(2)
+    first, second = project.start("dispatch"), project.start("dispatch")
+    wait_until(lambda: project.read("todo.md").count("[x]") == 2)
+    assert sorted(project.read("ran").split()) == ["one", "two"]
+    assert " - ONE (job " in project.read("todo.md")
+
+    first.kill()
+    before = project.read("todo.md")
+    assert "works" in project.run("sources", "test", "todo").stdout
+    assert project.read("todo.md") == before
+    assert "(line 5): due 2099-01-01" in project.run("sources", "show", "todo").stdout
+
+    server.kill()
+    wait_until(lambda: "waits for it" in second.output())
+    server.start()
+    wait_until(lambda: "Redis is back" in second.output())
+    second.send_signal(signal.SIGTERM)
+    assert second.wait(30) == 0
+    assert "Traceback" not in second.output()
+
+
+def test_once_fails_when_a_source_does(project):
+    project.apply(SETTINGS.format(folder=project.folder))
+    assert "cannot read" in project.run("dispatch", "--once", status=1).stderr
+    (source,) = project.json("sources")
+    assert (source["last_success"], source["failures"]) == (None, 1)
+
+
+def test_the_accounts_lists_are_ready_to_paste(project, api):
+    api.projects = [{"id": "p1", "name": '给 "AI" 的'}, {**INBOX, "closed": True}]
+    listed = project.run("sources", "lists", "--base-url", api.url, env={"DIDA_TOKEN": TOKEN})
+    pasted = [tomllib.loads(line) for line in listed.stdout.splitlines()]
+    assert [line["inbox"] for line in pasted if line] == [
+        {"id": "inbox", "name": "Inbox"},
+        {"id": "p1", "name": '给 "AI" 的'},
+    ]
