@@ -1,18 +1,15 @@
 """Runs a command: the job's text is its stdin, and its stdout is the job's result."""
 
-import json
 from collections.abc import Sequence
 
 from lowtide.jobs.handlers.call import RESULT_BYTES
 from lowtide.jobs.handlers.environment import job_variables
-from lowtide.jobs.handlers.launch import Launch, cut_short, job_input
+from lowtide.jobs.handlers.launch import Launch, cut_short, job_input, text_as_result
 from lowtide.jobs.handlers.output import Stream
 from lowtide.jobs.handlers.reporting import REPORT_VARIABLE
 from lowtide.jobs.handlers.supervision import Keepers, Process
 from lowtide.jobs.handlers.tally import Tally
 from lowtide.jobs.outcome import Outcome
-
-_NOTE_BYTES = 100
 
 
 def run_command(argv: Sequence[str], keepers: Keepers, launch: Launch) -> Outcome:
@@ -31,23 +28,12 @@ def run_command(argv: Sequence[str], keepers: Keepers, launch: Launch) -> Outcom
     output = stdout.excerpt() or stderr.excerpt()
     outcome = cut_short(ending, execution, argv[0], output)
     if outcome is None and ending.status == 0:
-        outcome = Outcome("succeeded", result_json=_as_result(stdout), output=output)
+        outcome = Outcome(
+            "succeeded", result_json=text_as_result(stdout.head, stdout.size), output=output
+        )
     elif outcome is None:
         error = ": ".join(filter(None, [ending.describe_exit(), stderr.last_line()]))
         outcome = Outcome("failed", output=output, error=error, traceback=stderr.ending())
     tally = Tally(execution, launch.secrets)
     tally.add_file(workspace.scratch)
     return tally.settle(outcome)
-
-
-def _as_result(stdout: Stream) -> str:
-    """As much as fits the limit on results, which escapes count against."""
-    kept = len(stdout.head)
-    while True:
-        text = stdout.head[:kept].decode(errors="replace")
-        if kept < stdout.size:
-            text += f"\n[lowtide: {stdout.size - kept:,} bytes left out]"
-        document = json.dumps(text, ensure_ascii=False)
-        if (size := len(document.encode())) <= RESULT_BYTES:
-            return document
-        kept = kept * RESULT_BYTES // size - _NOTE_BYTES

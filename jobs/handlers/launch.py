@@ -7,10 +7,13 @@ from dataclasses import dataclass
 
 from lowtide.admission.units import format_duration, parse_duration
 from lowtide.jobs.execution import Execution
+from lowtide.jobs.handlers.call import RESULT_BYTES
 from lowtide.jobs.handlers.secrets import Secrets
 from lowtide.jobs.handlers.supervision import Ending
 from lowtide.jobs.handlers.workspace import Workspace
 from lowtide.jobs.outcome import NOTHING_USED, Outcome
+
+_NOTE_BYTES = 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +36,19 @@ def job_input(execution: Execution) -> bytes:
                 {"args": args, "kwargs": kwargs} if kwargs else args, ensure_ascii=False
             )
     return text.encode(errors="replace")
+
+
+def text_as_result(head: bytes | bytearray, size: int) -> str:
+    """As much of a text of `size` bytes as fits in a result, escapes included."""
+    kept = len(head)
+    while True:
+        text = head[:kept].decode(errors="replace")
+        if kept < size:
+            text += f"\n[lowtide: {size - kept:,} bytes left out]"
+        document = json.dumps(text, ensure_ascii=False)
+        if (taken := len(document.encode())) <= RESULT_BYTES:
+            return document
+        kept = kept * RESULT_BYTES // taken - _NOTE_BYTES
 
 
 def not_started(error: str) -> Outcome:

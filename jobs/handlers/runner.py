@@ -4,7 +4,7 @@ import errno
 import logging
 import os
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -13,6 +13,7 @@ from typing import Literal
 
 from lowtide.admission.errors import UsageError
 from lowtide.jobs.execution import Execution
+from lowtide.jobs.handlers.agents.run import AGENTS, run_agent
 from lowtide.jobs.handlers.command import run_command
 from lowtide.jobs.handlers.environment import (
     explain_missing_program,
@@ -23,7 +24,13 @@ from lowtide.jobs.handlers.environment import (
 from lowtide.jobs.handlers.function import Children
 from lowtide.jobs.handlers.launch import Launch, not_started
 from lowtide.jobs.handlers.secrets import Secrets
-from lowtide.jobs.handlers.settings import CommandHandler, FunctionHandler, Handler, ProcessHandler
+from lowtide.jobs.handlers.settings import (
+    AgentHandler,
+    CommandHandler,
+    FunctionHandler,
+    Handler,
+    ProcessHandler,
+)
 from lowtide.jobs.handlers.supervision import Keepers, NotStarted
 from lowtide.jobs.handlers.threads import Threads
 from lowtide.jobs.handlers.workspace import Workspaces
@@ -48,7 +55,8 @@ class Runner:
     ) -> None:
         self._directory = os.getcwd()
         self._environment = minimal_environment()
-        self._workspaces = Workspaces(home, private_paths)
+        self._private_paths = [path.absolute() for path in (home, *private_paths)]
+        self._workspaces = Workspaces(home, self._private_paths)
         self._keepers = Keepers()
         self._children = Children(self._keepers, self._directory)
         self._threads = Threads(self._directory) if isolation == "thread" else None
@@ -70,6 +78,8 @@ class Runner:
             self._variables(handler)
             if isinstance(handler, CommandHandler):
                 self._program(handler.argv[0])
+            elif isinstance(handler, AgentHandler):
+                self._program(handler.program or handler.agent)
         except NotStarted as error:
             return str(error)
         return None if self._threads_for(handler) else self._workspaces.lacks(handler)
@@ -91,10 +101,9 @@ class Runner:
         handler: ProcessHandler,
         execution: Execution,
         run: Callable[[Launch], Outcome],
-        extra_variables: Mapping[str, str] | None = None,
     ) -> Outcome:
         """Give `run` the handler's environment and workspace, and name that in the outcome."""
-        variables = {**(extra_variables or {}), **self._variables(handler)}
+        variables = self._variables(handler)
         with ExitStack() as stack:
             try:
                 workspace = stack.enter_context(self._workspaces.enter(handler, execution))
@@ -123,6 +132,10 @@ class Runner:
                 return self.in_workspace(
                     handler, execution, partial(run_command, argv, self._keepers)
                 )
+            case AgentHandler():
+                program = self._program(handler.program or handler.agent)
+                run = partial(run_agent, handler, program, self._keepers, self._private_paths)
+                return self.in_workspace(handler, execution, run)
         raise NotStarted(f"this worker cannot run handlers of the kind {handler.kind!r}")
 
     def _threads_for(self, handler: Handler) -> Threads | None:
@@ -131,8 +144,15 @@ class Runner:
         return self._threads if in_thread else None
 
     def _variables(self, handler: ProcessHandler) -> dict[str, str]:
-        variables = read_variables(handler.env)
-        if missing := [name for name in handler.env if name not in variables]:
+        needed, wanted = list(handler.env), list(handler.env)
+        if isinstance(handler, AgentHandler):
+            agent = AGENTS[handler.agent]
+            wanted += agent.variables
+            # A program of the user's own may be a wrapper that fetches the key.
+            if agent.key_variable and not (handler.program or handler.env):
+                needed.append(agent.key_variable)
+        variables = read_variables(wanted)
+        if missing := [name for name in needed if name not in variables]:
             raise NotStarted(f"the worker's environment lacks {', '.join(missing)}")
         return variables
 

@@ -31,6 +31,13 @@ class Tally:
         self._used: dict[str, Any] = {}
         self._follow_ups: list[str] = []
 
+    @property
+    def spent(self) -> bool:
+        return self.worked or any(self._used.values())
+
+    def forget(self, name: str) -> None:
+        self._used.pop(name, None)
+
     def add(self, entry: dict[str, Any]) -> None:
         """Take every field that makes sense, and say in the log why another does not."""
         for name, value in entry.items():
@@ -67,13 +74,13 @@ class Tally:
         if not self.hold:
             return outcome
         outcome = replace(outcome, hold=self.hold)
-        spent = self.worked or any(self._used.values())
+        spent = self.spent
         if outcome.state in ("canceled", "unknown") or (spent and outcome.state == "succeeded"):
             return outcome
         error = self.hold.kind.replace("_", " ") + (f": {outcome.error}" if outcome.error else "")
         if not spent:
             return replace(outcome, state="put_back", error=error, usage=NOTHING_USED)
-        if getattr(self._execution, "idempotent", False):
+        if self._execution.idempotent:
             return replace(outcome, state="put_back", error=error)
         error = f"stopped halfway, and not started again since it is not idempotent; {error}"
         return replace(outcome, error=error, needs_person=True)

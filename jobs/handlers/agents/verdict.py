@@ -1,0 +1,55 @@
+"""The closing lines that an agent is asked for, since its exit status says little."""
+
+import re
+from dataclasses import dataclass
+
+INSTRUCTIONS = """
+
+---
+You are running unattended: nobody can answer a question or approve anything.
+Begin your final message with a sentence or two on the result.
+If you found further work that deserves a to-do of its own, add a line for each:
+FOLLOW-UP: <the task, understandable by itself>
+End with one last line. If the whole task is finished, that line is just the word
+DONE
+If it is not, for any reason, that line is
+BLOCKED: <what a person has to do or decide>
+"""
+
+_MARKUP = r"[\s*_`#>-]*"
+_DONE = re.compile(rf"(?:^{_MARKUP}|(?<=[.!。！])[ *_`]{{0,8}})DONE[\s*_`.!。！✅]*$")
+_BLOCKED = re.compile(rf"{_MARKUP}BLOCKED\b[\s*_`:：—-]*(.*)")
+_FOLLOW_UP = re.compile(rf"{_MARKUP}FOLLOW[- ]?UP[*_`]*[:：][\s*_`]*(.*)")
+_FILLER = re.compile(r"[\s`*_-]*")  # empty lines, rules and code fences
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    report: str  # the message without its closing lines
+    done: bool = False
+    blocked: str | None = None  # the reason
+    follow_ups: tuple[str, ...] = ()
+
+
+def read_verdict(message: str) -> Verdict:
+    """DONE counts only at the very end, and never beside a BLOCKED."""
+    lines: list[str] = []
+    follow_ups: list[str] = []
+    blocked = None
+    for line in message.splitlines():
+        if found := _FOLLOW_UP.match(line):
+            follow_ups.append(found[1].strip(" *_"))
+        elif found := _BLOCKED.match(line):
+            blocked = found[1].strip(" *_") or "no reason given"
+        else:
+            lines.append(line)
+    while lines and _FILLER.fullmatch(lines[-1]):
+        last = lines.pop()
+        if "```" in last and not (lines and _DONE.search(lines[-1])):
+            lines.append(last)  # it closes a block of the report's own
+            break
+    done = bool(lines and (found := _DONE.search(lines[-1])))
+    if done and found:
+        lines[-1] = lines[-1][: found.start()]
+    real = (task for task in follow_ups if task.lower().strip(".") not in ("", "none", "n/a"))
+    return Verdict("\n".join(lines).strip(), done and blocked is None, blocked, tuple(real))
