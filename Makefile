@@ -4,13 +4,25 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint pins server
+.PHONY: demo test test-agents test-services lint pins server
 
 demo: $(INSTALLED) server
 	@$(BIN)/lowtide demo
 
 test: $(INSTALLED) server
-	$(BIN)/pytest --numprocesses 3 $(PYTEST_ARGS)
+	$(BIN)/pytest --numprocesses 3 -m "not services" $(PYTEST_ARGS)
+
+# These tests drive Prometheus, Chromium and other programs, which .ci/run lists.
+test-services: $(INSTALLED) server
+	$(BIN)/pytest -m services $(PYTEST_ARGS)
+
+# The real agents against a mock model on loopback. dsh is 308 MB; the other two come through npm:
+# make test-agents AGENTS="dsh claude codex"
+AGENTS ?= dsh
+test-agents: $(INSTALLED) server
+	@scripts/install-agents .venv/agents $(AGENTS)
+	AGENTS="$(AGENTS)" PATH="$(CURDIR)/.venv/agents/bin:$$PATH" \
+		$(BIN)/pytest tests/handlers/real_agents.py $(PYTEST_ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
