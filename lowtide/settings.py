@@ -19,9 +19,11 @@ from lowtide.dispatcher.settings import DispatcherSettings, FilePath, FileSettin
 from lowtide.jobs.handlers.workspace import check_workspace
 from lowtide.jobs.policy import FleetPolicy
 from lowtide.server import PrivateServer
+from lowtide.web.settings import WebSettings
 
 FILE_NAME = "lowtide.toml"
 
+_CONFIG = "LOWTIDE_CONFIG"
 _PREFIX, _NESTING = "LOWTIDE_", "__"
 # pydantic names Python's types, which a TOML file does not have.
 _EXPECTED = {
@@ -40,6 +42,7 @@ class HostSettings(Model):
     home: FilePath = Field(default=Path(".lowtide"), validate_default=True)
     redis_url: str | None = Field(default=None, repr=False)
     on_missing_policy: Literal["closed", "open"] = "closed"
+    web: WebSettings = Field(default_factory=WebSettings)
 
 
 class Settings(HostSettings):
@@ -55,6 +58,13 @@ class Settings(HostSettings):
         sources = self.dispatcher.sources.values()
         lists = [source.path for source in sources if isinstance(source, FileSettings)]
         return [*filter(None, [self.path]), self.home, *lists]
+
+    def would_erase(self, applied: FleetPolicy | None) -> bool:
+        """Whether applying these would lift every limit only because no file was found."""
+        is_blank = not self.path and not self.policy.model_fields_set
+        return is_blank and bool(
+            applied and (applied.providers or applied.tenants or applied.handlers)
+        )
 
     def server_url(self) -> str:
         if self.redis_url:
@@ -87,11 +97,15 @@ class Settings(HostSettings):
 _LAYERS: dict[str, type[Model]] = {"policy": FleetPolicy, "dispatcher": DispatcherSettings}
 
 
+def settings_path() -> Path:
+    """Where the settings file is looked for."""
+    return _absolute(os.environ.get(_CONFIG) or FILE_NAME)
+
+
 def load_settings(path: Path | None = None) -> Settings:
     """Read `path`, else LOWTIDE_CONFIG, else lowtide.toml if it exists; variables override it."""
-    named = path or os.environ.get(f"{_PREFIX}CONFIG")
-    file = Path(os.path.abspath(Path(named or FILE_NAME).expanduser()))
-    found = bool(named) or os.path.lexists(file)
+    file = _absolute(path) if path else settings_path()
+    found = bool(path or os.environ.get(_CONFIG)) or os.path.lexists(file)
     given = _overridden(_read_toml(file) if found else {}, _read_environment())
 
     known = _fields(HostSettings, *_LAYERS.values())
@@ -106,6 +120,10 @@ def load_settings(path: Path | None = None) -> Settings:
         )
     except ValidationError as error:
         raise UsageError(_explain(error.errors()[0], given, file if found else None)) from None
+
+
+def _absolute(path: Path | str) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path)))
 
 
 def _fields(*models: type[Model]) -> dict[str, Any]:
@@ -161,7 +179,7 @@ def _read_environment() -> dict[str, Any]:
             'so it must be JSON. Write it like ["a", "b"] or {"qps": 2}.'
         ) from None
     if "home" in found:  # a shell's paths are relative to its own directory, not to the file
-        found["home"] = os.path.abspath(os.path.expanduser(found["home"]))
+        found["home"] = _absolute(found["home"])
     return found
 
 

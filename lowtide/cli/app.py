@@ -15,10 +15,15 @@ from lowtide.cli.output import complain, start_logging
 # Each is a function, or a Typer of subcommands, in a module of this package. Only the one that
 # was asked for is imported, so that no command waits for another's libraries.
 _COMMANDS = {
-    "Get started": {},
+    "Get started": {
+        "demo": "demo:demo",
+        "init": "init:init",
+        "up": "up:up",
+    },
     "Run": {
         "apply": "apply:apply",
         "worker": "worker:worker",
+        "serve": "serve:serve",
         "dispatch": "dispatch:dispatch",
     },
     "Jobs": {
@@ -33,6 +38,7 @@ _COMMANDS = {
     },
     "The fleet": {
         "status": "status:status",
+        "plan": "plan:plan",
         "pause": "pause:pause",
         "resume": "pause:resume",
         "audit": "pause:audit",

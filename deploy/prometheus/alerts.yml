@@ -1,0 +1,136 @@
+# Every exporter of a fleet reports the same numbers, so each rule starts with
+# `max without (instance)`. To watch several fleets, give each its own `job` label.
+#
+# A job is runnable if it waits only for room: no_worker, concurrency, tokens, rate or behind.
+# No backlog rule counts the jobs that wait for the cheap hours, their start time or a new budget.
+groups:
+  - name: lowtide-backlog
+    rules:
+      - record: provider:lowtide_runnable_jobs:sum
+        expr: |
+          sum without (reason) (max without (instance) (
+            lowtide_backlog_jobs{reason=~"no_worker|concurrency|tokens|rate|behind"}
+          ))
+
+      - alert: LowtideBacklogTooOld
+        expr: max without (instance) (lowtide_runnable_age_seconds) > 3600
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A job of {{ $labels.provider }} has been free to run for over an hour."
+          runbook: docs/runbook.md#lowtidebacklogtooold
+
+      # The end of a peak or a pause, or one big batch, is a single step up. That looks like
+      # growth for 15 minutes only, so it never lasts the 30.
+      - alert: LowtideBacklogGrowing
+        expr: |
+          provider:lowtide_runnable_jobs:sum > provider:lowtide_runnable_jobs:sum offset 15m
+          and provider:lowtide_runnable_jobs:sum >= 10
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Jobs for {{ $labels.provider }} arrive faster than they start."
+          runbook: docs/runbook.md#lowtidebackloggrowing
+
+      - alert: LowtideNoWorker
+        expr: max without (instance, reason) (lowtide_backlog_jobs{reason="no_worker"}) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Jobs for {{ $labels.provider }} could run, but no worker serves them."
+          runbook: docs/runbook.md#lowtidenoworker
+
+  - name: lowtide-policy
+    rules:
+      # Whoever gave a pause an end has not forgotten it.
+      - alert: LowtidePausedTooLong
+        expr: |
+          max without (instance) (lowtide_paused) == 1
+          unless max without (instance) (lowtide_pause_end_timestamp_seconds)
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.scope }} pause{{ with $labels.name }} of {{ . }}{{ end }} has lasted an hour and has no end."
+          runbook: docs/runbook.md#lowtidepausedtoolong
+
+      - alert: LowtideBacklogBehindPause
+        expr: max without (instance, reason) (lowtide_backlog_jobs{reason="paused"}) >= 10
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} jobs for {{ $labels.provider }} wait behind a pause."
+          runbook: docs/runbook.md#lowtidebacklogbehindpause
+
+      # With a sound policy, the jobs of a provider or handler that it lacks are still shut out.
+      - alert: LowtideFailingClosed
+        expr: |
+          min without (instance) (lowtide_policy_ok) == 0
+          or max without (instance, provider, reason) (lowtide_backlog_jobs{reason="no_policy"}) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Jobs cannot start, because the policy is missing, damaged or lacks them."
+          runbook: docs/runbook.md#lowtidefailingclosed
+
+      - alert: LowtideBudgetNearlySpent
+        expr: max without (instance) ((lowtide_spent + lowtide_reserved) / (lowtide_budget > 0)) >= 0.9
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the {{ $labels.period }} budget of {{ $labels.scope }} {{ $labels.name }} is used."
+          runbook: docs/runbook.md#lowtidebudgetnearlyspent
+
+      - alert: LowtideBreakerOpen
+        expr: max without (instance) (lowtide_breaker_open) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Too many jobs of {{ $labels.provider }} failed, and its breaker has not closed again."
+          runbook: docs/runbook.md#lowtidebreakeropen
+
+  - name: lowtide-outcomes
+    rules:
+      # A worker that only lost Redis settles its own jobs once it is back.
+      - alert: LowtideUnknownJobs
+        expr: max without (instance) (lowtide_unknown_jobs) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Jobs that may or may not have run wait for a decision: {{ $value }}."
+          runbook: docs/runbook.md#lowtideunknownjobs
+
+      - alert: LowtideSourceStale
+        expr: |
+          time() - max without (instance) (lowtide_source_last_success_timestamp_seconds)
+          > 3 * max without (instance) (lowtide_source_interval_seconds)
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Source {{ $labels.source }} is not being read."
+          runbook: docs/runbook.md#lowtidesourcestale
+
+      - alert: LowtideReceiptsStuck
+        expr: max without (instance) (lowtide_undelivered_age_seconds) > 900
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Receipts for {{ $labels.channel }} are not being delivered."
+          runbook: docs/runbook.md#lowtidereceiptsstuck
+
+  - name: lowtide-availability
+    rules:
+      - alert: LowtideRedisDown
+        expr: max without (instance) (lowtide_redis_up) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "No exporter can read Redis."
+          runbook: docs/runbook.md#lowtideredisdown
+
+      - alert: LowtideExporterDown
+        expr: max without (instance) (up{job=~"lowtide.*"}) == 0 or absent(up{job=~"lowtide.*"})
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "No `lowtide serve` answers, so every other alert is blind."
+          runbook: docs/runbook.md#lowtideexporterdown

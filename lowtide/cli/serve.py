@@ -1,0 +1,30 @@
+"""`lowtide serve`"""
+
+import logging
+import threading
+from typing import Annotated
+
+import typer
+
+from lowtide.cli.context import connect, on_stop_signals
+from lowtide.settings import load_settings
+from lowtide.web.settings import DEFAULT_LISTEN
+
+_log = logging.getLogger(__name__)
+
+
+def serve(
+    listen: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Where to listen.", show_default=DEFAULT_LISTEN),
+    ] = None,
+) -> None:
+    """Serve the status page, the API, /metrics and /healthz."""
+    from lowtide.web.server import WebServer  # `lowtide --help` imports this module
+
+    settings, stopped = load_settings(), threading.Event()
+    on_stop_signals(lambda _: stopped.set())
+    with WebServer(settings, connect(settings), listen=listen) as web:
+        _log.info("Status page: %s", web.link)
+        _log.info("Metrics: %s/metrics", web.url)
+        stopped.wait()

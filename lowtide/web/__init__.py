@@ -1,0 +1,1 @@
+"""What `lowtide serve` answers: metrics, the API and the status page."""

@@ -1,0 +1,89 @@
+"""Who is calling: the bearer tokens, and what each may do."""
+
+import hashlib
+import logging
+import os
+import re
+import secrets
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from lowtide.admission.errors import UsageError
+from lowtide.web.settings import WebSettings
+
+TOKEN_FILE = "web-token"
+
+_TOKEN = re.compile(r"[!-~]{16,512}")
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Caller:
+    name: str
+    tenant: str | None = None  # None for an operator
+    handlers: tuple[str, ...] = ()  # those that a tenant may submit
+
+    @property
+    def is_operator(self) -> bool:
+        return self.tenant is None
+
+    @property
+    def signature(self) -> str:
+        """For the audit log."""
+        return f"{self.name} (web)"
+
+
+class Tokens:
+    """Where the settings name no operator, one token is made and kept in `home`."""
+
+    def __init__(self, settings: WebSettings, home: Path) -> None:
+        self._callers = {
+            _digest(token): caller for token, caller in read_configured(settings).items()
+        }
+        self.made: str | None = None
+        if not any(caller.is_operator for caller in self._callers.values()):
+            self.made = _keep_in(home / TOKEN_FILE)
+            self._callers[_digest(self.made)] = Caller("operator")
+
+    def identify(self, token: str) -> Caller | None:
+        # Digests are compared, so the time that this takes says nothing of any token.
+        return self._callers.get(_digest(token))
+
+
+def read_configured(settings: WebSettings) -> dict[str, Caller]:
+    callers: dict[str, Caller] = {}
+    for name, entry in settings.tokens.items():
+        token = os.environ.get(entry.token_env, "").strip()
+        if not _TOKEN.fullmatch(token):
+            problem = "must be 16 to 512 ASCII characters without spaces" if token else "is not set"
+            raise UsageError(
+                f"web.tokens.{name}: the variable {entry.token_env} {problem}. "
+                "`openssl rand -hex 24` makes a token."
+            )
+        if token in callers:
+            raise UsageError(
+                f"web.tokens.{name} has the same token as {callers[token].name}. Give each its own."
+            )
+        tenant = (entry.tenant or name) if entry.role == "tenant" else None
+        callers[token] = Caller(name, tenant, entry.handlers)
+    return callers
+
+
+def _digest(token: str) -> bytes:
+    return hashlib.sha256(token.encode(errors="replace")).digest()
+
+
+def _keep_in(file: Path) -> str:
+    with suppress(OSError, ValueError):
+        if _TOKEN.fullmatch(kept := file.read_text(encoding="ascii").strip()):
+            return kept
+    token = secrets.token_urlsafe(24)
+    try:
+        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        file.touch(mode=0o600)
+        file.chmod(0o600)
+        file.write_text(f"{token}\n", encoding="ascii")
+    except OSError as error:
+        _log.warning("Cannot write %s (%s), so the token lasts one run.", file, error.strerror)
+    return token
