@@ -17,7 +17,7 @@ Action = Literal["leave", "enqueue", "rerun", "reword", "withdraw"]
 @dataclass(frozen=True, slots=True)
 class Decision:
     action: Action
-    verdict: str  # "ignored", "later", "listed", "held", or the state of the task's job
+    verdict: str  # "closed", "later", "listed", "held", or the state of the task's job
     reason: str
 
 
@@ -62,7 +62,7 @@ def decide(task: Task, entry: Entry | None, now: datetime, settings: TodoSetting
     if entry is None:
         return _as_new(task, now, settings)
     if _is_spent_occurrence(task, entry):
-        return Decision("leave", "ignored", "this occurrence is over; the listing lags behind")
+        return Decision("leave", "closed", "this occurrence is over; the listing lags behind")
     if entry.state == "withdrawn":
         return _as_new(task, now, settings)
     if entry.state in ("enqueuing", "waiting"):
@@ -70,7 +70,7 @@ def decide(task: Task, entry: Entry | None, now: datetime, settings: TodoSetting
     if entry.in_flight:
         return Decision("leave", entry.state, "its job has started")
     if task.closed:
-        return Decision("leave", "ignored", task.closed)
+        return Decision("leave", "closed", task.closed)
     if is_next_occurrence(task, entry):
         if entry.state == "succeeded" and entry.unreported:
             return Decision("leave", "listed", "the last occurrence is still to be written back")
@@ -99,7 +99,7 @@ def _is_spent_occurrence(task: Task, entry: Entry) -> bool:
 
 def _as_new(task: Task, now: datetime, settings: TodoSettings) -> Decision:
     if reason := why_unseen(task, now):
-        return Decision("leave", "ignored" if task.closed else "later", reason)
+        return Decision("leave", "closed" if task.closed else "later", reason)
     if reason := why_not_run(task, now, settings):
         return Decision("leave", "held" if task.problem else "listed", reason)
     return Decision("enqueue", "waiting", "its job is in the queue")

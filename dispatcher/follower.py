@@ -84,7 +84,7 @@ class Follower:
         if is_whole:
             self._follow_absent(ledger, cases, now)
         for case in cases:
-            if case.decision.action in ("enqueue", "reword") and case.task in unsettled:
+            if case.decision.action == "enqueue" and case.task in unsettled:
                 case.decision = Decision("leave", "listed", "it was edited a moment ago")
             self._follow_present(ledger, case, now)
         if not ledger.save():

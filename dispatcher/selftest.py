@@ -53,9 +53,9 @@ class SelfTest:
             try:
                 self._follow(task_id, tell)
             finally:
-                if (row := self._row(task_id)) and row.job_id:
+                if job_id := self._job_of(task_id):
                     with suppress(NoSuchJob):
-                        withdraw(self._store, row.job_id, f"{WITHDRAWN}the self-test is over")
+                        withdraw(self._store, job_id, f"{WITHDRAWN}the self-test is over")
         tell("deleted the task")
 
     def _check_dispatcher(self) -> None:
@@ -74,12 +74,14 @@ class SelfTest:
             every = format_duration(self._settings.interval)
             return f"the task was not pulled; the list is polled every {every}"
 
-        job_id = self._wait(lambda: (row := self._row(task_id)) and row.job_id, why_no_job)
+        job_id = self._wait(lambda: self._job_of(task_id), why_no_job)
         tell(f"it became job {job_id}")
 
         def why_no_end() -> str:
             answer = why(self._store, job_id)
-            return " ".join([f"the job is {answer.state}.", *(r.detail for r in answer.reasons)])
+            return "; ".join(
+                [f"the job is {answer.job.state}", *(r.detail for r in answer.reasons)]
+            )
 
         receipt = self._wait(lambda: fetch(self._store, job_id).receipt, why_no_end)
         if receipt.state != "succeeded":
@@ -97,6 +99,10 @@ class SelfTest:
     def _row(self, task_id: str) -> Row | None:
         rows = read_snapshot(self._store, self._name)
         return next((row for row in rows if row.task_id == task_id), None)
+
+    def _job_of(self, task_id: str) -> str | None:
+        row = self._row(task_id)
+        return row.job_id if row else None
 
     def _wait(
         self, look: Callable[[], T | None], explain: Callable[[], str], every_s: float = _POLL_S

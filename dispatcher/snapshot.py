@@ -3,14 +3,14 @@
 import json
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import cast
 
 from lowtide.admission.store import Store
 from lowtide.dispatcher.keys import source_keys
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Row:
     task_id: str
     where: str
@@ -23,7 +23,7 @@ class Row:
 
 def encode_snapshot(rows: Sequence[Row]) -> dict[str, str]:
     return {
-        "snapshot": json.dumps([asdict(row) for row in rows], ensure_ascii=False),
+        "snapshot": json.dumps([vars(row) for row in rows], ensure_ascii=False),
         "counts": json.dumps(Counter(row.verdict for row in rows)),
     }
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 from dataclasses import dataclass
 from datetime import datetime, time, timedelta
+from functools import cached_property
 
 from lowtide.dispatcher.settings import TodoSettings
 
@@ -30,7 +31,7 @@ class When:
         return self.moment.strftime("%Y-%m-%d" if self.all_day else "%Y-%m-%d %H:%M")
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Task:
     id: str  # survives moving and reordering; in a file, lines that read alike share one
     title: str
@@ -56,7 +57,7 @@ class Task:
         date = self.due or self.start
         return date.moment.timestamp() if date else None
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
         """Changes when the person edits the task, and never through a write-back."""
         return digest(self.text, str(self.start), str(self.due), sorted(self.tags), self.priority)

@@ -1,5 +1,6 @@
 """Events in words, for notifications and for notes on tasks."""
 
+import re
 from collections.abc import Mapping
 from decimal import Decimal
 
@@ -7,13 +8,16 @@ from lowtide.admission.units import format_duration
 from lowtide.jobs.events import Tally
 from lowtide.jobs.receipt import Receipt, one_line
 
-# Look-alikes for what chat services read as a mention, a tag or a disguised link.
-_DEFUSED = str.maketrans({"@": "＠", "<": "‹", ">": "›", "`": "ˋ"})
+# Look-alikes for what chat services read as a mention or as markup.
+_LOOK_ALIKES = str.maketrans("@<>`*", "＠‹›ˋ∗")
+# Links, character references and doubled marks stop working with a space in them.
+_JOINTS = re.compile(r"\](?=[(\[])|&(?=#?\w+;)|([_~|])(?=\1)")
+_HEADING = re.compile(r"^#", re.MULTILINE)
 
 
 def defuse(text: str) -> str:
     """A job's words, such that no chat service takes them for a mention or for markup."""
-    return text.translate(_DEFUSED).replace("](", "] (").replace("][", "] [")
+    return _HEADING.sub("＃", _JOINTS.sub(r"\g<0> ", text.translate(_LOOK_ALIKES)))
 
 
 def outcome(receipt: Receipt) -> str:

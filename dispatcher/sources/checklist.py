@@ -2,9 +2,11 @@
 
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import tzinfo
+from functools import lru_cache
+from typing import Any
 
 from lowtide.dispatcher.sources.marks import TAG, read_marks
 from lowtide.dispatcher.task import Task, digest
@@ -34,7 +36,8 @@ class _Item:
 class Checklist:
     """`tasks` describes the text as it was given; each edit returns a new text."""
 
-    def __init__(self, text: str, zone: tzinfo) -> None:
+    def __init__(self, text: str, zone: tzinfo, *, adds_only_ascii: bool = False) -> None:
+        self._adds_only_ascii = adds_only_ascii
         self._lines: list[str] = _LINE.findall(text)
         self._newline = found[0] if (found := re.search(r"\r\n|\r|\n", text)) else "\n"
         self._items = _find_items(self._lines)
@@ -47,7 +50,7 @@ class Checklist:
             start, end = item.box.span("state")
             lines[item.line] = f"{lines[item.line][:start]}x{lines[item.line][end:]}"
         indent = re.sub(r"\S", " ", item.box["bullet"])
-        note = f"{indent}> lowtide: {_as_plain_text(text)} (job {job_id})"
+        note = f"{indent}> lowtide: {self._plain(text)} (job {job_id})"
         if item.notes:
             lines[item.notes[0]] = note + _ending(lines[item.notes[0]])
         else:
@@ -61,7 +64,7 @@ class Checklist:
         text = "".join(self._lines)
         if text and not _ending(text):
             text += self._newline
-        added = [f"- [ ] {_as_plain_text(title)}", *([f"  {_as_plain_text(note)}"] if note else [])]
+        added = [f"- [ ] {self._plain(title)}", *([f"  {self._plain(note)}"] if note else [])]
         return text + "".join(line + self._newline for line in added)
 
     def without(self, index: int) -> str:
@@ -69,35 +72,49 @@ class Checklist:
         gone = {item.line, *item.notes}
         return "".join(line for number, line in enumerate(self._lines) if number not in gone)
 
+    def _plain(self, text: str) -> str:
+        """One line in which a job's words cannot become a link, an image, HTML or a tag."""
+        if self._adds_only_ascii:
+            text = text.encode("ascii", errors="replace").decode()
+        return _MARKUP.sub(r"\\\g<0>", " ".join(text.split()))
+
     def _task(self, item: _Item, zone: tzinfo) -> Task:
-        marks = read_marks(item.box["text"], zone)
-        body = "\n".join(self._lines[number].rstrip() for number in item.body)
-        body = textwrap.dedent(body).strip("\n")
-        # A date on a line of its own under the box is as good as one beside it.
-        for line in body.split("\n"):
-            below = read_marks(line.strip().lstrip("-*+ "), zone)
-            if (below.dates and not below.title) or (below.problem and _leads_with_mark(line)):
-                marks.dates = below.dates | marks.dates
-                marks.problem = marks.problem or below.problem
-        start, due = marks.dates.get("start"), marks.dates.get("due")
-        if scheduled := marks.dates.get("scheduled"):
-            start = max(start or scheduled, scheduled, key=lambda when: when.moment)
+        below = "\n".join(self._lines[number].rstrip() for number in item.body)
         state = item.box["state"]
         note = _NOTE.match(self._lines[item.notes[0]]) if item.notes else None
         return Task(
-            id=digest(TAG.sub("", marks.title).split(), str(start), str(due)),
-            title=marks.title,
-            body=body,
-            start=start,
-            due=due,
-            tags=frozenset(tag.casefold() for tag in TAG.findall(marks.title)),
-            priority=marks.priority,
+            **_read_words(item.box["text"], below, zone),
             closed=None if state.isspace() else _CLOSED.get(state, f"marked [{state}]"),
-            problem=marks.problem,
             where=f"line {item.line + 1}",
             noted_job=note["job"] if note else None,
             noted_failure=bool(note and note["job"] and note["state"] != "succeeded"),
         )
+
+
+@lru_cache(maxsize=10_000)  # every tick reads the whole file again
+def _read_words(beside: str, below: str, zone: tzinfo) -> Mapping[str, Any]:
+    """The fields of a task that follow from the words beside its box and below it."""
+    marks = read_marks(beside, zone)
+    body = textwrap.dedent(below).strip("\n")
+    # A date on a line of its own under the box is as good as one beside it.
+    for line in body.split("\n"):
+        more = read_marks(line.strip().lstrip("-*+ "), zone)
+        if (more.dates and not more.title) or (more.problem and _leads_with_mark(line)):
+            marks.dates = more.dates | marks.dates
+            marks.problem = marks.problem or more.problem
+    start, due = marks.dates.get("start"), marks.dates.get("due")
+    if scheduled := marks.dates.get("scheduled"):
+        start = max(start or scheduled, scheduled, key=lambda when: when.moment)
+    return {
+        "id": digest(TAG.sub("", marks.title).split(), str(start), str(due)),
+        "title": marks.title,
+        "body": body,
+        "start": start,
+        "due": due,
+        "tags": frozenset(tag.casefold() for tag in TAG.findall(marks.title)),
+        "priority": marks.priority,
+        "problem": marks.problem,
+    }
 
 
 def _leads_with_mark(line: str) -> bool:
@@ -151,8 +168,3 @@ def _depth(line: str) -> int:
 
 def _ending(line: str) -> str:
     return line[len(line.rstrip("\r\n")) :]
-
-
-def _as_plain_text(text: str) -> str:
-    """One line in which a job's words cannot become a link, an image, HTML or a tag."""
-    return _MARKUP.sub(r"\\\g<0>", " ".join(text.split()))

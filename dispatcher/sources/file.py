@@ -31,11 +31,15 @@ class FileSource:
         self._path = settings.path
         self._outbox = settings.outbox
         self._zone = zone
+        self._last_read = "", Listing([], suspiciously_empty=True)
 
     def poll(self) -> Listing:
         with _explained("read", self._path):
             text = decode(_read(self._path), self._path)[0].removeprefix(BOM)
-        return Listing(Checklist(text, self._zone).tasks, suspiciously_empty=not text.strip())
+        if text != self._last_read[0]:
+            tasks = Checklist(text, self._zone).tasks
+            self._last_read = text, Listing(tasks, suspiciously_empty=not text.strip())
+        return self._last_read[1]
 
     def write_back(self, report: Report) -> bool:
         def note(checklist: Checklist) -> str | None:
@@ -80,7 +84,11 @@ class FileSource:
             for _ in range(_TRIES_WHILE_EDITED):
                 before = _read(path)
                 text, codec = decode(before, path)
-                edited = edit(Checklist(text.removeprefix(BOM), self._zone))
+                # More accents could make a Western file read as Chinese, and all its tasks as new.
+                is_western = codec == "cp1252"
+                edited = edit(
+                    Checklist(text.removeprefix(BOM), self._zone, adds_only_ascii=is_western)
+                )
                 if edited is None:
                     return False
                 after = (BOM * text.startswith(BOM) + edited).encode(codec, errors="replace")

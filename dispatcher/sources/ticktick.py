@@ -60,16 +60,7 @@ class TickTickSource:
         return Listing(self._lately_finished(), suspiciously_empty=True)
 
     def write_back(self, report: Report) -> bool:
-        # A comment is the one write that is known to leave every field of the task alone.
         path = self._path_of(report.task_id)
-        comment = _untagged(f"lowtide: {report.text} (job {report.job_id})")
-        try:
-            with self._expecting("comments"):
-                earlier = self._api.call("GET", f"{path}/comments") or []
-                if all(other.get("title") != comment for other in earlier):
-                    self._api.call("POST", f"{path}/comment", {"title": comment})
-        except NotFound:
-            pass  # whether the task itself is gone is asked next
         try:
             task = self._fetch(report.task_id)
             # Completing a repeating task moves it on, so a second try would skip an occurrence.
@@ -78,6 +69,13 @@ class TickTickSource:
                 self._api.call("POST", f"{path}/complete")
         except NotFound:
             return False
+        # Last, so that a refused comment does not keep the task open. A comment is the one write
+        # that is known to leave every field of the task alone.
+        comment = _untagged(f"lowtide: {report.text} (job {report.job_id})")
+        with self._expecting("comments"):
+            earlier = self._api.call("GET", f"{path}/comments") or []
+            if all(other.get("title") != comment for other in earlier):
+                self._api.call("POST", f"{path}/comment", {"title": comment})
         return True
 
     def propose(self, proposals: Sequence[Proposal]) -> None:

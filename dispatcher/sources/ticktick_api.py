@@ -6,6 +6,7 @@ from typing import Any
 
 import httpx
 
+from lowtide.admission.errors import UsageError
 from lowtide.admission.store import Store
 from lowtide.admission.units import format_duration
 from lowtide.dispatcher.settings import TickTickSettings
@@ -30,7 +31,12 @@ class TickTickApi:
         self.service = "Dida365" if settings.region == "dida365" else "TickTick"
         self._settings = settings
         self._store = store
-        self._client = httpx.Client(base_url=settings.api_url, timeout=TIMEOUT_S)
+        try:
+            self._client = httpx.Client(base_url=settings.api_url, timeout=TIMEOUT_S)
+        except (ImportError, ValueError, httpx.InvalidURL) as error:
+            raise UsageError(
+                f"{self.service} cannot be called: {error}. Check `base_url` and any proxy."
+            ) from None
         self._silent_until_s = 0.0
 
     def close(self) -> None:

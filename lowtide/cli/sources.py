@@ -26,7 +26,7 @@ from lowtide.dispatcher.sources import open_source
 from lowtide.dispatcher.wording import verdicts
 from lowtide.settings import Settings, load_settings
 
-_STYLES = STATE_STYLES | {"held": "red", "ignored": "dim", "later": "dim"}
+_STYLES = STATE_STYLES | {"held": "red", "closed": "dim", "later": "dim"}
 
 SourceName = Annotated[str, typer.Argument(metavar="NAME", help="As in the settings.")]
 

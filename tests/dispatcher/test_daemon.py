@@ -1,7 +1,12 @@
 import signal
 import threading
 import tomllib
+from datetime import UTC, datetime, timedelta
 
+import pytest
+
+from lowtide.admission.errors import LowtideError
+from lowtide.dispatcher.selftest import SelfTest
 from lowtide.dispatcher.sources.file import FileSource
 from lowtide.jobs.sweep import Sweeper
 from tests.dispatcher.fake_ticktick import INBOX, TOKEN
@@ -10,7 +15,7 @@ from tests.support import wait_until
 SETTINGS = """
 [handlers.shout]
 kind = "command"
-argv = ["sh", "-c", "tee -a $0 | tr a-z A-Z; echo >> $0", "{folder}/ran"]
+argv = ["sh", "-c", "text=$(cat); echo $text >> $0; echo $text | tr a-z A-Z", "{folder}/ran"]
 
 [sources.todo]
 kind = "file"
@@ -47,6 +52,17 @@ def test_a_source_that_hangs_delays_neither_sweeps_nor_receipts(todo, monkeypatc
         wait_until(lambda: len(sweeps) > 3 and heard and "[x]" in todo.read())
         released.set()
     assert [(receipt.title, receipt.state) for receipt in heard] == [("a", "succeeded")]
+
+
+def test_a_self_test_that_gets_stuck_says_why_and_cleans_up(todo, clock):
+    clock.set(datetime.now(UTC) + timedelta(days=1))  # its task is due by the real clock
+    todo.write("# Mine\n")
+    todo.dispatch()
+    todo.store.redis.set("lowtide:pause", "release freeze")
+    self_test = SelfTest(todo.store, "todo", todo.all_settings().sources["todo"], todo.source())
+    with pytest.raises(LowtideError, match=r"the job is waiting.*release freeze"):
+        self_test.run(timedelta(0), tell=lambda step: todo.dispatch())
+    assert (todo.read(), todo.waiting()) == ("# Mine\n", [])
 
 
 def test_a_file_runs_through_real_dispatchers_and_workers(project, server):

@@ -7,6 +7,7 @@ from lowtide.admission.errors import RedisUnavailable
 from lowtide.dispatcher import ledger, poller
 from lowtide.dispatcher.binding import adopt, forget_source
 from lowtide.dispatcher.sources import checklist, file
+from lowtide.dispatcher.sources.source import Report
 from lowtide.jobs.control import retry
 from lowtide.jobs.enqueue import Enqueuer
 
@@ -14,7 +15,7 @@ from lowtide.jobs.enqueue import Enqueuer
 def test_what_is_due_runs_once_and_is_ticked(todo):
     todo.write("# Today\n- [ ] one\n  a note\n- [ ] two due:2099-01-01\n- [x] old\n")
     todo.dispatch(times=3)
-    assert todo.verdicts() == {"one": "waiting", "two": "later", "old": "ignored"}
+    assert todo.verdicts() == {"one": "waiting", "two": "later", "old": "closed"}
     assert todo.work() == ["one\n\na note"]
 
     todo.dispatch(times=3)
@@ -23,7 +24,7 @@ def test_what_is_due_runs_once_and_is_ticked(todo):
     assert note.startswith("  > lowtide: succeeded") and "did one" in note
     assert rest == ["- [ ] two due:2099-01-01", "- [x] old"]
     assert todo.work() == []
-    assert (todo.health().attempts, todo.health().counts) == (1, {"ignored": 2, "later": 1})
+    assert (todo.health().attempts, todo.health().counts) == (1, {"closed": 2, "later": 1})
 
 
 def test_a_task_runs_when_its_time_comes(todo, clock):
@@ -79,7 +80,7 @@ def test_an_edit_during_the_write_back_is_kept(todo, monkeypatch, owner, step):
 
     monkeypatch.setattr(owner, step, after_an_edit)
     todo.dispatch()
-    assert todo.verdicts() == {"a": "ignored", "typed meanwhile": "waiting"}
+    assert todo.verdicts() == {"a": "closed", "typed meanwhile": "waiting"}
 
 
 @pytest.mark.parametrize(
@@ -138,7 +139,7 @@ def test_a_line_that_is_cut_and_pasted_does_not_run_again(todo):
     todo.dispatch(times=2)
     todo.write("## Elsewhere\n* [ ] fail\n    1. [ ] a\n")
     assert todo.run_all() == []
-    assert todo.verdicts() == {"fail": "failed", "a": "ignored"}
+    assert todo.verdicts() == {"fail": "failed", "a": "closed"}
     assert "> lowtide: failed" in todo.read()
 
 
@@ -336,3 +337,11 @@ def test_the_outbox_gets_follow_ups_and_what_needs_a_person(todo, tmp_path):
         ("Needs you: blocked", set()),
         ("next \\#peak", set()),
     ]
+
+
+def test_a_note_does_not_change_how_a_western_file_is_read(todo):
+    todo.path.write_bytes("- [ ] café\n".encode("cp1252"))
+    source = todo.source()
+    (task,) = source.poll().tasks
+    source.write_back(Report(task.id, task.fingerprint, None, "j1", False, "failed - AÇÃO"))
+    assert [(t.title, t.noted_job) for t in source.poll().tasks] == [("café", "j1")]

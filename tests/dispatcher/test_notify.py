@@ -67,11 +67,12 @@ def test_a_notice_at_launch_is_optional(todo, hook):
 
 def test_a_jobs_words_stay_text(todo, hook):
     todo.write('- [ ] @everyone <!channel> <at user_id="all"> [bank](http://x) \x1b[31mred\n')
+    todo.append("  **bold** &#64;here ||spoiler||\n")
     todo.run_all()
     (body,) = hook.received
     said = body["title"] + body["message"]
     assert "everyone" in said and "red" in said
-    assert not any(markup in said for markup in ["@", "<", "](", "\x1b"])
+    assert not any(markup in said for markup in ["@", "<", "](", "\x1b", "*", "&#", "||"])
 
 
 def test_a_failure_is_retried_with_backoff_by_later_dispatchers(todo, hook, clock):

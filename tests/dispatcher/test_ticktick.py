@@ -52,7 +52,7 @@ def test_kinds_of_task(dida, api):
         "reopened",
     ]
     assert dida.verdicts() == {
-        "a note": "ignored",
+        "a note": "closed",
         "mine #Manual": "listed",
         "odd date": "held",
         "odd zone": "held",
@@ -120,6 +120,13 @@ def test_a_write_back_whose_reply_was_lost_is_not_done_twice(dida, api, clock, l
     assert dida.run_all() == []
     assert (task["dueDate"], len(api.comments[task["id"]])) == (midnight(dida, 1), 1)
     assert read_health(dida.store).undelivered == 0
+
+
+def test_a_refused_comment_does_not_keep_the_task_open(dida, api):
+    task = api.add("a")
+    api.refuse["/comment"] = (500, None)
+    dida.run_all()
+    assert (task["status"], read_health(dida.store).undelivered) == (2, 1)
 
 
 def test_a_waiting_job_follows_its_task(dida, api):
