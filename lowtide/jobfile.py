@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime, timedelta, timezone
@@ -23,6 +24,7 @@ _TRUTH = {
     **dict.fromkeys(["true", "yes", "y", "1", "x", "是", "wahr", "vrai"], True),
     **dict.fromkeys(["false", "no", "n", "0", "否", "falsch", "faux"], False),
 }
+_TOTAL = re.compile(r"(?i)(?:(?:grand |sub)?totals?|合计|总计|小计)[:：]?")
 _NO_ZONE = timezone(timedelta(0), "none")
 
 
@@ -59,6 +61,8 @@ def _request(cells: dict[str, Any], defaults: JobRequest) -> JobRequest:
             raise UsageError(f"`{name}`: {error}") from None
     if not (text := options.pop(_TEXT, "")).strip():
         raise UsageError(f"`{_TEXT}` is empty. Fill it in, or delete the row.")
+    if _TOTAL.fullmatch(text):
+        raise UsageError(f"{text!r} looks like a row of totals, not a job. Delete or reword it.")
     if options.keys() & {"at", "delay"}:  # either replaces both: they say the same thing
         options = {"at": None, "delay": None} | options
     return replace(defaults, args=[text], **options)
@@ -66,7 +70,7 @@ def _request(cells: dict[str, Any], defaults: JobRequest) -> JobRequest:
 
 def _number(cell: str) -> Decimal:
     """Read 1234.5, 1,234.5 or 1 234,5, as the spreadsheet's locale has it."""
-    text = re.sub(r"[\s'’]", "", cell).replace("−", "-")
+    text = re.sub(r"[\s'’]", "", unicodedata.normalize("NFKC", cell)).replace("−", "-")
     if re.fullmatch(r"[-+]?[1-9]\d{0,2}(\.\d{3})+,\d+|[-+]?[1-9]\d{0,2}(\.\d{3}){2,}", text):
         text = text.replace(".", "")
     elif re.fullmatch(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?", text):
@@ -106,6 +110,11 @@ def _duration(cell: str) -> timedelta:
 
 def _moment(cell: str) -> str | datetime:
     """Spreadsheets rewrite dates in their locale's way. Anything else is left as it is typed."""
+    if re.fullmatch(r"(4[5-9]|5\d)\d{3}([.,]\d+)?", cell):  # as a deadline it would be seconds
+        raise UsageError(
+            f"{cell} looks like a spreadsheet's number for a date. Format the column as dates, "
+            f'or write "{cell}s" for seconds.'
+        )
     if not begins_with_date(cell):
         return cell
     try:

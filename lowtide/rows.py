@@ -21,12 +21,15 @@ _LONGEST_CELL = 2**31 - 1
 
 def read_rows(path: Path, required: str) -> Iterator[Row]:
     """The rows that hold anything. A table's header is the first row that names `required`."""
-    lines = [f"{line}\n" for line in read_text(path).split("\n")]
+    text = read_text(path)
+    if fenced := re.fullmatch(r"(?s)```\w*(\n.*)\n```\s*", text):  # as pasted from a chat
+        text = fenced[1]
+    lines = [f"{line}\n" for line in text.split("\n")]
     first = next((line.lstrip() for line in lines if line.strip()), "")
     if not first:
         raise UsageError(f"{path} is empty. Give it a `{required}` column and a row for each job.")
     if first.startswith("{") or path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
-        return _json_rows(path, lines)
+        return _json_rows(path, lines, is_array=first.startswith("["))
     return _table_rows(path, lines, required)
 
 
@@ -35,19 +38,24 @@ def _column_name(heading: str) -> str:
     return re.sub(r"[\s_-]+", "_", heading.casefold()).strip("_")
 
 
-def _json_rows(path: Path, lines: list[str]) -> Iterator[Row]:
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        try:
-            cells = json.loads(line.strip().removesuffix(","))
-        except (ValueError, RecursionError):
-            cells = None
+def _json_rows(path: Path, lines: list[str], *, is_array: bool) -> Iterator[Row]:
+    if is_array and (array := _json("".join(lines))) is not None:
+        values = list(enumerate(array, 1))
+    else:
+        values = [(number, _json(line)) for number, line in enumerate(lines, 1) if line.strip()]
+    for number, cells in values:
         if not isinstance(cells, dict):
             raise UsageError(
                 f'{path}, row {number}: not a JSON object. Put one on each line: {{"text": "..."}}'
             )
         yield number, {_column_name(k): v for k, v in cells.items() if v not in (None, "")}
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text.strip().removesuffix(","))
+    except (ValueError, RecursionError):
+        return None
 
 
 def _table_rows(path: Path, lines: list[str], required: str) -> Iterator[Row]:

@@ -43,6 +43,15 @@ def test_every_way_of_saving_gives_the_same_jobs(read, text, codec):
     assert list(read(text, codec).values()) == EXPECTED
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("jobs.csv", "```csv\ntext\nx\n```\n"), ("jobs.json", '[\n {\n  "text": "x"\n }\n]')],
+)
+def test_a_code_fence_or_an_array_around_the_rows_is_no_job(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert [job.args for job in read_jobs(tmp_path / name, DEFAULTS).values()] == [["x"]]
+
+
 def test_under_a_lone_heading_each_line_is_a_text(read):
     jobs = read('text\none, two; three\n\n"four, five"\n')
     assert {row: job.args for row, job in jobs.items()} == {
@@ -96,6 +105,8 @@ def test_a_column_of_notes_is_ignored_aloud(read, caplog):
         ("text;tokens\nx;1.000", "ambiguous"),
         ("text;cost\nx;1,234", "Write 1234 or 1.234"),
         ("text,at\nx,1/4/2027 9:00", "Write 2027-01-04 or 2027-04-01"),
+        ("text,deadline\nx,46401.375", "a spreadsheet's number for a date"),
+        ("text,cost\nx,1\nTotal,1", "row 3: 'Total' looks like a row of totals"),
         ("text,allow_peak\nx,maybe", "neither true nor false"),
         ('{"text": "x"}\n{"text": "y"', "row 2: not a JSON object"),
         ('{"text": ["x"]}', "row 1: `text`: must be a single value"),
@@ -104,3 +115,15 @@ def test_a_column_of_notes_is_ignored_aloud(read, caplog):
 def test_a_bad_file_names_the_row_at_fault(read, text, message):
     with pytest.raises(UsageError, match=message):
         read(text)
+
+
+def test_add_stores_a_file_whole_or_not_at_all(project):
+    project.apply('providers.api = {}\nhandlers.report = { kind = "command", argv = ["cat"] }')
+    rows = "text,key,provider\n" + "".join(f"part {n},k{n},api\n" for n in range(60))
+    project.write("jobs.csv", rows + "last,k60,apo\n")
+    refusal = project.run("add", "report", "--from", "jobs.csv", status=2).stderr
+    assert "jobs.csv, row 62: There is no provider 'apo'. Did you mean 'api'?" in refusal
+
+    project.write("jobs.csv", rows + "part 0,k0,api\n")
+    added = project.json("add", "report", "--from", "jobs.csv")
+    assert [job["duplicate"] for job in added] == [False] * 60 + [True]
