@@ -18,10 +18,11 @@ test-services: $(INSTALLED) server
 
 # The real agents against a mock model on loopback. dsh is 308 MB; the other two come through npm:
 # make test-agents AGENTS="dsh claude codex"
+# TMPDIR is moved since dsh gets a /tmp of its own, which would hide our files by accident.
 AGENTS ?= dsh
 test-agents: $(INSTALLED) server
 	@scripts/install-agents .venv/agents $(AGENTS)
-	AGENTS="$(AGENTS)" PATH="$(CURDIR)/.venv/agents/bin:$$PATH" \
+	AGENTS="$(AGENTS)" TMPDIR=/var/tmp PATH="$(CURDIR)/.venv/agents/bin:$$PATH" \
 		$(BIN)/pytest tests/handlers/real_agents.py $(PYTEST_ARGS)
 
 lint: $(INSTALLED)

@@ -86,7 +86,7 @@ class Children:
                 child.close(wait=True)
 
         printed = stdout.excerpt()
-        if answer:
+        if answer and not ending:
             return tally.settle(conclude(answer, printed, execution, secrets))
         assert ending
         outcome = cut_short(ending, execution, sys.executable, printed or stderr.excerpt())

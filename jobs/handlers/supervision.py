@@ -52,7 +52,7 @@ class Keepers:
         self._nursery: socket.socket | None = None
         self._idle: list[socket.socket] = []
         self._all: set[socket.socket] = set()
-        self._closed = False
+        self.closed = False
 
     def launch(self, request: tuple[object, ...], fds: Sequence[int]) -> socket.socket:
         """Hand a request to a keeper. Raises OSError only if nothing was started."""
@@ -85,7 +85,7 @@ class Keepers:
     def close(self) -> None:
         """Stop whatever still runs, without waiting for it."""
         with self._lock:
-            self._closed = True
+            self.closed = True
             for channel in self._all:
                 with suppress(OSError):
                     channel.shutdown(socket.SHUT_WR)
@@ -97,7 +97,7 @@ class Keepers:
         ours, theirs = socket.socketpair()
         try:
             with theirs, self._lock:
-                if self._closed:
+                if self.closed:
                     raise OSError(errno.ESHUTDOWN, "the worker is stopping")
                 self._all.add(ours)
                 self._ask_nursery(theirs)
@@ -222,11 +222,12 @@ class Process:
                     self._feed()
                 if answers and answer_fd in ready:
                     try:
-                        answered = answers[1]()
+                        # What it says while being stopped, as from a TERM handler, is no success.
+                        answered = answers[1]() and not self.stopped
                     except EOFError:
                         self._poll.unregister(answers[0])
                 elif self._keeper.fileno() in ready:
-                    self.ending = self._receive_ending(execution, timed_out)
+                    self.ending = self._receive_ending(timed_out)
                 if left_s <= 0 and not (timed_out or answered or self.ending):
                     timed_out, deadline = True, time.monotonic() + _STOP_PATIENCE_S
                     self.stop()
@@ -262,14 +263,14 @@ class Process:
         else:
             self._keepers.discard(self._keeper)
 
-    def _receive_ending(self, execution: Execution, timed_out: bool) -> Ending:
+    def _receive_ending(self, timed_out: bool) -> Ending:
         match keeper.receive(self._keeper):
             case ("refused", int(number)):
                 return Ending("refused", number)
             case ("ended", int(status)):
                 if timed_out:
                     return Ending("timeout")
-                if self.stopped and execution.cancellation.requested:
+                if self.stopped or self._keepers.closed:
                     return Ending("canceled")
                 return Ending("exited", status)
         return Ending("lost")

@@ -68,6 +68,12 @@ def spend_and_hang():
             pass
 
 
+def exit_politely():
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    print("ready")
+    time.sleep(600)
+
+
 def refuse(name, cost=None, **options):
     reporting.report(cost=cost)
     raise getattr(reporting, name)("said the provider", **options)

@@ -62,15 +62,13 @@ def run(agent, project, server, tmp_path_factory):
             args = {json.dumps(args)}
             retries = 3
         """)
-        (worker,) = project.start_workers(
-            env={**variables, "HOME": str(home), "OTHER": "hush-hush"}
-        )
+        project.start_workers(env={**variables, "HOME": str(home), "OTHER": "hush-hush"})
 
         def run(*replies):
             model.replies[:] = replies
             return tide.submit("agent", args=["--write a note 便签"])
 
-        run.model, run.worker = model, worker
+        run.model = model
         yield run
 
 
@@ -94,15 +92,16 @@ def test_it_works_in_its_workspace_and_is_charged(agent, run):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs bubblewrap")
 def test_it_finds_neither_the_socket_nor_the_settings_nor_the_environment(run, project, server):
-    look = f"""
-        test -S {server.socket} && echo socket
-        cat {project.folder}/lowtide.toml
-        cat /proc/*/environ | tr '\\0' '\\n' | grep -E 'hush|REDIS'
-        echo looked
-    """
-    job = run(Shell(f"({look}) > seen.txt 2> /dev/null"), Say("BLOCKED: nothing there"))
+    job = run(
+        Shell(f"find {server.socket} -type s >> seen.txt"),
+        Shell(f"cat {project.folder}/lowtide.toml >> seen.txt"),
+        Shell("grep -sah -e hush -e REDIS /proc/[0-9]*/environ >> seen.txt"),
+        Shell("echo looked >> seen.txt"),
+        Say("BLOCKED: nothing there"),
+    )
     receipt = receipt_of(job)
     assert (receipt.state, receipt.needs_person, receipt.attempts) == ("failed", True, 1)
+    assert "workspace" in receipt.details, job.logs()
     with open(f"{receipt.details['workspace']}/seen.txt") as seen:
         assert seen.read() == "looked\n"
 

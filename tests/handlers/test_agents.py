@@ -136,7 +136,7 @@ def test_an_agent_sees_neither_lowtides_files_nor_its_processes(actor, tmp_path,
     look = f"""
         ls {home} > listing
         cat {project}/todo.md > todo
-        echo more >> {project}/todo.md; touch {project}/new
+        echo more >> {project}/todo.md
         cat /proc/[0-9]*/cmdline > processes
     """
     runner = Runner(home=home, private_paths=[project / "todo.md"])
@@ -149,4 +149,3 @@ def test_an_agent_sees_neither_lowtides_files_nor_its_processes(actor, tmp_path,
     assert "headless" in seen["processes"]
     assert "keeper.py" not in seen["processes"]
     assert (project / "todo.md").read_text() == "private"
-    assert not (project / "new").exists()

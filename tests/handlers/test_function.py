@@ -135,6 +135,14 @@ def test_a_killed_function_keeps_what_it_printed_and_reported(shared, background
     assert (outcome.state, outcome.output, outcome.usage.cost) == ("canceled", "so far so good", 2)
 
 
+def test_a_function_that_exits_politely_when_stopped_has_not_succeeded(shared, background):
+    job = execution()
+    running = background(shared.run, function("exit_politely"), job)
+    wait_until(lambda: logged(job))
+    job.cancellation.request()
+    assert running.result().state == "canceled"
+
+
 def test_a_child_is_reused_but_only_with_the_same_variables(shared, monkeypatch):
     monkeypatch.setenv("REGION", "eu")
     first, listed, second = (

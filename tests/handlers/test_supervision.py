@@ -88,6 +88,15 @@ def test_a_job_gets_time_to_clean_up_but_exit_0_is_then_no_success(runner, backg
     assert (running.result().state, running.result().output) == ("canceled", "ready\nsaved")
 
 
+def test_closing_the_runner_stops_what_still_runs(runner, background):
+    job = execution()
+    running = background(runner.run, CommandHandler(argv=["sh", "-c", "echo $$; sleep 100"]), job)
+    pid = first_line(job)
+    runner.close()
+    assert running.result().state == "canceled"
+    assert not alive(pid)
+
+
 def test_a_job_canceled_beforehand_never_starts(runner, tmp_path):
     job = execution()
     job.cancellation.request()

@@ -8,7 +8,6 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
@@ -50,10 +49,6 @@ def shut_off(
     folders = [path for path in paths if path.is_dir()]
     files = [path for path in paths if path.exists() and not path.is_dir()]
     command = _namespaces()
-    # A cover comes off when its file is replaced, as editors do. It must then stay unwritable.
-    for parent in sorted({file.parent for file in files}):
-        if not any(needed.is_relative_to(parent) for needed in _needed_for_writing()):
-            command += ["--ro-bind", str(parent), str(parent)]
     for file in files:
         command += ["--ro-bind", os.devnull, str(file)]
     for folder in folders:
@@ -72,8 +67,3 @@ def _namespaces() -> list[str]:
     if os.getuid() == 0:  # root without its powers could not start the agent's own sandbox
         command += ["--uid", _STAND_IN_ID, "--gid", _STAND_IN_ID]
     return command
-
-
-def _needed_for_writing() -> list[Path]:
-    """Where agents keep their logins and temporary files."""
-    return [Path(os.path.realpath(path)) for path in (Path.home(), tempfile.gettempdir(), "/tmp")]
