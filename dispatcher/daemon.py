@@ -13,6 +13,7 @@ from tzlocal import get_localzone
 from lowtide.admission.errors import LowtideError, RedisUnavailable
 from lowtide.admission.store import Store
 from lowtide.dispatcher.delivery import GIVE_UP_AFTER, Channel, Delivery, position_before
+from lowtide.dispatcher.follower import Follower
 from lowtide.dispatcher.notify import notify_channels
 from lowtide.dispatcher.poller import Poller
 from lowtide.dispatcher.settings import DispatcherSettings, SourceSettings, TodoSettings
@@ -98,11 +99,15 @@ class Dispatcher:
             [_write_back_then_poll(*pair) for pair in self._pollers]
             + [delivery.flush for delivery in self._deliveries]
         )
-        # The polls may have withdrawn jobs, which have receipts too.
-        errors += _side_by_side(delivery.flush for delivery in self._deliveries)
+        self.deliver_once()  # the polls may have withdrawn jobs, which have receipts too
+        return errors
+
+    def deliver_once(self) -> None:
+        """Try every write-back and notification that is due, and poll nothing."""
+        write_backs = [delivery for _, delivery in self._pollers]
+        _side_by_side(delivery.flush for delivery in [*write_backs, *self._deliveries])
         while self._listener and not self._listener.step():
             pass
-        return errors
 
     def close(self) -> None:
         for source in self._sources:
@@ -111,7 +116,8 @@ class Dispatcher:
     def _add_source(self, name: str, settings: SourceSettings, zone: tzinfo) -> None:
         self._sources.append(source := open_source(settings, zone, self._store))
         write_back = WriteBack(self._store, name, source, zone)
-        poller = Poller(self._store, self._enqueuer, name, settings, source, write_back)
+        follower = Follower(self._store, self._enqueuer, name, settings, source, write_back)
+        poller = Poller(self._store, name, settings, source, follower)
         delivery = Delivery(self._store, write_back, looks_back=GIVE_UP_AFTER)
         self._pollers.append((poller, delivery))
         self.add_loop(f"poll:{name}", poller.step, settings.interval.total_seconds())

@@ -17,8 +17,6 @@ from lowtide.dispatcher.settings import TodoSettings
 from lowtide.dispatcher.snapshot import encode_snapshot
 from lowtide.dispatcher.sources.source import Listing, Source, SourceError
 from lowtide.dispatcher.task import Task
-from lowtide.dispatcher.writeback import WriteBack
-from lowtide.jobs.enqueue import Enqueuer
 from lowtide.jobs.receipt import one_line
 
 # A list that stays empty for this long really is.
@@ -33,19 +31,13 @@ log = logging.getLogger(__name__)
 
 class Poller:
     def __init__(
-        self,
-        store: Store,
-        enqueuer: Enqueuer,
-        name: str,
-        settings: TodoSettings,
-        source: Source,
-        write_back: WriteBack,
+        self, store: Store, name: str, settings: TodoSettings, source: Source, follower: Follower
     ) -> None:
         self.name = name
         self._store = store
         self._settings = settings
         self._source = source
-        self._follower = Follower(store, enqueuer, name, settings, source, write_back)
+        self._follower = follower
         self._keys = source_keys(name)
         self._id = uuid4().hex
         self._has_polled = False

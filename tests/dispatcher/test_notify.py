@@ -126,6 +126,26 @@ def test_a_message_that_a_dead_dispatcher_held_is_sent_by_another(todo, hook, cl
     assert hook.titles == ["succeeded: a"]
 
 
+def test_events_that_another_dispatcher_has_delivered_meanwhile_are_passed_over(todo, hook):
+    class Slow(NotifyChannel):
+        def compose(self, event):
+            todo.dispatch()
+            return super().compose(event)
+
+    todo.write("- [ ] a\n")
+    todo.run_all(then_dispatch=False)
+    Delivery(todo.store, Slow(hook.url, ["end"])).flush()
+    assert hook.titles == ["succeeded: a"]
+
+
+def test_a_last_delivery_ticks_and_tells_but_starts_nothing(todo, hook):
+    todo.write("- [ ] a\n")
+    todo.run_all(then_dispatch=False)
+    todo.append("- [ ] b\n")
+    todo.dispatcher().deliver_once()
+    assert (hook.titles, todo.read()[:7], todo.waiting()) == (["succeeded: a"], "- [x] a", [])
+
+
 def test_a_hanging_channel_delays_no_other_and_two_dispatchers_do_not_double(todo, hook):
     todo.write("".join(f"- [ ] task {number}\n" for number in range(10)))
     todo.dispatch()
