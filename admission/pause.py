@@ -12,7 +12,7 @@ from lowtide.admission.errors import UsageError
 from lowtide.admission.scope import Scope
 from lowtide.admission.script import Script
 from lowtide.admission.store import Store
-from lowtide.admission.units import from_ms, to_ms
+from lowtide.admission.units import after_wait, from_ms, to_ms
 
 LONGEST_REASON = 200
 
@@ -34,7 +34,7 @@ class Pause:
             reason=found["reason"],
             by=found.get("by", "external"),
             since=from_ms(found["since_ms"]) if "since_ms" in found else None,
-            until=from_ms(now_ms + found["wait_us"] / 1000) if "wait_us" in found else None,
+            until=after_wait(now_ms, found["wait_us"]) if "wait_us" in found else None,
         )
 
 

@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any
 
 from lowtide.admission.scope import Scope
-from lowtide.admission.units import format_money, from_micros, from_ms
+from lowtide.admission.units import after_wait, format_money, from_micros
 
 # Most telling first: a job is counted under the first that applies.
 CODES = (
@@ -46,7 +46,7 @@ class Reason:
 def explain(blocker: Blocker, now_ms: int) -> Reason:
     scope = Scope.parse(blocker.get("scope", "job"))
     detail, fix = _WORDS[blocker["code"]](blocker, scope)
-    until = from_ms(now_ms + blocker["wait_us"] / 1000) if "wait_us" in blocker else None
+    until = after_wait(now_ms, blocker["wait_us"]) if "wait_us" in blocker else None
     return Reason(blocker["code"], detail, until, fix, blocker.get("scope"))
 
 

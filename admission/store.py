@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
+from pathlib import Path
 from typing import Any, cast
 
 import redis
@@ -41,6 +42,7 @@ class Store:
     def __init__(self, client: redis.Redis, clock: Callable[[], int] | None = None) -> None:
         self.redis = client
         self._clock = clock
+        self._cached_scripts: set[Script] = set()
 
     @classmethod
     def connect(cls, url: str, clock: Callable[[], int] | None = None) -> "Store":
@@ -66,6 +68,11 @@ class Store:
         """Where the server is, without credentials."""
         options = self.redis.connection_pool.connection_kwargs
         return str(options.get("path") or f"{options.get('host')}:{options.get('port', 6379)}")
+
+    @property
+    def socket_path(self) -> Path | None:
+        path = self.redis.connection_pool.connection_kwargs.get("path")
+        return Path(path) if path else None
 
     def close(self) -> None:
         self.redis.connection_pool.disconnect()
@@ -104,29 +111,39 @@ class Store:
 
     def _send(self, calls: Sequence[Call]) -> list[Any]:
         now_us = self._clock() if self._clock else ""
+        commands = []
+        for script, request in calls:
+            # A script that is refused as unknown runs late, after those that should follow it.
+            is_by_hash = len(calls) == 1 or script in self._cached_scripts
+            name = ("EVALSHA", script.sha) if is_by_hash else ("EVAL", script.source)
+            raw = request.get(RAW, ())
+            commands.append((*name, 0, _encode_request(request), now_us, RQ_PREFIX, *raw))
+        try:
+            replies = self._exchange(commands)
+        except redis.RedisError:
+            self._cached_scripts.clear()
+            raise
+        for index, (script, _) in enumerate(calls):
+            if isinstance(replies[index], redis.exceptions.NoScriptError):
+                self._cached_scripts.clear()
+                (replies[index],) = self._exchange([("EVAL", script.source, *commands[index][2:])])
+            self._cached_scripts.add(script)
+        return [
+            self._explain(reply) if isinstance(reply, redis.RedisError) else _decode_reply(reply)
+            for reply in replies
+        ]
+
+    def _exchange(self, commands: Sequence[tuple[Any, ...]]) -> list[Any]:
         pool = self.redis.connection_pool
         connection = pool.get_connection()
         try:
-            arguments = [
-                (0, _encode_request(request), now_us, RQ_PREFIX, *request.get(RAW, ()))
-                for _, request in calls
-            ]
-            commands = [("EVALSHA", s.sha, *a) for (s, _), a in zip(calls, arguments, strict=True)]
             connection.send_packed_command(connection.pack_commands(commands))
-            replies = [_read(connection) for _ in calls]
-            for index, reply in enumerate(replies):
-                if isinstance(reply, redis.exceptions.NoScriptError):
-                    connection.send_command("EVAL", calls[index][0].source, *arguments[index])
-                    replies[index] = _read(connection)
+            return [_read(connection) for _ in commands]
         except BaseException:
             connection.disconnect()  # a reply may still be on its way
             raise
         finally:
             pool.release(connection)
-        return [
-            self._explain(reply) if isinstance(reply, redis.RedisError) else _decode_reply(reply)
-            for reply in replies
-        ]
 
     def _explain(self, error: redis.RedisError) -> LowtideError:
         where, text = f"Redis at {self.address}", str(error)

@@ -1,5 +1,6 @@
 """Names, durations, moments and money, as people write them and as Redis stores them."""
 
+import math
 import re
 from datetime import UTC, datetime, time, timedelta, tzinfo
 from decimal import ROUND_CEILING, Decimal, InvalidOperation
@@ -102,6 +103,11 @@ def to_ms(value: timedelta | datetime) -> int:
 
 def from_ms(ms: float) -> datetime:
     return datetime.fromtimestamp(ms / 1000, UTC)
+
+
+def after_wait(now_ms: int, wait_us: int) -> datetime:
+    """When a wait ends. `now_ms` is rounded down, so the wait is rounded up."""
+    return from_ms(now_ms + math.ceil(wait_us / 1000))
 
 
 def parse_money(value: str | float | Decimal) -> Decimal:

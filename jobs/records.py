@@ -61,6 +61,8 @@ class JobRecord:
     tenant: str
     priority: int
     allow_peak: bool
+    estimated_cost: Decimal | None  # the job's own; None leaves it to its handler
+    estimated_tokens: int | None
     attempts: int
     created_at: datetime
     started_at: datetime | None
@@ -128,6 +130,8 @@ def to_record(fields: Fields) -> JobRecord:
         tenant=lane.tenant,
         priority=lane.priority,
         allow_peak=lane.allow_peak,
+        estimated_cost=money(fields, "lt_cost"),
+        estimated_tokens=fields.get("lt_tokens"),
         attempts=int(fields.get("lt_attempts", 0)),
         created_at=created_at,
         started_at=_moment(fields, "lt_started"),

@@ -21,6 +21,7 @@ from lowtide.jobs.records import fetch, fetch_with_result, read_log
 from lowtide.jobs.request import JobRequest
 from lowtide.jobs.resume import resume
 from lowtide.jobs.why import why
+from lowtide.scopes import check_provider
 from lowtide.settings import load_settings
 
 Target = str | Callable[..., Any]
@@ -121,6 +122,7 @@ class Client:
     def __init__(self, redis_url: str | None = None) -> None:
         settings = load_settings()
         self._store = Store.connect(redis_url or settings.server_url())
+        self._local_policy = settings.policy
         self._enqueuer = Enqueuer(self._store, settings.policy)
 
     def __enter__(self) -> "Client":
@@ -179,7 +181,9 @@ class Client:
     ) -> None:
         """Start nothing more of a provider, an account, a tenant, or else of anything."""
         length = None if duration is None else parse_duration(duration)
-        pause(self._store, Scope.of(provider, account, tenant), reason=reason, duration=length)
+        scope = Scope.of(provider, account, tenant)
+        check_provider(self._store, self._local_policy, scope)
+        pause(self._store, scope, reason=reason, duration=length)
 
     def resume(
         self, provider: str | None = None, *, account: str | None = None, tenant: str | None = None

@@ -18,12 +18,13 @@ do
     return offset_ms
   end
 
-  -- The later reading of a midnight that daylight saving skips or repeats.
+  -- Near a change of offset, midnight has two readings. The day starts at the first that is in it.
   local function start_of(day_number)
     local local_ms = day_number * calendar.DAY_MS
     local by_old = local_ms - offset_at(local_ms - calendar.DAY_MS)
-    local by_new = local_ms - offset_at(by_old)
-    return math.max(by_old, by_new)
+    local by_new = local_ms - offset_at(local_ms + calendar.DAY_MS)
+    local first = math.min(by_old, by_new)
+    return first + offset_at(first) >= local_ms and first or math.max(by_old, by_new)
   end
 
   local current = once(function(period)

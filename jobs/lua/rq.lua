@@ -168,7 +168,10 @@ do
     call("HSET", key, "last_heartbeat", rq.now(), "queues", table.concat(queues, ","))
     call("PEXPIRE", key, kept_ms)
     call("SADD", PREFIX .. "workers", key)
-    for _, queue in ipairs(queues) do call("SADD", rq.key("workers", queue), key) end
+    for _, queue in ipairs(queues) do
+      call("SADD", rq.key("workers", queue), key)
+      rq.add_queue(queue)  -- `rq info` finds workers through their queues
+    end
   end
 
   function rq.remove_worker(name, queues)

@@ -256,7 +256,9 @@ class Engine:
         self._presence.ended[state] += 1
         if state != "tracking" or claim.job.get("state") != "tracking":
             said = settlement.get("error") or settlement.get("summary")
-            logger.info("%s %s%s", claim.job_id, state, f": {said}" if said else "")
+            logger.getChild("outcomes").info(
+                "%s %s%s", claim.job_id, state, f": {said}" if said else ""
+            )
 
     def _warn(self, topic: str, message: str | None) -> None:
         """Says a thing once, and again only when it has changed."""

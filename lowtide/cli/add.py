@@ -10,7 +10,7 @@ import typer
 
 from lowtide.admission.errors import UsageError
 from lowtide.admission.store import Store
-from lowtide.admission.textfile import decode
+from lowtide.admission.textfile import BOM, decode
 from lowtide.cli.context import AsJson, connect
 from lowtide.cli.output import complain, count_of, print_json, say
 from lowtide.client import Job, JobFailed
@@ -95,7 +95,7 @@ def _what_to_run(options: JobRequest, words: list[str], typed: list[str]) -> Job
     if len(texts) > 1:
         raise UsageError("Put the job's text in quotes, or put `--` before a command.")
     if texts == ["-"]:
-        texts = [decode(sys.stdin.buffer.read(), Path("stdin"))[0]]
+        texts = [decode(sys.stdin.buffer.read(), Path("stdin"))[0].removeprefix(BOM)]
     return replace(options, target=target, args=texts)
 
 

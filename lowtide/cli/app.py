@@ -1,5 +1,6 @@
 """The table of commands, and what happens around any of them."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -108,6 +109,8 @@ def _build(wanted: str | None) -> typer.Typer:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exit status: 0 done, 1 the operation or the awaited job failed, 2 bad usage or settings."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a locale that lacks a character is no error
     shared, rest = _split_shared_options(sys.argv[1:] if arguments is None else arguments)
     try:
         _build(rest[0] if rest else None)([*shared, *rest], prog_name="lowtide", obj=rest)

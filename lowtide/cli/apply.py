@@ -20,13 +20,11 @@ def apply(
     settings = load_settings()
     store = connect(settings)
     applied = policy.read_applied(store)
-    if not settings.path and not settings.policy.model_fields_set and applied.policy:
-        known = applied.policy
-        if known.providers or known.tenants or known.handlers:
-            raise UsageError(
-                f"There is no {FILE_NAME} here, and applying nothing would lift every limit. "
-                "Run this beside the file, or name it with --config."
-            )
+    if settings.would_erase(applied.policy):
+        raise UsageError(
+            f"There is no {FILE_NAME} here, and applying nothing would lift every limit. "
+            "Run this beside the file, or name it with --config."
+        )
 
     changes = policy.apply(store, settings.policy, dry_run=dry_run)
     for name, provider in settings.policy.providers.items():

@@ -6,15 +6,13 @@ import typer
 
 from lowtide.admission import pause as pausing
 from lowtide.admission.audit import read_audit
-from lowtide.admission.errors import UsageError, did_you_mean
 from lowtide.admission.scope import Scope
-from lowtide.admission.store import Store
 from lowtide.admission.units import parse_duration
 from lowtide.cli.context import AsJson, connect
 from lowtide.cli.output import complain, count_of, print_json, render, say, table, when
 from lowtide.jobs import resume as resuming
-from lowtide.jobs.policy import read_applied
-from lowtide.settings import Settings, load_settings
+from lowtide.scopes import check_provider
+from lowtide.settings import load_settings
 from lowtide.views import plain
 
 Provider = Annotated[str | None, typer.Argument(help="A provider; by default, everything.")]
@@ -38,7 +36,7 @@ def pause(
     scope, settings = Scope.of(provider, account, tenant), load_settings()
     length = None if duration is None else parse_duration(duration)
     store = connect(settings)
-    _check_provider(store, settings, scope)
+    check_provider(store, settings.policy, scope)
     paused = pausing.pause(store, scope, reason=reason, duration=length)
     if as_json:
         print_json(plain(paused))
@@ -59,7 +57,7 @@ def resume(
     store = connect(settings)
     resumed = resuming.resume(store, scope)
     if not resumed.lifted:
-        _check_provider(store, settings, scope)
+        check_provider(store, settings.policy, scope)
 
     if as_json:
         print_json(plain(resumed))
@@ -94,12 +92,3 @@ def audit(
         render(table(["WHEN", "WHAT", "SCOPE", "WHO", "WHY"], rows))
     else:
         say("Nothing has been recorded.")
-
-
-def _check_provider(store: Store, settings: Settings, scope: Scope) -> None:
-    """Pausing a misspelt provider would leave the real one running."""
-    if scope.provider and (applied := read_applied(store).policy):
-        known = {*applied.provider_names, *settings.policy.provider_names}
-        if scope.provider not in known:
-            hint = did_you_mean(scope.provider, known)
-            raise UsageError(f"There is no provider {scope.provider!r}. {hint}")

@@ -63,7 +63,7 @@ def make_engine(
     runner = Runner(
         home=settings.home,
         isolation="thread" if isolation is Isolation.thread else "process",
-        private_paths=settings.private_paths,
+        private_paths=[*settings.private_paths, *filter(None, [store.socket_path])],
     )
     fallback = settings.policy if settings.on_missing_policy == "open" else None
     return Engine(

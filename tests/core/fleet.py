@@ -1,0 +1,125 @@
+"""Drives the real scripts by hand, in the place of workers."""
+
+import itertools
+import tomllib
+from decimal import Decimal
+
+from lowtide.jobs.enqueue import Enqueuer
+from lowtide.jobs.outcome import Outcome, Usage
+from lowtide.jobs.policy import FleetPolicy, apply
+from lowtide.jobs.records import fetch
+from lowtide.jobs.request import JobRequest
+from lowtide.jobs.status import read_status
+from lowtide.jobs.sweep import Sweeper
+from lowtide.jobs.why import why
+from lowtide.jobs.worker.claims import Claimer
+from lowtide.jobs.worker.settlement import settle_call, to_settlement
+
+# What may be in Redis while no job is waiting or under way.
+LASTING = [
+    "lowtide:audit",
+    "lowtide:breakers",
+    "lowtide:buckets",
+    "lowtide:claimed:",
+    "lowtide:events",
+    "lowtide:format",
+    "lowtide:holds",
+    "lowtide:jobs:canceled",
+    "lowtide:jobs:expired",
+    "lowtide:jobs:failed",
+    "lowtide:jobs:succeeded",
+    "lowtide:jobs:unknown",
+    "lowtide:key:",
+    "lowtide:lanes",
+    "lowtide:log:",
+    "lowtide:needs_person",
+    "lowtide:pause",
+    "lowtide:policy",
+    "lowtide:providers",
+    "lowtide:seq",
+    "lowtide:spent:",
+    "lowtide:stats:",
+    "lowtide:sweep",
+    "lowtide:turns",
+    "rq:canceled:",
+    "rq:failed:",
+    "rq:finished:",
+    "rq:job:",
+    "rq:queues",
+    "rq:results:",
+]
+
+
+class Fleet:
+    def __init__(self, store, clock):
+        self.store, self.clock = store, clock
+        self.enqueuer = Enqueuer(store)
+        self.claimer = Claimer("worker")
+        self.sweeper = Sweeper(store)
+        self.wait_s = None
+        self._titles = itertools.count()
+
+    def apply(self, settings="[providers.p]"):
+        policy = FleetPolicy.model_validate({"timezone": "UTC"} | tomllib.loads(settings))
+        return apply(self.store, policy, by="tester")
+
+    def request(self, title=None, **options):
+        options = {"target": "os.getpid", "provider": "p"} | options
+        return JobRequest(title=title or f"job {next(self._titles)}", **options)
+
+    def add(self, title=None, **options):
+        return self.enqueuer.enqueue([self.request(title, **options)])[0].id
+
+    def add_many(self, count, **options):
+        return [job.id for job in self.enqueuer.enqueue([self.request(**options)] * count)]
+
+    def claim(self, slots=20, providers=None):
+        """Ask as a worker does: again at once, for as long as the answer says so."""
+        claims = []
+        while True:
+            call = self.claimer.call(slots - len(claims), providers)
+            answer = self.claimer.read(self.store.run(*call))
+            claims += answer.claims
+            self.wait_s = answer.wait_s
+            if answer.wait_s != 0 or len(claims) == slots:
+                return claims
+
+    def settle(self, claim, state="succeeded", cost=None, tokens=None, extra=None, **outcome):
+        outcome.setdefault("usage", Usage(None if cost is None else Decimal(cost), tokens))
+        settlement = to_settlement(claim, Outcome(state, **outcome)) | (extra or {})
+        return self.store.run(*settle_call([settlement]))[0]
+
+    def drain(self, providers=None):
+        """Run jobs one at a time until none may start, and return their titles."""
+        done = []
+        while claims := self.claim(1, providers):
+            done += titles(claims)
+            self.settle(claims[0])
+        return done
+
+    def pass_time(self, seconds):
+        """Sweep all the while, so that it does not look like an outage."""
+        for _ in range(round(seconds * 2)):
+            self.sweeper.sweep()
+            self.clock.advance(seconds=0.5)
+        self.sweeper.catch_up()
+
+    def job(self, job_id):
+        return fetch(self.store, job_id)
+
+    def why(self, job_id):
+        """The reasons by their codes. No worker ever reports here, so that one is left out."""
+        reasons = why(self.store, job_id).reasons
+        return {reason.code: reason for reason in reasons if reason.code != "no_worker"}
+
+    def provider(self, name="p"):
+        return next(p for p in read_status(self.store).providers if p.name == name)
+
+    def leaks(self):
+        self.sweeper.catch_up()
+        keys = (key.decode() for key in self.store.redis.scan_iter())
+        return sorted(key for key in keys if not key.startswith(tuple(LASTING)))
+
+
+def titles(claims):
+    return [claim.job["description"] for claim in claims]

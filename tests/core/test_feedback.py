@@ -1,0 +1,112 @@
+"""Holds and the circuit breaker."""
+
+from datetime import timedelta
+
+from lowtide.admission.audit import read_audit
+from lowtide.admission.pause import pause
+from lowtide.admission.scope import Scope
+from lowtide.jobs.outcome import NOTHING_USED, Hold
+from lowtide.jobs.resume import resume
+
+BREAKER = '[providers.p]\nbreaker = {window = 4, min_jobs = 4, cooldown = "1m"}'
+
+
+def turn_away(fleet, claim, seconds=None, kind="rate_limited"):
+    return fleet.settle(claim, "put_back", hold=Hold(kind, seconds), usage=NOTHING_USED)
+
+
+def test_a_hold_keeps_the_account_and_the_job_keeps_its_place(fleet, clock):
+    fleet.apply("[providers.p]\nbudget.daily = 10\ndefault_cost = 1")
+    job = fleet.add("first", account="main")
+    fleet.add("second", account="main")
+    fleet.add("spare", account="spare")
+    assert turn_away(fleet, fleet.claim(1)[0], 30) == "waiting"
+
+    assert fleet.drain() == ["spare"]
+    held = fleet.why(job)["hold"]
+    assert (held.until - clock.now, held.fix) == (
+        timedelta(seconds=30),
+        "lowtide resume p --account main",
+    )
+    clock.advance(seconds=30)
+    assert fleet.drain() == ["first", "second"]
+    assert (fleet.job(job).attempts, fleet.job(job).receipt.cost) == (1, 1)
+
+
+def test_a_hold_only_lengthens_and_its_end_lifts_no_pause(fleet, store, clock):
+    fleet.apply()
+    jobs = fleet.add_many(3)
+    for claim, seconds in zip(fleet.claim(), [10, 60, 5], strict=True):
+        turn_away(fleet, claim, seconds)
+    assert fleet.why(jobs[0])["hold"].until - clock.now == timedelta(seconds=60)
+    pause(store, Scope.of("p"))
+    fleet.pass_time(61)
+    assert list(fleet.why(jobs[0])) == ["paused"]
+
+
+def test_resume_lifts_a_hold(fleet, store):
+    fleet.apply()
+    fleet.add("job")
+    turn_away(fleet, fleet.claim()[0], kind="out_of_credit")
+    assert resume(store, Scope.of("p"), by="ada").lifted == ["hold"]
+    assert fleet.drain() == ["job"]
+    assert [entry.action for entry in read_audit(store)] == ["apply", "hold", "hold_lifted"]
+
+
+def test_a_job_is_put_back_only_so_often(fleet, clock):
+    fleet.apply()
+    job = fleet.add()
+    states = []
+    while claims := fleet.claim():
+        states.append(turn_away(fleet, claims[0], 1))
+        clock.advance(seconds=1)
+    assert states == ["waiting"] * 20 + ["failed"]
+    assert fleet.job(job).receipt.needs_person
+
+
+def trip(fleet):
+    fleet.apply(BREAKER)
+    jobs = fleet.add_many(10)
+    for state in ["succeeded", "failed", "succeeded", "failed"]:
+        assert fleet.provider().breaker == "closed"
+        fleet.settle(fleet.claim(1)[0], state)
+    assert fleet.claim() == []
+    return jobs[4:]
+
+
+def test_the_breaker_lets_one_probe_through_and_closes_on_its_success(fleet, store, clock):
+    jobs = trip(fleet)
+    assert fleet.why(jobs[0])["breaker"].until - clock.now == timedelta(minutes=1)
+    clock.advance(minutes=1)
+    (probe,) = fleet.claim()
+    assert fleet.claim() == []
+    fleet.settle(probe, "failed")
+    assert fleet.claim() == []
+
+    clock.advance(minutes=1)
+    (probe,) = fleet.claim()
+    fleet.settle(probe)
+    assert len(fleet.claim()) == 4
+    moves = [entry.action.removeprefix("breaker_") for entry in read_audit(store)[1:]]
+    assert moves == ["opened", "probing", "opened", "probing", "closed"]
+
+
+def test_a_lost_probe_makes_room_for_another(fleet, clock):
+    trip(fleet)
+    clock.advance(minutes=1)
+    assert len(fleet.claim()) == 1
+    fleet.pass_time(31)
+    assert len(fleet.claim()) == 1
+
+
+def test_the_breaker_closes_by_hand(fleet, store):
+    trip(fleet)
+    assert resume(store, Scope.of("p")).lifted == ["breaker"]
+    assert len(fleet.claim()) == 6
+
+
+def test_without_a_breaker_failures_stop_nothing(fleet):
+    fleet.apply()
+    fleet.add_many(30)
+    for _ in range(30):
+        assert fleet.settle(fleet.claim(1)[0], "failed") == "failed"
