@@ -57,6 +57,7 @@ class Runner:
         self._environment = minimal_environment()
         self._private_paths = [path.absolute() for path in (home, *private_paths)]
         self._workspaces = Workspaces(home, self._private_paths)
+        self._programs: dict[str, str] = {}  # spares each job a search of PATH
         self._keepers = Keepers()
         self._children = Children(self._keepers, self._directory)
         self._threads = Threads(self._directory) if isolation == "thread" else None
@@ -85,6 +86,7 @@ class Runner:
         return None if self._threads_for(handler) else self._workspaces.lacks(handler)
 
     def tidy(self) -> None:
+        self._programs.clear()
         self._children.retire()
         self._keepers.retire_idle()
         self._workspaces.tidy()
@@ -157,6 +159,9 @@ class Runner:
         return variables
 
     def _program(self, name: str) -> str:
+        if (path := self._programs.get(name)) and os.access(path, os.X_OK):
+            return path
         if path := find_program(name, self._directory):
+            self._programs[name] = path
             return path
         raise NotStarted(explain_missing_program(name, self._directory))

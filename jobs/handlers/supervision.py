@@ -216,8 +216,7 @@ class Process:
                 if (left_s := deadline - time.monotonic()) <= 0 and timed_out:
                     self.ending = Ending("lost")
                 ready = dict(self._poll.poll(min(max(left_s, 0), _LONGEST_POLL_S) * 1000))
-                for fd in ready.keys() & streams.keys():
-                    self._read(fd, streams[fd])
+                self._read(ready, streams)
                 if self._unfed and self._stdin in ready:
                     self._feed()
                 if answers and answer_fd in ready:
@@ -232,10 +231,8 @@ class Process:
                     timed_out, deadline = True, time.monotonic() + _STOP_PATIENCE_S
                     self.stop()
         for _ in range(_PIPE_CHUNKS):
-            if not (unread := dict(self._poll.poll(0)).keys() & streams.keys()):
+            if not (streams and self._read(dict(self._poll.poll(0)), streams)):
                 break
-            for fd in unread:
-                self._read(fd, streams[fd])
         stdout.close()
         stderr.close()
         return None if answered else self.ending
@@ -275,11 +272,16 @@ class Process:
                 return Ending("exited", status)
         return Ending("lost")
 
-    def _read(self, fd: int, stream: Stream) -> None:
-        if chunk := os.read(fd, _CHUNK_BYTES):
-            stream.write(chunk)
-        else:
-            self._poll.unregister(fd)
+    def _read(self, ready: dict[int, int], streams: dict[int, Stream]) -> bool:
+        """Take a chunk from each stream that is ready, and forget one that has ended."""
+        readable = ready.keys() & streams.keys()
+        for fd in readable:
+            if ready[fd] & select.POLLIN and (chunk := os.read(fd, _CHUNK_BYTES)):
+                streams[fd].write(chunk)
+            else:
+                self._poll.unregister(fd)
+                del streams[fd]
+        return bool(readable)
 
     def _feed(self) -> None:
         try:
