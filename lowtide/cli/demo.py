@@ -1,0 +1,206 @@
+"""`lowtide demo`: the real commands, run in a throwaway folder, with a word on each step."""
+
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from rich.text import Text
+
+from lowtide.admission.errors import LowtideError
+from lowtide.admission.store import Store
+from lowtide.cli.context import on_stop_signals
+from lowtide.cli.output import render, say
+from lowtide.jobs.records import list_jobs
+from lowtide.jobs.status import read_status
+from lowtide.server import PrivateServer, find_program
+
+_PATIENCE_S = 60
+_SETTINGS = """\
+timezone = "UTC"
+web = {{ listen = "127.0.0.1:0" }}
+
+[providers.api]
+qps = 1
+
+[providers.llm]
+concurrency = 1
+default_cost = 0.40
+price = {{ peak_ratio = 2 }}
+peak = {{ windows = ["{peak}"] }}
+
+[handlers.shout]
+kind = "command"
+provider = "api"
+argv = ["tr", "a-z", "A-Z"]
+
+[handlers.essay]
+kind = "command"
+provider = "llm"
+argv = ["echo", "The tide goes out twice a day."]
+
+[sources.todo]
+kind = "file"
+path = "todo.md"
+handler = "shout"
+run = true
+interval = "200ms"
+settle = 0
+"""
+_DUE = ["Summarise the inbox", "Translate the release notes", "Tag the photos", "Check the links"]
+_NOT_DUE = "Renew the passport due:2099-01-01"
+_NEXT = """\
+The server and its folder are gone. To try it for yourself, in a new folder:
+
+    {lowtide} init      # writes lowtide.toml and todo.md
+    {lowtide} up        # runs them, until Ctrl-C
+
+Then add a line to todo.md. `lowtide --help` lists the commands."""
+
+
+def demo() -> None:
+    """Show the whole flow on a throwaway server. It needs no key, and spends nothing."""
+    find_program()
+    on_stop_signals(lambda _: sys.exit(1))  # which unwinds, and so stops what was started
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="lowtide-demo-")))
+        stage = _Stage(folder, stack)
+        for number, scene in enumerate([_start, _pause, _resume, _tick, _peak], 1):
+            render(Text(f"\n{number}. {scene.__doc__}", "bold"))
+            scene(stage)
+    render(Text("\nWhat next", "bold"))
+    say(_NEXT.format(lowtide=_how_to_call_lowtide()))
+
+
+class _Stage:
+    """A folder in which lowtide runs apart from the user's own settings and server."""
+
+    def __init__(self, folder: Path, stack: ExitStack) -> None:
+        self.folder = folder
+        self.server = PrivateServer(folder / ".lowtide")
+        self.store = stack.enter_context(closing(Store.connect(self.server.url)))
+        self._stack = stack
+        self._daemons: dict[str, subprocess.Popen[bytes]] = {}
+        self._env = {k: v for k, v in os.environ.items() if not k.upper().startswith("LOWTIDE_")}
+
+    def start(self, command: str) -> None:
+        """Start a daemon, whose stdout and stderr go to COMMAND.out and COMMAND.log."""
+        _show_command(f"lowtide {command} &")
+        path = self.folder / command
+        with path.with_suffix(".out").open("wb") as out, path.with_suffix(".log").open("wb") as log:
+            self._daemons[command] = daemon = subprocess.Popen(
+                [sys.executable, "-m", "lowtide", command],
+                cwd=self.folder,
+                env=self._env,
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=log,
+            )
+        self._stack.callback(daemon.wait)
+        self._stack.callback(daemon.terminate)
+
+    def run(self, *arguments: str) -> str:
+        _show_command(shlex.join(["lowtide", *arguments]))
+        done = subprocess.run(
+            [sys.executable, "-m", "lowtide", *arguments],
+            cwd=self.folder,
+            env=self._env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+        )
+        _show_output(done.stdout + done.stderr)
+        if done.returncode:
+            raise LowtideError(f"The demo stops, since `lowtide {arguments[0]}` failed.")
+        return done.stdout
+
+    def read(self, name: str) -> str:
+        return (self.folder / name).read_text(encoding="utf-8")
+
+    def cat(self, name: str) -> None:
+        _show_command(f"cat {name}")
+        _show_output(self.read(name))
+
+    def wait_for(self, what: str, has_happened: Callable[[], object]) -> None:
+        give_up_at = time.monotonic() + _PATIENCE_S
+        while not has_happened():
+            has_died = any(daemon.poll() is not None for daemon in self._daemons.values())
+            if has_died or time.monotonic() > give_up_at:
+                logs = "".join(self.read(f"{command}.log") for command in self._daemons)
+                raise LowtideError(f"The demo waited in vain for {what}. The logs say:\n{logs}")
+            time.sleep(0.05)
+
+
+def _start(stage: _Stage) -> None:
+    """Start a private Redis, a dispatcher and two workers."""
+    hour = datetime.now(UTC).replace(minute=0)
+    peak = f"{hour - timedelta(hours=1):%H:%M}-{hour + timedelta(hours=3):%H:%M}"
+    (stage.folder / "lowtide.toml").write_text(_SETTINGS.format(peak=peak))
+    (stage.folder / "todo.md").write_text("")
+    stage.start("up")
+    stage.wait_for("the server", lambda: "lowtide is up" in stage.read("up.log"))
+    stage.start("worker")
+    stage.wait_for("two workers", lambda: len(read_status(stage.store).workers) == 2)
+
+
+def _pause(stage: _Stage) -> None:
+    """Pause the fleet, then write some to-dos. They become jobs, and none starts."""
+    stage.run("pause", "--reason", "release freeze")
+    draft = stage.folder / "draft.md"
+    draft.write_text("".join(f"- [ ] {task}\n" for task in [*_DUE, _NOT_DUE]))
+    draft.replace(stage.folder / "todo.md")
+    stage.cat("todo.md")
+    stage.wait_for("the jobs", lambda: len(list_jobs(stage.store, "waiting")) == len(_DUE))
+    stage.run("status")
+
+
+def _resume(stage: _Stage) -> None:
+    """Resume. Both workers share one rate limit, qps = 1, so receipts come a second apart."""
+    shown = stage.read("up.out")
+    stage.run("resume")
+
+    def show_new_receipts() -> bool:
+        nonlocal shown
+        printed = "".join(stage.read("up.out").rpartition("\n")[:2])
+        _show_output(printed.removeprefix(shown))
+        shown = printed
+        return all(task.upper() in shown for task in _DUE)
+
+    stage.wait_for("the receipts", show_new_receipts)
+
+
+def _tick(stage: _Stage) -> None:
+    """Each box is ticked, with its outcome. What is not due yet is left alone."""
+    stage.wait_for("the ticks", lambda: stage.read("todo.md").count("[x]") == len(_DUE))
+    stage.cat("todo.md")
+
+
+def _peak(stage: _Stage) -> None:
+    """Another provider is in its peak hours, at twice the price. Its jobs wait, and say why."""
+    job_id = stage.run("add", "essay", "Explain the tides").strip()
+    stage.run("why", job_id)
+    stage.run("plan", "llm", "--days", "2")
+    stage.run("add", "essay", "This one is urgent", "--allow-peak", "--wait")
+
+
+def _show_command(line: str) -> None:
+    render(Text(f"   $ {line}", "cyan"))
+
+
+def _show_output(text: str) -> None:
+    if text.strip():
+        say(textwrap.indent(text.rstrip(), "     "))
+
+
+def _how_to_call_lowtide() -> str:
+    """By its whole path if it is in a virtual environment that the shell has not activated."""
+    program = Path(sys.prefix, "bin", "lowtide")
+    is_inactive = sys.prefix != sys.base_prefix and os.environ.get("VIRTUAL_ENV") != sys.prefix
+    return shlex.quote(str(program)) if is_inactive and program.exists() else "lowtide"

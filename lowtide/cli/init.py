@@ -1,0 +1,78 @@
+"""`lowtide init`"""
+
+import os
+from pathlib import Path
+
+from lowtide.admission.errors import LowtideError
+from lowtide.cli.output import say
+from lowtide.settings import settings_path
+
+_SETTINGS = """\
+# lowtide's settings. A limit that is left out is no limit.
+
+[providers.default]
+qps = 1                    # launches a second, across all workers
+concurrency = 2
+
+# A handler is a named way to run jobs. This one is free: it answers with the job's own text.
+[handlers.echo]
+kind = "command"
+argv = ["cat"]
+
+[sources.todo]
+kind = "file"
+path = "todo.md"
+handler = "echo"
+{run}
+
+# To give to-dos to an agent, off peak and within a budget, uncomment the two tables below
+# and set handler = "agent" above.
+
+# [providers.deepseek]
+# concurrency = 2
+# budget = {{ daily = 2.00 }}
+# default_cost = 0.05      # reserved for each job until its real cost is known
+# peak = {{ preset = "deepseek", margin = "30m" }}
+
+# [handlers.agent]
+# kind = "agent"
+# agent = "dsh"            # or "claude", "codex"
+# provider = "deepseek"
+# env = ["DEEPSEEK_API_KEY"]
+"""
+_RUN = "run = true                 # false: only list the tasks"
+_LIST = "run = false                # true: run the tasks, and tick them off"
+_TODO = """\
+# To do
+
+Each box runs once, and is ticked when its job succeeds. Add lines at any time.
+
+- [ ] Say hello
+- [ ] Wait for the right day due:2099-01-01
+"""
+
+
+def init() -> None:
+    """Write a starter lowtide.toml and todo.md. Files that exist are kept."""
+    settings = settings_path()
+    if os.path.lexists(settings):
+        say(f"{settings.name} exists already, so nothing was written. Next: `lowtide up`.")
+        return
+    todo = settings.with_name("todo.md")
+    # The starter handler would tick off somebody's real to-dos without doing them.
+    has_own_list = os.path.lexists(todo)
+    _create(settings, _SETTINGS.format(run=_LIST if has_own_list else _RUN))
+    if has_own_list:
+        say(f"Kept your {todo.name}. Its tasks are only listed until you set run = true.")
+    else:
+        _create(todo, _TODO)
+    say(f"Next: run `lowtide up`, and add a line like `- [ ] Try this` to {todo.name}.")
+
+
+def _create(path: Path, text: str) -> None:
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        raise LowtideError(f"Cannot write {path}: {error.strerror}. Try another folder.") from None
+    say(f"Wrote {path.name}.")

@@ -1,0 +1,133 @@
+"""`lowtide up`"""
+
+import logging
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+
+from lowtide.admission import peaks
+from lowtide.admission.errors import RedisUnavailable
+from lowtide.admission.store import Store
+from lowtide.cli.dispatch import make_dispatcher
+from lowtide.cli.output import count_of, say
+from lowtide.cli.worker import DEFAULT_SLOTS, Slots, make_engine, stop_on_signals
+from lowtide.dispatcher import wording
+from lowtide.dispatcher.daemon import Dispatcher, Step
+from lowtide.jobs import policy
+from lowtide.jobs.receipt import Receipt
+from lowtide.server import PrivateServer, make_home
+from lowtide.settings import FILE_NAME, Settings, load_settings
+
+logger = logging.getLogger(__name__)
+
+_WATCH_EVERY_S = 1.0
+
+
+def up(slots: Slots = DEFAULT_SLOTS) -> None:
+    """Run everything on this machine: server, policy, dispatcher, worker and web."""
+    from lowtide.web.server import WebServer  # slow to import, and `--help` loads this module
+
+    settings = load_settings()
+    make_home(settings.home)
+    server = PrivateServer(settings.home)
+    store = Store.connect(settings.redis_url or server.url)
+    engine = make_engine(settings, store, slots=slots)
+    dispatcher = make_dispatcher(settings, store, _print_receipt)
+    web = WebServer(settings, store, any_port=True)
+    if settings.path:
+        dispatcher.add_loop("settings", _notice_edits(settings.path))
+    logging.getLogger("lowtide.jobs.worker.engine.outcomes").disabled = True  # receipts say it
+
+    # From here on a signal drains, so that none leaves the server behind.
+    stop_on_signals(engine)
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # unless under nohup
+        signal.signal(signal.SIGHUP, lambda *_: engine.stop())
+
+    with ExitStack() as stack:
+        if settings.redis_url:
+            _compare_policy(store, settings)
+        else:
+            stack.enter_context(server.running())
+            dispatcher.add_loop("server", _keep_alive(server))
+            _apply_policy(store, settings)
+        stack.enter_context(web)
+        say(f"Status page: {web.link}")
+        stack.enter_context(_dispatching(dispatcher))
+        logger.info("lowtide is up, on Redis at %s. Ctrl-C stops it.", store.address)
+        engine.run()
+    logger.info("Stopped.")
+
+
+def _apply_policy(store: Store, settings: Settings) -> None:
+    if settings.would_erase(policy.read_applied(store).policy):
+        logger.warning("There is no %s here, so the last applied policy stays.", FILE_NAME)
+    elif changes := policy.apply(store, settings.policy):
+        logger.info("Applied the policy: %s.", count_of(len(changes), "change"))
+    for name, provider in settings.policy.providers.items():
+        for warning in peaks.warnings(provider.peak, store.now()) if provider.peak else []:
+            logger.warning("provider %s: %s", name, warning)
+
+
+def _compare_policy(store: Store, settings: Settings) -> None:
+    """Other hosts may share this server, so its policy is changed only by `lowtide apply`."""
+    with suppress(RedisUnavailable):  # the worker reports that, and waits it out
+        if settings.path and (changes := policy.apply(store, settings.policy, dry_run=True)):
+            logger.warning(
+                "%s differs from the policy in Redis. `lowtide apply` would publish:\n%s",
+                settings.path.name,
+                "\n".join(changes),
+            )
+
+
+@contextmanager
+def _dispatching(dispatcher: Dispatcher) -> Iterator[None]:
+    stop = threading.Event()
+    thread = threading.Thread(target=dispatcher.run, args=[stop], name="dispatcher")
+    with closing(dispatcher):
+        thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join()
+        # The jobs that ended during the drain are owed their ticks and receipts.
+        with suppress(RedisUnavailable):
+            dispatcher.run_once()
+
+
+def _keep_alive(server: PrivateServer) -> Step:
+    def step() -> float:
+        if not server.is_listening():
+            logger.warning("The private Redis server is gone. Starting it again.")
+            server.start()
+        return _WATCH_EVERY_S
+
+    return step
+
+
+def _notice_edits(path: Path) -> Step:
+    """An edit is never applied unasked: it may be half done."""
+    seen_ns = path.stat().st_mtime_ns
+
+    def step() -> float:
+        nonlocal seen_ns
+        with suppress(OSError):
+            if seen_ns != (seen_ns := path.stat().st_mtime_ns):
+                logger.info(
+                    "%s changed. `lowtide apply` publishes its limits and handlers; "
+                    "the rest takes a restart.",
+                    path.name,
+                )
+        return _WATCH_EVERY_S
+
+    return step
+
+
+def _print_receipt(receipt: Receipt) -> None:
+    remarks = ", ".join([f"job {receipt.job_id}", *wording.figures(receipt)])
+    headline = f"{receipt.ended_at.astimezone():%H:%M:%S} {wording.outcome(receipt)}"
+    lines = [f"{headline}: {receipt.title} ({remarks})", *wording.explanation(receipt)]
+    with suppress(OSError):  # the terminal may have closed
+        say("\n         ".join(lines))

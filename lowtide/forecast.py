@@ -1,0 +1,118 @@
+"""Estimates for a provider's backlog: when it should drain, and what waiting for off-peak saves."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+
+from lowtide.admission import peaks
+from lowtide.admission.policy import Provider
+from lowtide.admission.presets import PRESETS
+from lowtide.jobs.policy import FleetPolicy
+from lowtide.jobs.records import JobRecord
+from lowtide.jobs.status import ProviderStatus, Status
+
+_DAYS_IN = {"daily": 1, "monthly": 30}
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """It supposes that nothing is paused or held, and leaves out jobs that are not due yet."""
+
+    jobs: int
+    drained_at: datetime | None  # None if nothing tells the pace, or it is over a year away
+    limited_by: str | None  # the setting that sets the pace, or "workers"
+    saving: Decimal | None  # of the jobs that a peak holds now; None without costs or a ratio
+
+
+def forecast(
+    policy: FleetPolicy, fleet: Status, name: str, sample: Sequence[JobRecord], start: datetime
+) -> Forecast | None:
+    """None if nothing waits. `sample` is some of the fleet's waiting jobs, for their estimates."""
+    found = next((provider for provider in fleet.providers if provider.name == name), None)
+    if not found or not (jobs := found.waiting - found.backlog.get("delayed", 0)):
+        return None
+    limits = policy.provider(name)
+    cost, tokens = _typical_use(policy, limits, [job for job in sample if job.provider == name])
+
+    needs_s = _seconds_by_limit(limits, found, fleet, jobs, tokens)
+    ends = {
+        limit: _after_free_time(limits, policy.zone.key, start, seconds)
+        for limit, seconds in needs_s.items()
+    }
+    if cost and (days := _days_by_budget(found, jobs * cost)):
+        is_near = days < peaks.HORIZON.days
+        ends["budget"] = start + timedelta(days=days) if is_near else None
+    limit = max(
+        ends, key=lambda it: end.timestamp() if (end := ends[it]) else math.inf, default=None
+    )
+
+    ratio, held = price_ratio(limits), found.backlog.get("peak", 0)
+    saving = held * cost * (ratio - 1) if held and cost and ratio else None
+    return Forecast(jobs, ends[limit] if limit else None, limit, saving)
+
+
+def price_ratio(limits: Provider) -> Decimal | None:
+    if limits.price and limits.price.peak_ratio:
+        return limits.price.peak_ratio
+    if limits.peak and limits.peak.preset:
+        return Decimal(PRESETS[limits.peak.preset].price_ratio)
+    return None
+
+
+def _typical_use(
+    policy: FleetPolicy, limits: Provider, jobs: Sequence[JobRecord]
+) -> tuple[Decimal | None, float]:
+    costs, tokens = [], []
+    for job in jobs:
+        handler = policy.handlers.get(job.handler or "")
+        estimates = (job.estimated_cost, handler.cost if handler else None, limits.default_cost)
+        costs += [cost for cost in estimates if cost is not None][:1]
+        tokens.append(job.estimated_tokens or (handler.tokens if handler else None) or 0)
+    cost = sum(costs, Decimal(0)) / len(costs) if costs else limits.default_cost
+    return cost, sum(tokens) / max(len(tokens), 1)
+
+
+def _seconds_by_limit(
+    limits: Provider, found: ProviderStatus, fleet: Status, jobs: int, tokens: float
+) -> dict[str, float]:
+    """How long each limit alone would take to let the jobs through."""
+    seconds = {}
+    if limits.qps:
+        seconds["qps"] = max(jobs - limits.burst, 0) / limits.qps
+    if limits.tokens_per_minute and tokens:
+        seconds["tokens_per_minute"] = max(jobs * tokens / limits.tokens_per_minute - 1, 0) * 60
+    if found.run_time.count:
+        run_s = found.run_time.sum_s / found.run_time.count
+        slots = sum(worker.slots for worker in fleet.workers if worker.serves(found.name))
+        for limit, at_once in (("concurrency", limits.concurrency), ("workers", slots)):
+            if at_once:
+                seconds[limit] = math.ceil(jobs / at_once) * run_s
+    return seconds
+
+
+def _days_by_budget(found: ProviderStatus, cost: Decimal) -> int:
+    """About how many days pass before the budgets have renewed often enough to pay `cost`."""
+    renewals = [
+        math.ceil((cost + row.spent + row.reserved) / row.limit - 1) * _DAYS_IN[row.period]
+        for row in found.spending
+        if row.limit
+    ]
+    return max([0, *renewals])
+
+
+def _after_free_time(
+    limits: Provider, zone: str, start: datetime, seconds: float
+) -> datetime | None:
+    """When `seconds` will have passed in which jobs may start."""
+    if seconds > peaks.HORIZON.total_seconds():
+        return None
+    at, left = start.astimezone(UTC), timedelta(seconds=seconds)
+    if rules := limits.peak:
+        for begins, ends in peaks.peaks_between(rules, zone, start, start + peaks.HORIZON):
+            gap = begins.astimezone(UTC) - rules.margin - at
+            if left < gap:
+                break
+            at, left = ends.astimezone(UTC), left - max(gap, timedelta(0))
+    return at + left if at + left < start + peaks.HORIZON else None
