@@ -16,7 +16,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO
 from urllib.parse import quote
 
 import redis
@@ -151,7 +151,7 @@ class PrivateServer:
         with closing(Store.connect(self.url)) as store:
             while self._is_alive():
                 with suppress(redis.RedisError):
-                    if not (info := cast(dict[str, Any], store.redis.info()))["loading"]:
+                    if not (info := store.redis.info())["loading"]:
                         return info
                     give_up_at = time.monotonic() + _PATIENCE_S
                 if time.monotonic() > give_up_at:

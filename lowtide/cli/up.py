@@ -94,7 +94,7 @@ def _dispatching(dispatcher: Dispatcher) -> Iterator[None]:
             thread.join()
         # The jobs that ended during the drain are owed their ticks and receipts.
         with suppress(RedisUnavailable):
-            dispatcher.run_once()
+            dispatcher.deliver_once()
 
 
 def _keep_alive(server: PrivateServer) -> Step:
