@@ -124,6 +124,5 @@ def test_add_stores_a_file_whole_or_not_at_all(project):
     refusal = project.run("add", "report", "--from", "jobs.csv", status=2).stderr
     assert "jobs.csv, row 62: There is no provider 'apo'. Did you mean 'api'?" in refusal
 
-    project.write("jobs.csv", rows + "part 0,k0,api\n")
-    added = project.json("add", "report", "--from", "jobs.csv")
+    added = project.json("add", "report", "--from", "-", stdin=rows + "part 0,k0,api\n")
     assert [job["duplicate"] for job in added] == [False] * 60 + [True]

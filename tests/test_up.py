@@ -94,7 +94,7 @@ def test_a_job_that_ends_during_the_drain_is_ticked_and_printed(laptop, tmp_path
     wait_until(lambda: "Stopping after" in up.output())
     (tmp_path / "gate").touch()
     assert up.wait(30) == 0
-    assert up.output().count("succeeded: Slow one") == 1
+    assert up.output().count("succeeded") == 1 and "succeeded: Slow one" in up.output()
     assert laptop.read("todo.md").startswith("- [x] Slow one")
     assert not laptop.server.is_listening()
 

@@ -107,7 +107,7 @@ def _add_rows(enqueuer: Enqueuer, path: Path, defaults: JobRequest) -> list[Enqu
 
     if defaults.argv or defaults.args:
         raise UsageError("With --from, name only a handler: the file has the texts.")
-    rows = read_jobs(path, defaults)
+    rows = read_jobs(Path("/dev/stdin") if str(path) == "-" else path, defaults)
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         bar = progress.add_task("Adding", total=len(rows))

@@ -38,7 +38,7 @@ def up(slots: Slots = DEFAULT_SLOTS) -> None:
     web = WebServer(settings, store, any_port=True)
     if settings.path:
         dispatcher.add_loop("settings", _notice_edits(settings.path))
-    logging.getLogger("lowtide.jobs.worker.engine.outcomes").disabled = True  # receipts say it
+    logging.getLogger("lowtide.worker.outcomes").disabled = True  # receipts say it
 
     # From here on a signal drains, so that none leaves the server behind.
     stop_on_signals(engine)
