@@ -7,12 +7,16 @@ from pathlib import Path
 
 _PACKAGE = Path(__file__).absolute().parent.parent
 _INCLUDE = re.compile(r"^-- include (\S+)$", re.MULTILINE)
+_REPLICA = re.compile(r"^-- replica (required|awaited)$", re.MULTILINE)
 
 
 class Script:
     """The script "jobs/claim" is the file jobs/lua/claim.lua.
 
     A line `-- include admission/pause` stands for that file, the first time that it is named.
+
+    Where the URL asks to wait for replicas, a script with the line `-- replica awaited` counts as
+    done only once they have it. One with `-- replica required` is not even sent without them.
     """
 
     def __init__(self, name: str) -> None:
@@ -21,6 +25,10 @@ class Script:
     @cached_property
     def source(self) -> str:
         return _expand(self.name, set())
+
+    @cached_property
+    def replica(self) -> str | None:
+        return found[1] if (found := _REPLICA.search(self.source)) else None
 
     @cached_property
     def sha(self) -> str:

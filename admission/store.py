@@ -9,19 +9,22 @@ from pathlib import Path
 from typing import Any, cast
 
 import redis
-from redis.backoff import NoBackoff
-from redis.retry import Retry
+from redis.sentinel import MasterNotFoundError
 
-from lowtide.admission.errors import LowtideError, RedisUnavailable, UsageError
+from lowtide.admission.connection import open_url
+from lowtide.admission.errors import LowtideError, RedisUnavailable
 from lowtide.admission.script import Script
 from lowtide.admission.units import from_ms
 
-TIMEOUT_S = 4.0
 # RQ reads the same variable. Importing RQ for it would double the start-up time of a command.
 RQ_PREFIX = os.environ.get("RQ_KEY_PREFIX", "rq")
 
 # A request's values under this name are not JSON: they follow the script's other arguments.
 RAW = "raw"
+
+_REPLICA_PATIENCE_MS = 2000
+# A worker has leases to renew meanwhile, and asks again soon.
+_SHORT_REPLICA_PATIENCE_MS = 400
 
 Call = tuple[Script, Mapping[str, Any]]
 StreamEntries = list[tuple[bytes, dict[bytes, bytes]]]
@@ -33,6 +36,14 @@ class StorageTooNew(RedisUnavailable):
     """Redis holds data in a format that a later version of lowtide wrote."""
 
 
+class Unconfirmed(RedisUnavailable):
+    """The primary ran the script and gave `reply`, but a failover could still undo it."""
+
+    def __init__(self, message: str, reply: Any) -> None:
+        super().__init__(message)
+        self.reply = reply
+
+
 class Store:
     """Runs scripts, which take one JSON request and give one JSON reply.
 
@@ -41,33 +52,24 @@ class Store:
 
     def __init__(self, client: redis.Redis, clock: Callable[[], int] | None = None) -> None:
         self.redis = client
+        self.replicas = 0
+        self._sentinels: str | None = None
         self._clock = clock
         self._cached_scripts: set[Script] = set()
 
     @classmethod
     def connect(cls, url: str, clock: Callable[[], int] | None = None) -> "Store":
-        try:
-            client = redis.Redis.from_url(
-                url,
-                protocol=2,
-                socket_timeout=TIMEOUT_S,
-                socket_connect_timeout=TIMEOUT_S / 2,
-                # Only a script is safe to send twice, so redis-py must not resend anything.
-                retry=Retry(NoBackoff(), 0),
-            )
-        except ValueError:
-            # The cause is left out, since it may quote the password.
-            raise UsageError(
-                "The Redis URL is not valid. Write it like redis://HOST:PORT/0, "
-                "rediss://:PASSWORD@HOST:PORT or unix:///PATH."
-            ) from None
-        return cls(client, clock)
+        server = open_url(url)
+        store = cls(server.client, clock)
+        store.replicas, store._sentinels = server.replicas, server.sentinels
+        return store
 
     @property
     def address(self) -> str:
         """Where the server is, without credentials."""
         options = self.redis.connection_pool.connection_kwargs
-        return str(options.get("path") or f"{options.get('host')}:{options.get('port', 6379)}")
+        place = self._sentinels or options.get("path")
+        return str(place or f"{options.get('host')}:{options.get('port', 6379)}")
 
     @property
     def socket_path(self) -> Path | None:
@@ -89,9 +91,9 @@ class Store:
         calls = [(script, request or {})]
         with self.errors():
             try:
-                (reply,) = self._send(calls)
+                (reply,) = self._send_replicated(calls, _REPLICA_PATIENCE_MS)
             except redis.ConnectionError:
-                (reply,) = self._send(calls)
+                (reply,) = self._send_replicated(calls, _REPLICA_PATIENCE_MS)
         if isinstance(reply, LowtideError):
             raise reply
         return reply
@@ -99,7 +101,7 @@ class Store:
     def run_together(self, calls: Sequence[Call]) -> list[Any]:
         """Run scripts in one round trip. One that fails has its error in place of its reply."""
         with self.errors():
-            return self._send(calls)
+            return self._send_replicated(calls, _SHORT_REPLICA_PATIENCE_MS)
 
     @contextmanager
     def errors(self) -> Iterator[None]:
@@ -109,7 +111,39 @@ class Store:
         except redis.RedisError as error:
             raise self._explain(error) from error
 
-    def _send(self, calls: Sequence[Call]) -> list[Any]:
+    def _send_replicated(self, calls: Sequence[Call], patience_ms: int) -> list[Any]:
+        needs = [script.replica for script, _ in calls] if self.replicas else []
+        with self._connection() as connection:
+            if not any(needs):
+                return self._send(connection, calls)
+            may_send = "required" not in needs or self._is_replicated(connection, patience_ms)
+            sent = [i for i, need in enumerate(needs) if may_send or need != "required"]
+            replies = self._send(connection, [calls[i] for i in sent]) if sent else []
+            is_confirmed = may_send and self._is_replicated(connection, patience_ms)
+
+        lack = f"Redis at {self.address} has no replica that keeps up"
+        if self.replicas > 1:
+            lack = f"Redis at {self.address} has fewer than {self.replicas} replicas that keep up"
+        answers: list[Any] = [RedisUnavailable(f"{lack}. Bring one back.")] * len(calls)
+        for i, reply in zip(sent, replies, strict=True):
+            answers[i] = reply
+            if needs[i] and not is_confirmed and not isinstance(reply, LowtideError):
+                message = f"{lack}, so a failover could undo what it just stored. Bring one back."
+                answers[i] = Unconfirmed(message, reply)
+        return answers
+
+    def _is_replicated(self, connection: Any, patience_ms: int) -> bool:
+        """Whether the replicas have all that the primary has done so far."""
+        # WAIT looks only as far as this connection's last write, and a script that is sent
+        # again writes nothing. A message is replicated like a write, and takes no memory.
+        marker, wait = ("PUBLISH", "lowtide:replicated", ""), ("WAIT", self.replicas, patience_ms)
+        replies = _exchange(connection, [marker, wait])
+        for reply in replies:
+            if isinstance(reply, redis.RedisError):
+                raise reply
+        return bool(replies[1] >= self.replicas)
+
+    def _send(self, connection: Any, calls: Sequence[Call]) -> list[Any]:
         now_us = self._clock() if self._clock else ""
         commands = []
         for script, request in calls:
@@ -118,28 +152,26 @@ class Store:
             name = ("EVALSHA", script.sha) if is_by_hash else ("EVAL", script.source)
             raw = request.get(RAW, ())
             commands.append((*name, 0, _encode_request(request), now_us, RQ_PREFIX, *raw))
-        try:
-            replies = self._exchange(commands)
-        except redis.RedisError:
-            self._cached_scripts.clear()
-            raise
+        replies = _exchange(connection, commands)
         for index, (script, _) in enumerate(calls):
             if isinstance(replies[index], redis.exceptions.NoScriptError):
                 self._cached_scripts.clear()
-                (replies[index],) = self._exchange([("EVAL", script.source, *commands[index][2:])])
+                by_source = ("EVAL", script.source, *commands[index][2:])
+                (replies[index],) = _exchange(connection, [by_source])
             self._cached_scripts.add(script)
         return [
             self._explain(reply) if isinstance(reply, redis.RedisError) else _decode_reply(reply)
             for reply in replies
         ]
 
-    def _exchange(self, commands: Sequence[tuple[Any, ...]]) -> list[Any]:
+    @contextmanager
+    def _connection(self) -> Iterator[Any]:
         pool = self.redis.connection_pool
         connection = pool.get_connection()
         try:
-            connection.send_packed_command(connection.pack_commands(commands))
-            return [_read(connection) for _ in commands]
+            yield connection
         except BaseException:
+            self._cached_scripts.clear()
             connection.disconnect()  # a reply may still be on its way
             raise
         finally:
@@ -158,11 +190,21 @@ class Store:
             return RedisUnavailable(f"{where} is full. Raise maxmemory, or cancel waiting jobs.")
         if isinstance(error, redis.ReadOnlyError):
             return RedisUnavailable(f"{where} is read-only. Point lowtide at the primary.")
+        if isinstance(error, MasterNotFoundError):
+            return RedisUnavailable(
+                f"{where} is unreachable: no sentinel names a living primary. If no failover is "
+                "under way, check the name, the sentinels and sentinel_password."
+            )
         if isinstance(error, redis.ConnectionError | redis.TimeoutError):
             return RedisUnavailable(
                 f"{where} is unreachable ({text.rstrip('.')}). Check that it is running."
             )
         return RedisUnavailable(f"{where} answered with an error: {text}")
+
+
+def _exchange(connection: Any, commands: Sequence[tuple[Any, ...]]) -> list[Any]:
+    connection.send_packed_command(connection.pack_commands(commands))
+    return [_read(connection) for _ in commands]
 
 
 def _read(connection: Any) -> Any:

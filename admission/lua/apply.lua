@@ -3,6 +3,7 @@
 -- Request  fields, providers, tables (whose tables follow in ARGV), by,
 --          changes, replaces (optional: do nothing unless this revision is in force)
 -- Reply    whether it was replaced
+-- replica awaited
 -- include admission/audit
 -- include admission/policy
 

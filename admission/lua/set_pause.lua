@@ -2,6 +2,7 @@
 -- Pause a scope. Pausing again replaces the reason and the end, and keeps the start.
 -- Request  scope, by, reason, duration_ms (optional)
 -- Reply    the pause, and the time
+-- replica awaited
 -- include admission/pause
 
 return reply(function()

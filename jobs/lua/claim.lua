@@ -7,6 +7,7 @@
 --          skip, providers that it cannot serve; in_order; fail_open
 -- Reply    claims, with their payloads as raw values; wait_us until something may change;
 --          or the policy's problem; or a newer document, in which case nothing is claimed
+-- replica required
 -- include jobs/candidates
 
 local MEMORY_KEY = "lowtide:claimed:" .. request.worker

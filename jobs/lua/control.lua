@@ -2,6 +2,7 @@
 -- What a person, or the dispatcher, does to one job.
 -- Request  id, action, token (the same if it is sent twice), and what the action takes
 -- Reply    the job and whether it was done; false if there is no such job
+-- replica awaited
 -- include jobs/executions
 
 local actions = {}

@@ -6,6 +6,7 @@
 --          jobs: id, lane, fields, fingerprint, due_ms or delay_ms,
 --          deadline_in_ms; their payloads follow as raw values
 -- Reply    jobs: {id, state, is duplicate}; or stale, conflict or backlog_full
+-- replica required
 -- include jobs/ending
 
 local function known_by_key(wanted)
