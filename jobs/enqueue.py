@@ -9,6 +9,7 @@ from lowtide.admission.errors import LowtideError, UsageError
 from lowtide.admission.script import Script
 from lowtide.admission.store import RAW, Store
 from lowtide.jobs.policy import FleetPolicy, read_applied
+from lowtide.jobs.pool import Picker
 from lowtide.jobs.prepare import Prepared, Preparer
 from lowtide.jobs.request import JobRequest
 
@@ -70,9 +71,10 @@ class Enqueuer:
 
     def _prepare(self, preparer: Preparer, requests: Sequence[JobRequest]) -> list[Prepared]:
         jobs, fingerprints = [], dict[str, str]()
+        picker = Picker(self._store, preparer.handlers, requests)
         for index, request in enumerate(requests):
             try:
-                job = preparer.prepare(request)
+                job = preparer.prepare(request, picker.pick(request))
             except UsageError as error:
                 raise BadRequest(index, str(error)) from None
             if key := job.wanted["fields"].get("lt_key"):

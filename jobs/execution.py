@@ -25,7 +25,7 @@ class Cancellation:
 
     @contextmanager
     def calling(self, interrupt: Callable[[], None]) -> Iterator[None]:
-        """Within the block, a request (even an earlier one) calls `interrupt`. It must not block."""
+        """In the block, a request (even an earlier one) calls `interrupt`. It must not block."""
         with self._lock:
             self._interrupt = interrupt
             if self.requested:

@@ -42,7 +42,7 @@ class Outcome:
     "put_back" promises that nothing was spent: the job returns to its place and keeps its attempt.
     """
 
-    state: Literal["succeeded", "failed", "canceled", "unknown", "put_back"]
+    state: Literal["succeeded", "failed", "canceled", "unknown", "put_back", "tracking"]
     result_json: str | None = None  # the return value, serialized
     output: str = ""  # the text that the receipt's summary is cut from
     error: str = ""  # one line for the receipt

@@ -39,6 +39,18 @@ class FleetPolicy(Policy):
                 )
         return self
 
+    @model_validator(mode="after")
+    def _check_pools(self) -> Self:
+        plain = [name for name, handler in self.handlers.items() if handler.kind != "pool"]
+        for name, handler in self.handlers.items():
+            for member in handler.members if handler.kind == "pool" else ():
+                if member not in plain:
+                    hint = did_you_mean(member, plain)
+                    raise UsageError(
+                        f"handlers.{name}: {member!r} is no handler, or is a pool. {hint}"
+                    )
+        return self
+
 
 @dataclass(frozen=True)
 class Applied:

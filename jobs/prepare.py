@@ -74,6 +74,7 @@ class Preparer:
             "description": title_of(request),
             "timeout": math.ceil((timeout or defaults.timeout).total_seconds()),
             "lt_handler": name if handler else None,
+            "lt_pool": member and request.target,
             "lt_timeout": timeout and to_ms(timeout),
             "lt_cost": None if cost is None else to_micros(cost),
             **_options(request),

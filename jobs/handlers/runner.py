@@ -33,7 +33,7 @@ from lowtide.jobs.handlers.settings import (
 )
 from lowtide.jobs.handlers.supervision import Keepers, NotStarted
 from lowtide.jobs.handlers.threads import Threads
-from lowtide.jobs.handlers.workspace import Workspaces
+from lowtide.jobs.handlers.workspace import Workspace, Workspaces
 from lowtide.jobs.outcome import NOTHING_USED, Outcome
 
 logger = logging.getLogger(__name__)
@@ -75,6 +75,8 @@ class Runner:
 
     def lacks(self, handler: Handler) -> str | None:
         """Why this host cannot run the handler's jobs at present."""
+        if not isinstance(handler, ProcessHandler):
+            return None
         try:
             self._variables(handler)
             if isinstance(handler, CommandHandler):
@@ -122,6 +124,16 @@ class Runner:
         if workspace.kept:
             return replace(outcome, details={**outcome.details, "workspace": workspace.path})
         return outcome
+
+    def call_as_host(self, function: str, execution: Execution) -> Outcome:
+        """Call a function in a child that has the worker's own directory and environment."""
+        workspace = Workspace(self._directory, scratch="")
+        try:
+            return self._children.run(
+                function, Launch(execution, dict(os.environ), Secrets({}), workspace)
+            )
+        except NotStarted as error:
+            return not_started(str(error))
 
     def _run(self, handler: Handler, execution: Execution) -> Outcome:
         match handler:

@@ -4,9 +4,16 @@ import hashlib
 import os
 import re
 from datetime import timedelta
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from lowtide.admission.errors import UsageError, did_you_mean
 from lowtide.admission.model import Model, Money, Name, PositiveDuration
@@ -35,6 +42,14 @@ def _check_list(given: Any) -> Any:
     return given
 
 
+def _check_path(given: str) -> str:
+    path = given.replace(":", ".", 1)
+    if "." not in path or not all(part.isidentifier() for part in path.split(".")):
+        raise UsageError(f'{given!r:.80} is not a dotted path. Write it like "myapp.ocr".')
+    return path
+
+
+DottedPath = Annotated[str, AfterValidator(_check_path)]
 Word = Annotated[str, AfterValidator(_check_word)]
 Words = Annotated[tuple[Word, ...], BeforeValidator(_check_list)]
 Variables = Annotated[
@@ -100,15 +115,37 @@ class CommandHandler(ProcessHandler):
 
 class FunctionHandler(ProcessHandler):
     kind: Literal["function"] = "function"
-    function: str
+    function: DottedPath
 
-    @field_validator("function")
-    @classmethod
-    def _check_path(cls, given: str) -> str:
-        path = given.replace(":", ".", 1)
-        if "." not in path or not all(part.isidentifier() for part in path.split(".")):
-            raise UsageError(f'{given!r:.80} is not a dotted path. Write it like "myapp.ocr".')
-        return path
+
+class RemoteHandler(ProcessHandler):
+    """`timeout` is for the submit; the job's deadline is what ends the tracking."""
+
+    kind: Literal["remote"] = "remote"
+    remote: DottedPath  # a subclass of lowtide.remote.Remote
+    poll_every: PositiveDuration = timedelta(seconds=10)
+    poll_timeout: PositiveDuration = timedelta(minutes=1)
+    max_poll_errors: Annotated[int, Field(ge=1, le=1000)] = 10  # in a row
+
+
+class PoolHandler(BaseHandler):
+    """Hands each job to one of its members, whose own settings then apply."""
+
+    kind: Literal["pool"] = "pool"
+    members: Annotated[tuple[Name, ...], BeforeValidator(_check_list), Field(min_length=1)]
+    strategy: Literal["round_robin", "random", "weighted", "hash", "least_active"] = "round_robin"
+    weights: dict[Name, Annotated[float, Field(gt=0)]] = Field(default_factory=dict)  # default 1
+    hash_by: Literal["key", "tenant", "text"] = "key"
+
+    @model_validator(mode="after")
+    def _check_settings(self) -> Self:
+        for name in sorted(self.model_fields_set & BaseHandler.model_fields.keys()):
+            raise UsageError(f"a pool has no `{name}` of its own. Set it on the members.")
+        for name in sorted(self.weights.keys() - set(self.members)):
+            raise UsageError(f"weights: {name!r} is no member. {did_you_mean(name, self.members)}")
+        if self.weights and self.strategy != "weighted":
+            raise UsageError('weights count only with strategy = "weighted".')
+        return self
 
 
 class AgentHandler(ProcessHandler):
@@ -125,7 +162,7 @@ class AgentHandler(ProcessHandler):
         return name
 
 
-_AnyHandler = CommandHandler | FunctionHandler | AgentHandler
+_AnyHandler = CommandHandler | FunctionHandler | AgentHandler | RemoteHandler | PoolHandler
 
 
 def _check_kind(given: Any) -> Any:

@@ -4,13 +4,15 @@
 -- include admission/rules
 -- include jobs/rq
 
-local record = {}
+-- POOLED counts, for each member of a pool, its jobs that have not ended.
+local record = { POOLED = "lowtide:pooled" }
 do
   local NUMBERS = {
     "lt_seq", "lt_attempts", "lt_failures", "lt_losses", "lt_put_backs", "lt_cost", "lt_tokens",
     "lt_due", "lt_deadline", "lt_peak_from", "lt_started", "lt_spent",
   }
   local IS_ACTIVE = { running = true, tracking = true }
+  local IS_OPEN = { waiting = true, running = true, tracking = true }
 
   -- A lane is PROVIDER.ACCOUNT.TENANT.PRIORITY, with ".peak" if its jobs may start in a peak.
   -- The queue named just PROVIDER is the lane of stock RQ producers.
@@ -87,6 +89,10 @@ do
   -- Changes the state, here and for RQ, and writes further fields in the same step.
   function record.move(job, state, fields)
     if job.lt_state then call("ZREM", record.index(job.lt_state), job.id) end
+    if job.lt_pool or fields.lt_pool then
+      local change = (IS_OPEN[state] and 1 or 0) - (IS_OPEN[job.lt_state or ""] and 1 or 0)
+      counts.add(record.POOLED, job.lt_handler or fields.lt_handler, change)
+    end
     -- Waiting stock jobs come and go unseen, so they are listed from their queue instead.
     if state ~= "waiting" or not job.lane.is_stock then
       call("ZADD", record.index(state), state == "waiting" and fields.lt_seq or now_us, job.id)

@@ -40,6 +40,10 @@ class Claim:
         return str(self.job["id"])
 
     @property
+    def is_poll(self) -> bool:
+        return self.job.get("state") == "tracking"
+
+    @property
     def is_stale(self) -> bool:
         """A pause may have come since it was admitted."""
         return time.monotonic() - self.asked_at > LAUNCH_WITHIN_S

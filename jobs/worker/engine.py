@@ -243,7 +243,7 @@ class Engine:
         for claim in answer.claims:
             self._slots.start(claim)
         for claim in answer.claims:
-            if claim.job.get("state") == "running":
+            if not claim.is_poll:
                 logger.info("%s started: %s", claim.job_id, claim.job.get("description", ""))
         wait_s = math.inf if answer.wait_s is None else answer.wait_s
         # Looking when the heartbeat is due makes one round trip of the two.
@@ -254,7 +254,7 @@ class Engine:
 
     def _note_settled(self, claim: Claim, settlement: Settlement, state: str) -> None:
         self._presence.ended[state] += 1
-        if state != "tracking" or claim.job.get("state") != "tracking":
+        if state != "tracking" or not claim.is_poll:
             said = settlement.get("error") or settlement.get("summary")
             logger.getChild("outcomes").info(
                 "%s %s%s", claim.job_id, state, f": {said}" if said else ""

@@ -1,6 +1,5 @@
 """What a worker owes Redis: outcomes, and the output of its executions."""
 
-import logging
 from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Any
@@ -11,18 +10,16 @@ from lowtide.jobs.worker.claims import Claim
 from lowtide.jobs.worker.settlement import Settlement, settle_call
 from lowtide.jobs.worker.spool import Spool
 
-logger = logging.getLogger(__name__)
-
 _APPEND_LOG = Script("jobs/append_log")
 # Redis serves nobody else during a script.
 _MOST_OUTCOMES = 24
 _MOST_BYTES = 2 * 1024 * 1024
 
-Errand = tuple[Call, Callable[[Any], None]]
+Errand = tuple[Call, Callable[[Any], None]]  # a script, and what takes its reply
 
 
 class Outbox:
-    """Holds each outcome until Redis confirms it. An errand is a script, and what takes its reply."""
+    """Holds each outcome until Redis confirms it."""
 
     def __init__(self, spool: Spool, on_settled: Callable[[Claim, Settlement, str], None]) -> None:
         self._spool = spool

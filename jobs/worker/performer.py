@@ -10,12 +10,13 @@ from lowtide.admission.units import to_ms
 from lowtide.jobs import payload
 from lowtide.jobs.execution import Execution
 from lowtide.jobs.handlers.runner import Runner
-from lowtide.jobs.handlers.settings import CommandHandler, FunctionHandler, Handler
-from lowtide.jobs.outcome import NOTHING_USED, Outcome
+from lowtide.jobs.handlers.settings import CommandHandler, FunctionHandler, Handler, RemoteHandler
+from lowtide.jobs.outcome import NOTHING_USED, Outcome, Usage
 from lowtide.jobs.policy import FleetPolicy
 from lowtide.jobs.records import Lane
 from lowtide.jobs.worker.claims import Claim
 from lowtide.jobs.worker.settlement import Settlement, backoff_ms, to_settlement
+from lowtide.jobs.worker.tracking import advance
 
 GIVEN_BACK = Outcome("put_back", usage=NOTHING_USED)
 
@@ -44,7 +45,7 @@ class Performer:
         return self._unable
 
     def perform(self, claim: Claim) -> Settlement:
-        if claim.is_stale:
+        if claim.is_stale and not claim.is_poll:
             return to_settlement(claim, GIVEN_BACK)
         if not isinstance(claim.payload, bytes):
             assert self._stock
@@ -53,16 +54,21 @@ class Performer:
             handler, execution = _unpack(claim, claim.payload)
         except ValueError as error:
             problem = f"the job cannot be read: {error}"
-            outcome = Outcome("failed", error=problem, usage=NOTHING_USED, needs_person=True)
-            return to_settlement(claim, outcome)
+            usage = Usage() if claim.is_poll else NOTHING_USED
+            return to_settlement(
+                claim, Outcome("failed", error=problem, usage=usage, needs_person=True)
+            )
 
-        if claim.log_offset and claim.job["state"] == "running":
+        if claim.log_offset and not claim.is_poll:
             claim.log.write(f"\n[lowtide: attempt {execution.attempt}]\n".encode())
-        outcome = self._runner.run(handler, execution)
-        if outcome.state == "failed" and outcome.usage == NOTHING_USED:
+        if isinstance(handler, RemoteHandler):
+            outcome, extra = advance(self._runner, handler, execution, claim)
+        else:
+            outcome, extra = self._runner.run(handler, execution), {}
+        if outcome.state == "failed" and outcome.usage == NOTHING_USED and not claim.is_poll:
             outcome = self._excuse(claim, handler, execution, outcome)
 
-        settlement = to_settlement(claim, outcome)
+        settlement = to_settlement(claim, outcome) | extra
         failures = int(claim.job.get("lt_failures", 0))
         may_retry = failures < int(claim.job.get("lt_retries", handler.retries))
         if outcome.state == "failed" and may_retry and not outcome.needs_person:
@@ -104,6 +110,9 @@ def _unpack(claim: Claim, data: bytes) -> tuple[Handler, Execution]:
         handler = claim.policy.handlers[name]
     else:
         raise ValueError(f"this worker knows no handler {name!r}")
+
+    if claim.is_poll and not isinstance(handler, RemoteHandler):
+        raise ValueError("its handler is no longer a remote one")
 
     lane = Lane.parse(job["origin"])
     return handler, Execution(

@@ -1,6 +1,7 @@
 """Drives the real scripts by hand, in the place of workers."""
 
 import itertools
+import re
 import tomllib
 from decimal import Decimal
 
@@ -16,38 +17,11 @@ from lowtide.jobs.worker.claims import Claimer
 from lowtide.jobs.worker.settlement import settle_call, to_settlement
 
 # What may be in Redis while no job is waiting or under way.
-LASTING = [
-    "lowtide:audit",
-    "lowtide:breakers",
-    "lowtide:buckets",
-    "lowtide:claimed:",
-    "lowtide:events",
-    "lowtide:format",
-    "lowtide:holds",
-    "lowtide:jobs:canceled",
-    "lowtide:jobs:expired",
-    "lowtide:jobs:failed",
-    "lowtide:jobs:succeeded",
-    "lowtide:jobs:unknown",
-    "lowtide:key:",
-    "lowtide:lanes",
-    "lowtide:log:",
-    "lowtide:needs_person",
-    "lowtide:pause",
-    "lowtide:policy",
-    "lowtide:providers",
-    "lowtide:seq",
-    "lowtide:spent:",
-    "lowtide:stats:",
-    "lowtide:sweep",
-    "lowtide:turns",
-    "rq:canceled:",
-    "rq:failed:",
-    "rq:finished:",
-    "rq:job:",
-    "rq:queues",
-    "rq:results:",
-]
+LASTING = re.compile(
+    "lowtide:(audit|breakers|buckets|claimed:|events|format|holds|key:|lanes|log:|needs_person"
+    "|jobs:(succeeded|failed|canceled|expired|unknown)|pause|policy|providers|rounds|seq|spent:"
+    "|stats:|sweep|turns)|rq:(canceled:|failed:|finished:|job:|queues|results:)"
+)
 
 
 class Fleet:
@@ -118,7 +92,7 @@ class Fleet:
     def leaks(self):
         self.sweeper.catch_up()
         keys = (key.decode() for key in self.store.redis.scan_iter())
-        return sorted(key for key in keys if not key.startswith(tuple(LASTING)))
+        return sorted(key for key in keys if not LASTING.match(key))
 
 
 def titles(claims):

@@ -1,0 +1,5 @@
+"""What a remote handler is written with."""
+
+from lowtide.jobs.handlers.remote import Done, Failed, NotSent, Pending, Remote
+
+__all__ = ["Done", "Failed", "NotSent", "Pending", "Remote"]
