@@ -1,29 +1,43 @@
 """The routes, put together."""
 
-from fastapi import FastAPI, Response
-from fastapi.responses import JSONResponse
+from importlib.metadata import version
 
-from lowtide.admission.errors import RedisUnavailable
+from fastapi import FastAPI, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from lowtide.admission.errors import LowtideError, RedisUnavailable
 from lowtide.admission.store import Store
 from lowtide.metrics import CONTENT_TYPE, Exporter
 from lowtide.settings import Settings
+from lowtide.web.api import api_routes
+from lowtide.web.guard import Guard
+from lowtide.web.pages import page_routes
+from lowtide.web.replies import answer_error, json_reply
 from lowtide.web.tokens import Tokens
 
 
 def create_app(settings: Settings, store: Store, tokens: Tokens) -> FastAPI:
-    app = FastAPI(openapi_url=None)
+    # FastAPI's own pages about the API load their scripts from a CDN.
+    app = FastAPI(title="lowtide", version=version("lowtide"), docs_url=None, redoc_url=None)
+    app.add_middleware(Guard, tokens=tokens)
+    for kind in (LowtideError, RequestValidationError, HTTPException):
+        app.add_exception_handler(kind, answer_error)
+    app.include_router(api_routes(store, settings.policy))
+    app.include_router(page_routes(store))
     exporter = Exporter(store)
 
-    @app.get("/metrics")
+    @app.get("/metrics", include_in_schema=False)
     def metrics() -> Response:
         return Response(exporter.scrape(), media_type=CONTENT_TYPE)
 
-    @app.get("/healthz")
+    @app.api_route("/healthz", methods=["GET", "HEAD"], include_in_schema=False)
     def healthz() -> Response:
         try:
-            store.now()
+            with store.errors():
+                store.redis.ping()
         except RedisUnavailable:
-            return JSONResponse({"redis": "down"}, 503)
-        return JSONResponse({"redis": "up"})
+            return json_reply({"redis": "down"}, 503)
+        return json_reply({"redis": "up"})
 
     return app

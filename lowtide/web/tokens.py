@@ -9,7 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from lowtide.admission.errors import UsageError
+from lowtide.admission.errors import LowtideError, UsageError
+from lowtide.server import make_home
 from lowtide.web.settings import WebSettings
 
 TOKEN_FILE = "web-token"
@@ -80,10 +81,10 @@ def _keep_in(file: Path) -> str:
             return kept
     token = secrets.token_urlsafe(24)
     try:
-        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        make_home(file.parent)
         file.touch(mode=0o600)
         file.chmod(0o600)
         file.write_text(f"{token}\n", encoding="ascii")
-    except OSError as error:
-        _log.warning("Cannot write %s (%s), so the token lasts one run.", file, error.strerror)
+    except (OSError, LowtideError) as error:
+        _log.warning("The page's token cannot be kept, and lasts for this run only: %s", error)
     return token

@@ -1,0 +1,83 @@
+"""What every request passes first. A path needs a token unless it is listed here as open.
+
+There are no cookies: browsers send those with the requests of foreign pages, and to every other
+port of the host. A foreign page cannot set the Authorization header, since CORS is never granted.
+"""
+
+from starlette.datastructures import MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from lowtide.web.rendering import sign_in_page
+from lowtide.web.replies import error_reply
+from lowtide.web.tokens import Caller, Tokens
+
+MOST_BODY_BYTES = 4 * 1024 * 1024  # room for the largest payload, with its text escaped
+
+_OPEN_PATHS = ("/healthz", "/metrics")
+_SIGNED_PATHS = "/hooks/"
+_TOO_LARGE = f"The body is over the limit of {MOST_BODY_BYTES >> 20} MiB"
+_HEADERS = {
+    "Cache-Control": "no-store",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, tokens: Tokens) -> None:
+        self._app = app
+        self._tokens = tokens
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(_HEADERS)
+            await send(message)
+
+        request, path = Request(scope), scope["path"]
+        if path in _OPEN_PATHS or path.startswith(_SIGNED_PATHS):
+            await self._app(scope, receive, send_with_headers)
+            return
+
+        is_page = request.method == "GET" and (path == "/" or path.startswith("/jobs/"))
+        app = self._app
+        if not (caller := self._identify(request, is_page=is_page)):
+            app = _refusal(is_page=is_page)
+        elif int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
+            app = error_reply(f"{_TOO_LARGE}.", 413)
+        else:
+            request.state.caller = caller
+            # Every body is JSON, though `curl -d` calls it a form.
+            MutableHeaders(scope=scope)["content-type"] = "application/json"
+        await app(scope, _limited(receive), send_with_headers)
+
+    def _identify(self, request: Request, *, is_page: bool) -> Caller | None:
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer":
+            token = request.query_params.get("token", "") if is_page else ""
+        return self._tokens.identify(token.strip())
+
+
+def _refusal(*, is_page: bool) -> Response:
+    message = "This needs a valid token, in the header `Authorization: Bearer TOKEN`."
+    reply = sign_in_page() if is_page else error_reply(message, 401)
+    reply.headers["WWW-Authenticate"] = "Bearer"
+    return reply
+
+
+def _limited(receive: Receive) -> Receive:
+    """A chunked body does not say its length beforehand."""
+    size = 0
+
+    async def receive_within_limit() -> Message:
+        nonlocal size
+        message = await receive()
+        size += len(message.get("body", b""))
+        if size > MOST_BODY_BYTES:
+            raise HTTPException(413, _TOO_LARGE)
+        return message
+
+    return receive_within_limit

@@ -1,0 +1,73 @@
+"""Templates into pages. Each page carries its style and its script, and may load nothing else."""
+
+import base64
+import hashlib
+from datetime import UTC, datetime, tzinfo
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+from starlette.responses import HTMLResponse
+
+from lowtide.admission.units import format_duration, format_money
+
+_FOLDER = Path(__file__).parent / "templates"
+_STYLE, _SCRIPT = ((_FOLDER / name).read_text(encoding="utf-8") for name in ("page.css", "page.js"))
+
+
+def _hash_of(source: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+
+
+# Should escaping ever fail, a job's text still could not run, or send anything anywhere.
+_CONTENT_POLICY = (
+    f"default-src 'none'; style-src {_hash_of(_STYLE)}; script-src {_hash_of(_SCRIPT)}; "
+    "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+)
+
+
+@jinja2.pass_context
+def _clock(context: jinja2.runtime.Context, moment: datetime) -> str:
+    local, today = moment.astimezone(context["zone"]), context["now"].astimezone(context["zone"])
+    days = abs((local.date() - today.date()).days)
+    return f"{local:{'' if not days else '%a ' if days < 6 else '%Y-%m-%d '}%H:%M}"
+
+
+@jinja2.pass_context
+def _distance(context: jinja2.runtime.Context, moment: datetime) -> str:
+    now = context["now"]
+    if abs(moment - now).total_seconds() < 1:
+        return "now"
+    length = format_duration(abs(moment - now))
+    return f"in {length}" if moment > now else f"{length} ago"
+
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(_FOLDER),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.globals |= {"style": Markup(_STYLE), "script": Markup(_SCRIPT)}
+_TEMPLATES.filters |= {
+    "clock": _clock,
+    "distance": _distance,
+    "duration": format_duration,
+    "money": format_money,
+    "number": "{:,}".format,
+    "words": lambda code: code.replace("_", " "),
+    "sentence": lambda text: text[:1].upper() + text[1:],
+}
+
+
+def render(template: str, status: int = 200, *, zone: tzinfo = UTC, **values: Any) -> HTMLResponse:
+    page = _TEMPLATES.get_template(template).render(zone=zone, **values)
+    headers = {"Content-Security-Policy": _CONTENT_POLICY}
+    return HTMLResponse(page.encode(errors="replace"), status, headers)
+
+
+def sign_in_page() -> HTMLResponse:
+    """Holds nothing of the fleet. Its script asks again with the token that the browser keeps."""
+    return render("sign-in.html", 401)

@@ -1,0 +1,56 @@
+"""JSON replies, and errors as replies."""
+
+import json
+from typing import Any
+
+from fastapi import Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from lowtide.admission.errors import LowtideError, RedisUnavailable, UsageError
+from lowtide.jobs.records import NoSuchJob
+
+
+class Forbidden(LowtideError):
+    """The caller's role does not allow this."""
+
+
+_STATUS_OF = {UsageError: 400, Forbidden: 403, NoSuchJob: 404, RedisUnavailable: 503}
+_CONFLICT = 409  # the request is sound, but the job's or the backlog's state refuses it
+
+
+def json_reply(value: Any, status: int = 200) -> Response:
+    # As ASCII, since a job's text may hold what UTF-8 cannot.
+    return Response(json.dumps(value), status, media_type="application/json")
+
+
+def error_reply(message: str, status: int) -> Response:
+    return json_reply({"error": message}, status)
+
+
+def status_of(error: LowtideError) -> int:
+    return next((code for kind, code in _STATUS_OF.items() if isinstance(error, kind)), _CONFLICT)
+
+
+def answer_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        return error_reply(_explain(error.errors()[0]), 400)
+    if isinstance(error, HTTPException):
+        reply = error_reply(f"{error.detail}.", error.status_code)
+        reply.headers.update(error.headers or {})
+        return reply
+    assert isinstance(error, LowtideError)
+    caller = getattr(request.state, "caller", None)
+    if isinstance(error, RedisUnavailable) and not (caller and caller.is_operator):
+        return error_reply("The job store is unavailable. Try again later.", 503)
+    return error_reply(str(error), status_of(error))
+
+
+def _explain(problem: dict[str, Any]) -> str:
+    if problem["type"] == "json_invalid":
+        return f"The body is not JSON: {problem['ctx']['error']} at character {problem['loc'][1]}."
+    cause = problem["msg"].removeprefix("Value error, ").replace("unknown setting", "No field")
+    cause += "" if cause.endswith((".", "?")) else "."
+    if field := problem["loc"][1:2]:
+        return f"{field[0]}: {cause}"
+    return cause if problem["type"] == "value_error" else "The body must be a JSON object."
