@@ -43,6 +43,7 @@ _COMMANDS = {
         "pause": "pause:pause",
         "resume": "pause:resume",
         "audit": "pause:audit",
+        "doctor": "doctor:doctor",
         "sources": "sources:sources",
         "receipts": "receipts:receipts",
     },

@@ -1,0 +1,29 @@
+"""`lowtide doctor`"""
+
+import typer
+
+from lowtide.cli.context import AsJson
+from lowtide.cli.output import Cell, count_of, print_json, render, say, table
+from lowtide.settings import load_settings
+from lowtide.views import plain
+
+_STYLES = {"ok": "green", "warning": "yellow", "problem": "bold red"}
+
+
+def doctor(as_json: AsJson = False) -> None:
+    """Check Redis, the fleet and this host, and say how to mend what is wrong."""
+    from lowtide.doctor import examine  # `lowtide --help` imports this module
+
+    findings = list(examine(load_settings()))
+    levels = [finding.level for finding in findings]
+    if as_json:
+        print_json(plain(findings))
+    else:
+        rows: list[list[Cell]] = [
+            [f.check, (f.level, _STYLES[f.level]), "\n".join(filter(None, [f.detail, f.fix]))]
+            for f in findings
+        ]
+        render(table([], rows))
+        counts = [count_of(levels.count(level), level) for level in ("problem", "warning")]
+        say(f"\n{', '.join(counts)}.")
+    raise typer.Exit(1 if "problem" in levels else 0)

@@ -1,0 +1,27 @@
+"""Checks of a set-up, each with its remedy. They only read."""
+
+from collections.abc import Iterator
+from contextlib import closing
+
+from lowtide.admission.errors import RedisUnavailable
+from lowtide.admission.store import Store
+from lowtide.doctor.finding import Finding
+from lowtide.doctor.fleet import check_fleet
+from lowtide.doctor.host import check_host
+from lowtide.doctor.server import check_server
+from lowtide.jobs.policy import read_applied
+from lowtide.settings import Settings
+
+
+def examine(settings: Settings) -> Iterator[Finding]:
+    """Without Redis, this host is still checked."""
+    policy = settings.policy
+    try:
+        with closing(Store.connect(settings.server_url())) as store:
+            yield from check_server(store)
+            applied = read_applied(store)
+            policy = applied.policy or policy
+            yield from check_fleet(store, settings, applied)
+    except RedisUnavailable as error:
+        yield Finding("redis", "problem", str(error))
+    yield from check_host(settings, policy)

@@ -1,0 +1,61 @@
+"""Has this host the programs and the credentials that the settings need?"""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from functools import partial
+
+from lowtide.admission.errors import LowtideError
+from lowtide.dispatcher.daemon import zone_of
+from lowtide.dispatcher.notify import notify_channels
+from lowtide.dispatcher.settings import SourceSettings
+from lowtide.dispatcher.sources import open_source
+from lowtide.doctor.finding import Finding
+from lowtide.jobs.handlers.agents.hiding import why_agents_are_exposed
+from lowtide.jobs.handlers.runner import Runner
+from lowtide.jobs.policy import FleetPolicy
+from lowtide.settings import Settings
+from lowtide.web.tokens import read_configured
+
+
+def check_host(settings: Settings, policy: FleetPolicy) -> Iterator[Finding]:
+    """`policy` is the one that workers obey."""
+    yield from _handlers(settings, policy)
+    if any(handler.kind == "agent" for handler in policy.handlers.values()):
+        yield _sandbox()
+    for name, source in settings.dispatcher.sources.items():
+        yield _attempt(f"source {name}", partial(_read_source, source, policy))
+    if (receipts := settings.dispatcher.receipts).notify:
+        yield _attempt(
+            "receipts", lambda: f"{len(notify_channels(receipts))} valid; none was sent."
+        )
+    if settings.web.tokens:
+        yield _attempt("web tokens", lambda: f"{len(read_configured(settings.web))} set.")
+
+
+def _handlers(settings: Settings, policy: FleetPolicy) -> Iterator[Finding]:
+    with closing(Runner(home=settings.home, private_paths=settings.private_paths)) as runner:
+        for name, handler in policy.handlers.items():
+            if lack := runner.lacks(handler):
+                fix = "Provide that wherever its worker runs."
+                yield Finding(f"handler {name}", "problem", f"On this host, {lack}.", fix)
+            else:
+                yield Finding(f"handler {name}", "ok", "Its program and variables are here.")
+
+
+def _sandbox() -> Finding:
+    if cause := why_agents_are_exposed():
+        detail = f"An agent could read lowtide's settings and lift a pause: {cause}."
+        return Finding("sandbox", "warning", detail)
+    return Finding("sandbox", "ok", "Agents are shut off from lowtide's state.")
+
+
+def _read_source(settings: SourceSettings, policy: FleetPolicy) -> str:
+    with closing(open_source(settings, zone_of(settings, policy.timezone))) as source:
+        return f"{len(source.poll().tasks):,} read from {source.place}."
+
+
+def _attempt(check: str, action: Callable[[], str]) -> Finding:
+    try:
+        return Finding(check, "ok", action())
+    except LowtideError as error:
+        return Finding(check, "problem", str(error))
