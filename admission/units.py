@@ -65,7 +65,7 @@ def format_duration(duration: timedelta) -> str:
     seconds = duration.total_seconds()
     if seconds < 10:
         return f"{round(seconds, 1):g}s"
-    rest, parts = round(seconds), []
+    rest, parts = round(seconds), list[tuple[int, str]]()
     for unit in "dhms":
         count, rest = divmod(rest, int(_SECONDS_IN[unit]))
         if count or parts:

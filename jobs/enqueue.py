@@ -97,7 +97,7 @@ class Enqueuer:
         batch = secrets.token_hex(8) if len(jobs) > 1 else None
         stored: list[Enqueued] = []
         for piece in pieces:
-            request = {"batch": batch, "is_last": piece is pieces[-1]}
+            request: dict[str, Any] = {"batch": batch, "is_last": piece is pieces[-1]}
             if not stored:
                 request |= {"expects": revision or "", "size": len(jobs)}
             try:

@@ -162,7 +162,7 @@ def to_receipt(fields: Fields) -> Receipt:
         handler=fields.get("lt_handler"),
         attempts=int(fields.get("lt_attempts", 0)),
         ended_at=ended_at,
-        duration=started_at and max(ended_at - started_at, timedelta()),
+        duration=max(ended_at - started_at, timedelta()) if started_at else None,
         cost=money(fields, "lt_spent"),
         needs_person="lt_needs_person" in fields,
         corrects=fields.get("lt_corrects"),

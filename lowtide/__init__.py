@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lowtide.admission.errors import LowtideError, RedisUnavailable, UsageError
     from lowtide.client import Client, Job, JobFailed
+    from lowtide.dispatcher.router.triage.llm_call import llm_score
     from lowtide.jobs.handlers.reporting import BadCredentials, OutOfCredit, RateLimited, report
+    from lowtide.rq_worker import Worker
 
 __all__ = [
     "BadCredentials",
@@ -18,6 +20,8 @@ __all__ = [
     "RateLimited",
     "RedisUnavailable",
     "UsageError",
+    "Worker",
+    "llm_score",
     "report",
 ]
 
@@ -25,7 +29,9 @@ __all__ = [
 _NAMES_IN = {
     "admission.errors": ("LowtideError", "RedisUnavailable", "UsageError"),
     "client": ("Client", "Job", "JobFailed"),
+    "dispatcher.router.triage.llm_call": ("llm_score",),
     "jobs.handlers.reporting": ("BadCredentials", "OutOfCredit", "RateLimited", "report"),
+    "rq_worker": ("Worker",),
 }
 
 

@@ -15,6 +15,7 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
 from lowtide.admission.errors import RedisUnavailable, UsageError, did_you_mean
 from lowtide.admission.model import Model
 from lowtide.admission.textfile import read_text
+from lowtide.dispatcher.router.settings import agents_behind
 from lowtide.dispatcher.settings import DispatcherSettings, FilePath, FileSettings
 from lowtide.jobs.handlers.workspace import check_workspace
 from lowtide.jobs.policy import FleetPolicy
@@ -42,6 +43,7 @@ class HostSettings(Model):
     home: FilePath = Field(default=Path(".lowtide"), validate_default=True)
     redis_url: str | None = Field(default=None, repr=False)
     on_missing_policy: Literal["closed", "open"] = "closed"
+    allow_pickle: bool = False  # for the jobs of stock RQ producers, under `lowtide worker`
     web: WebSettings = Field(default_factory=WebSettings)
 
 
@@ -66,6 +68,11 @@ class Settings(HostSettings):
             applied and (applied.providers or applied.tenants or applied.handlers)
         )
 
+    @property
+    def any_url(self) -> str:
+        """Where Redis is, or will be once `lowtide up` has started it."""
+        return self.redis_url or PrivateServer(self.home).url
+
     def server_url(self) -> str:
         if self.redis_url:
             return self.redis_url
@@ -82,6 +89,17 @@ class Settings(HostSettings):
                 if handler not in self.policy.handlers:
                     hint = did_you_mean(handler, self.policy.handlers)
                     raise UsageError(f"sources.{name}: there is no handler {handler!r}. {hint}")
+        return self
+
+    @model_validator(mode="after")
+    def _check_router_handlers(self) -> Self:
+        for problem in self.dispatcher.router.problems(self.policy.handlers):
+            raise UsageError(problem)
+        if (llm := self.dispatcher.triage.llm) and llm.handler not in self.policy.handlers:
+            hint = did_you_mean(llm.handler, self.policy.handlers)
+            raise UsageError(f"triage.llm: there is no handler {llm.handler!r}. {hint}")
+        if llm and agents_behind(llm.handler, self.policy.handlers):
+            raise UsageError("triage.llm: an agent would act on every message. Name a function.")
         return self
 
     @model_validator(mode="after")

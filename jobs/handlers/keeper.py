@@ -23,7 +23,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     import signal
     import socket
-    from collections.abc import Collection, Sequence
+    from collections.abc import Callable, Collection, Sequence
     from typing import Any
 else:  # the Python wrappers of these two would add a fifth to each keeper's memory
     import _signal as signal
@@ -148,6 +148,37 @@ def _keep(channel: socket.socket) -> None:
             send(channel, ("refused", error.errno))
         else:
             send(channel, _watch(pid, channel, sleeper))
+
+
+def keep_forks(channel: socket.socket, work: Callable[[Any, socket.socket], None]) -> None:
+    """Be the keeper of forks of this very process, each of which calls `work`.
+
+    Request  what `work` takes, with a socket for it, on which end of file means "stop"
+    Reply    as for a program
+    """
+    os.setsid()
+    adopt_orphans()
+    for number in _IGNORED:
+        signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGCHLD, lambda *_: None)  # only to wake the _Sleeper
+    sleeper = _Sleeper()
+    fds: list[int] = []
+    while request := receive(channel, fds):
+        line = socket.socket(fileno=fds.pop())
+        if not (pid := os.fork()):
+            try:
+                os.setpgid(0, 0)
+                channel.close()
+                signal.set_wakeup_fd(-1)
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                os.set_inheritable(line.fileno(), False)
+                work(request, line)
+                os._exit(0)
+            finally:
+                os._exit(1)
+        ending = _watch(pid, line, sleeper)
+        line.close()
+        send(channel, ending)
 
 
 def _spawn(argv: list[bytes], environment: dict[str, str], directory: str, fds: list[int]) -> int:

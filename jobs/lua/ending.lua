@@ -5,6 +5,7 @@
 
 local ending = {
   NEEDS_PERSON = "lowtide:needs_person",
+  AFTERCARE = "lowtide:aftercare",
   RETENTION_MS = policy.fleet.retention_ms or 7 * 86400000,
   KEY_RETENTION_MS = policy.fleet.key_retention_ms or 30 * 86400000,
 }
@@ -21,7 +22,7 @@ do
   local function kept_ms(job, outcome)
     if job.state == "unknown" then return nil end
     if not job.lane.is_stock then return ending.RETENTION_MS end
-    local ttl_s = job.state == "succeeded" and (tonumber(job.result_ttl) or outcome.result_ttl_s)
+    local ttl_s = job.state == "succeeded" and (outcome.result_ttl_s or tonumber(job.result_ttl))
       or job.state ~= "succeeded" and tonumber(job.failure_ttl)
       or STOCK_TTL_S[job.state] or STOCK_TTL_S.failed
     return ttl_s >= 0 and ttl_s * 1000 or nil
@@ -43,6 +44,17 @@ do
     })
   end
 
+  -- Leaves a note for RQ's own code, if other jobs wait for this one or for its RQ rate limit.
+  -- `verdict` is the status by which its dependents should judge it.
+  function ending.owe_aftercare(job, verdict, ms)
+    if not job.rate_limit_key and not rq.has_dependents(job.id) then return end
+    call("SADD", ending.AFTERCARE, cjson.encode({
+      id = job.id, queue = job.lane.name, verdict = verdict, status = job.status,
+      kept_ms = ms and math.max(ms, 1) or nil,
+      rate_limit_key = job.rate_limit_key, rate_limit_concurrency = job.rate_limit_concurrency,
+    }))
+  end
+
   -- `outcome` may have summary, error, details, needs_person, corrects, and RQ's encoded result.
   function ending.finish(job, state, outcome)
     local needs_person = state == "unknown" or outcome.needs_person
@@ -62,6 +74,7 @@ do
     end
 
     local ms = kept_ms(job, outcome)
+    ending.owe_aftercare(job, job.status, state ~= "unknown" and ms)
     if ms ~= 0 then rq.register(job.lane.name, job.id, outcome.rq_registry or state, ms) end
     if ms then
       for _, key in ipairs(keys_of(job)) do call("PEXPIRE", key, digits(ms)) end

@@ -75,7 +75,17 @@ do
     call("ZADD", rq.key("scheduled", queue), math.floor(due_ms / 1000), id)
   end
 
-  function rq.unschedule(queue, id) call("ZREM", rq.key("scheduled", queue), id) end
+  function rq.unschedule(queue, id)
+    call("ZREM", rq.key("scheduled", queue), id)
+    call("ZREM", rq.key("deferred", queue), id)
+  end
+
+  function rq.has_due(queue)
+    return call("ZRANGE", rq.key("scheduled", queue), 0, math.floor(now_ms / 1000), "BYSCORE", "LIMIT", 0, 1)[1]
+  end
+
+  function rq.has_ready(queue) return call("EXISTS", rq.key("ready", queue)) == 1 end
+  function rq.has_dependents(id) return call("EXISTS", rq.key("job", id .. ":dependents")) == 1 end
   function rq.due_at_s(queue, id) return tonumber(call("ZSCORE", rq.key("scheduled", queue), id)) end
   function rq.count_scheduled(queue) return call("ZCARD", rq.key("scheduled", queue)) end
 

@@ -40,6 +40,10 @@ class Claim:
         return str(self.job["id"])
 
     @property
+    def is_stock(self) -> bool:
+        return not isinstance(self.payload, bytes)
+
+    @property
     def is_poll(self) -> bool:
         return self.job.get("state") == "tracking"
 
@@ -59,13 +63,10 @@ class Answer:
 class Claimer:
     """Numbers its requests, so that asking again after a lost reply returns the same claims."""
 
-    def __init__(
-        self, worker: str, *, fallback: FleetPolicy | None = None, in_order: bool = False
-    ) -> None:
+    def __init__(self, worker: str, *, fallback: FleetPolicy | None = None) -> None:
         """With a `fallback`, the worker goes on under it while there is no policy."""
         self._worker = worker
         self._fallback = fallback
-        self._in_order = in_order
         # From the time, so that a worker that comes back under the same name counts on.
         self._number = time.time_ns() // 1_000_000
         self._prefix = secrets.token_hex(4)
@@ -91,7 +92,7 @@ class Claimer:
             "revision": self._revision,
             "providers": providers,
             "skip": dict.fromkeys(skip, True),
-            "in_order": self._in_order,
+            "in_order": providers is not None,  # among stock jobs, as RQ orders its queues
             "fail_open": self._fallback is not None,
         }
 

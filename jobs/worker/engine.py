@@ -7,7 +7,7 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from lowtide.admission.reasons import APPLY, POLICY_PROBLEMS
 from lowtide.admission.store import Call, Store
 from lowtide.jobs.handlers.runner import Runner
 from lowtide.jobs.policy import FleetPolicy
+from lowtide.jobs.stock.performer import StockOptions
 from lowtide.jobs.sweep import Sweeper
 from lowtide.jobs.worker.claims import Claim, Claimer
 from lowtide.jobs.worker.listener import WAKE, Listener
@@ -28,6 +29,7 @@ from lowtide.jobs.worker.slots import Slots
 from lowtide.jobs.worker.spool import Spool
 
 logger = logging.getLogger("lowtide.worker")
+_outcomes = logger.getChild("outcomes")
 
 LOOK_EVERY_S = 0.5  # redis-cli and stock producers wake nobody
 SHORTLY_S = 5.0  # how long a burst waits for a token or a delay
@@ -50,6 +52,7 @@ class Engine:
         self,
         store: Store,
         runner: Runner,
+        stock: StockOptions,
         *,
         home: Path,
         providers: Sequence[str] | None = None,
@@ -63,7 +66,8 @@ class Engine:
         self._providers = list(providers) if providers else None
         # Signal handlers put into it too, which only SimpleQueue allows.
         self._news: queue.SimpleQueue[_News] = queue.SimpleQueue()
-        self._performer = Performer(runner)
+        self._performer = Performer(runner, stock)
+        self._stock = stock
         self._slots = Slots(slots, self._performer.perform, self._news.put)
         self._claimer = Claimer(self.name, fallback=fallback)
         self._outbox = Outbox(Spool(home), self._note_settled)
@@ -72,6 +76,8 @@ class Engine:
         self._sweeper = Sweeper(store)
 
         self._claim_at = self._heartbeat_at = self._sweep_at = self._tidy_at = 0.0
+        self._claimed, self._most_jobs = 0, math.inf
+        self._order: Callable[[str], list[str]] | None = None
         self._is_out_of_work = False
         self._is_draining = False
         self._is_aborting = False
@@ -82,13 +88,24 @@ class Engine:
         """Claim no more, and let running jobs finish unless `now`. Safe in a signal handler."""
         self._news.put({"command": "abort" if now else "shutdown"})
 
-    def run(self, *, burst: bool = False) -> None:
-        """A burst ends as soon as nothing can start now or shortly."""
+    def run(
+        self,
+        *,
+        burst: bool = False,
+        max_jobs: int | None = None,
+        max_idle_s: float | None = None,
+        order: Callable[[str], list[str]] | None = None,
+    ) -> int:
+        """Returns how many jobs it claimed. A burst ends once nothing can start now or shortly.
+
+        `order` is told each provider that was served, and gives the order to ask in next.
+        """
+        self._most_jobs, self._order = max_jobs or math.inf, order
         served = ", ".join(self._providers or ["all providers"])
         logger.info("Worker %s serves %s with %d slots", self.name, served, self._slots.size)
         self._listener.start()
         try:
-            self._loop(burst)
+            self._loop(burst, math.inf if max_idle_s is None else max_idle_s)
         finally:
             self._outbox.spool()
             self._listener.close()
@@ -99,13 +116,15 @@ class Engine:
                     self._store.run_together([self._heartbeat(is_leaving=True)])
         if self._outbox:
             logger.warning("%d outcomes wait on disk for the next worker here", len(self._outbox))
+        return self._claimed
 
-    def _loop(self, burst: bool) -> None:
-        started_at, has_caught_up = time.monotonic(), False
+    def _loop(self, burst: bool, max_idle_s: float) -> None:
+        started_at = busy_at = time.monotonic()
+        has_caught_up = False
         while True:
             self._exchange()
             if self._slots.busy:
-                has_caught_up = False
+                has_caught_up, busy_at = False, time.monotonic()
             elif self._outage:
                 if self._is_draining:
                     return
@@ -113,14 +132,14 @@ class Engine:
                     raise self._outage
             elif self._outbox or self._claimer.is_unanswered:
                 pass
-            elif self._is_draining:
+            elif self._is_draining or time.monotonic() - busy_at > max_idle_s:
                 return
             elif burst and self._is_out_of_work:
                 if has_caught_up:
                     return
                 # The sweep may free jobs, so look once more after it.
                 self._catch_up(until=started_at + _LONGEST_GRACE_IN_BURST_S)
-                has_caught_up, self._claim_at = True, 0
+                has_caught_up, self._claim_at, self._heartbeat_at = True, 0, 0
             self._sleep()
 
     def _catch_up(self, until: float) -> None:
@@ -151,6 +170,8 @@ class Engine:
             if self._is_aborting and settlement["state"] == "canceled":
                 settlement |= {"state": "failed", "error": "its worker was told to stop at once"}
             self._outbox.add(claim, settlement)
+            if claim.is_stock:  # the heartbeat finds the jobs that waited for it
+                self._heartbeat_at = 0
             self._claim_at = 0
         elif news is WAKE:
             self._claim_at = 0
@@ -210,7 +231,7 @@ class Engine:
             logger.info("Redis is back")
             self._listener.reconnect()
         self._outage = outage
-        self._warn("redis", outage and f"{outage} Nothing starts until then.")
+        self._warn("redis", f"{outage} Nothing starts until then." if outage else None)
 
     def _unable(self) -> dict[str, str]:
         unable = self._performer.unable(self._claimer.policy)
@@ -234,6 +255,12 @@ class Engine:
         for execution_id in reply["stop"]:
             if claim := self._slots.busy.get(execution_id):
                 claim.cancellation.request()
+        chores, with_scheduler = reply["chores"], self._stock.with_scheduler
+        if chores["owed"] or chores["ready"] or (chores["due"] and with_scheduler):
+            from lowtide.jobs.stock.aftercare import do_chores  # RQ is slow to import
+
+            do_chores(self._store, chores, with_scheduler=with_scheduler)
+            self._news.put(WAKE)
 
     def _read_sweep(self, reply: Any) -> None:
         self._sweep_at = min(time.monotonic() + self._sweeper.read(reply), self._heartbeat_at)
@@ -245,20 +272,25 @@ class Engine:
         for claim in answer.claims:
             if not claim.is_poll:
                 logger.info("%s started: %s", claim.job_id, claim.job.get("description", ""))
+                self._claimed += 1
+            if self._order:
+                self._providers = self._order(claim.job.get("origin", ""))
+        self._is_draining |= self._claimed >= self._most_jobs
         wait_s = math.inf if answer.wait_s is None else answer.wait_s
         # Looking when the heartbeat is due makes one round trip of the two.
         self._claim_at = min(time.monotonic() + wait_s, self._heartbeat_at)
-        self._is_out_of_work = not answer.claims and wait_s > SHORTLY_S
+        self._is_out_of_work = not answer.claims and wait_s > SHORTLY_S and self._news.empty()
         problem = answer.problem and POLICY_PROBLEMS[answer.problem]
+        unknown = set(self._providers or ()) - set(self._claimer.policy.provider_names)
+        if unknown and not problem:
+            problem = f"the applied one has no provider {', '.join(sorted(unknown))}"
         self._warn("policy", problem and f"No policy: {problem}. Run `{APPLY}`.")
 
     def _note_settled(self, claim: Claim, settlement: Settlement, state: str) -> None:
-        self._presence.ended[state] += 1
+        self._presence.count(claim, settlement["state"])
         if state != "tracking" or not claim.is_poll:
             said = settlement.get("error") or settlement.get("summary")
-            logger.getChild("outcomes").info(
-                "%s %s%s", claim.job_id, state, f": {said}" if said else ""
-            )
+            _outcomes.info("%s %s%s", claim.job_id, state, f": {said}" if said else "")
 
     def _warn(self, topic: str, message: str | None) -> None:
         """Says a thing once, and again only when it has changed."""

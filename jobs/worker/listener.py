@@ -44,7 +44,7 @@ class Listener:
 
     def _listen(self) -> None:
         self._is_in_doubt = False
-        with closing(self._store.redis.pubsub()) as subscription:  # type: ignore[no-untyped-call]
+        with closing(self._store.redis.pubsub()) as subscription:
             subscription.subscribe(*self._channels)
             while not self._closed.is_set() and not self._is_in_doubt:
                 if not (message := subscription.get_message(timeout=1)):

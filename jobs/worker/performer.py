@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
-from typing import Protocol
 
 from lowtide.admission.units import to_ms
 from lowtide.jobs import payload
@@ -14,6 +13,7 @@ from lowtide.jobs.handlers.settings import CommandHandler, FunctionHandler, Hand
 from lowtide.jobs.outcome import NOTHING_USED, Outcome, Usage
 from lowtide.jobs.policy import FleetPolicy
 from lowtide.jobs.records import Lane
+from lowtide.jobs.stock.performer import StockOptions, perform_stock
 from lowtide.jobs.worker.claims import Claim
 from lowtide.jobs.worker.settlement import Settlement, backoff_ms, to_settlement
 from lowtide.jobs.worker.tracking import advance
@@ -23,12 +23,8 @@ GIVEN_BACK = Outcome("put_back", usage=NOTHING_USED)
 _RECHECK_S = 2.0
 
 
-class StockPerformer(Protocol):
-    def perform(self, claim: Claim) -> Settlement: ...
-
-
 class Performer:
-    def __init__(self, runner: Runner, stock: StockPerformer | None = None) -> None:
+    def __init__(self, runner: Runner, stock: StockOptions) -> None:
         self._runner = runner
         self._stock = stock
         # Pairs of provider and handler that jobs have shown to go together, beside the policy's.
@@ -48,8 +44,7 @@ class Performer:
         if claim.is_stale and not claim.is_poll:
             return to_settlement(claim, GIVEN_BACK)
         if not isinstance(claim.payload, bytes):
-            assert self._stock
-            return self._stock.perform(claim)
+            return perform_stock(claim, claim.payload, self._stock)
         try:
             handler, execution = _unpack(claim, claim.payload)
         except ValueError as error:

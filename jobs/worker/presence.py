@@ -3,6 +3,7 @@
 import os
 import socket
 import sys
+import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -20,7 +21,12 @@ class Presence:
         self._providers = providers
         self._slots = slots
         self._host = socket.gethostname()
-        self.ended = Counter[str]()
+        self._ended = Counter[str]()
+        self._worked_s = 0.0
+
+    def count(self, claim: Claim, state: str) -> None:
+        self._ended[state] += 1
+        self._worked_s += time.monotonic() - claim.asked_at
 
     def call(
         self,
@@ -47,8 +53,9 @@ class Presence:
             "pid": os.getpid(),
             "python_version": sys.version,
             "state": "busy" if self._slots.busy else "idle",
-            "successful_job_count": self.ended["succeeded"],
-            "failed_job_count": self.ended["failed"],
+            "total_working_time": self._worked_s,
+            "successful_job_count": self._ended["succeeded"],
+            "failed_job_count": self._ended["failed"],
         }
         return _HEARTBEAT, {
             "worker": present(worker),

@@ -17,14 +17,6 @@ def connect(settings: Settings | None = None) -> Store:
     return Store.connect((settings or load_settings()).server_url())
 
 
-def on_stop_signals(stop: Callable[[int], None]) -> None:
-    """Call `stop` on each SIGTERM or Ctrl-C, with how many have come."""
-    count = 0
-
-    def handle(*_: object) -> None:
-        nonlocal count
-        count += 1
-        stop(count)
-
+def on_stop_signals(stop: Callable[[], None]) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, handle)
+        signal.signal(number, lambda *_: stop())

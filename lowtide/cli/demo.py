@@ -68,7 +68,7 @@ Then add a line to todo.md. `lowtide --help` lists the commands."""
 def demo() -> None:
     """Show the whole flow on a throwaway server. It needs no key, and spends nothing."""
     find_program()
-    on_stop_signals(lambda _: sys.exit(1))  # which unwinds, and so stops what was started
+    on_stop_signals(lambda: sys.exit(1))  # which unwinds, and so stops what was started
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="lowtide-demo-")))
         stage = _Stage(folder, stack)

@@ -31,7 +31,7 @@ def dispatch(
             _dispatch_once(dispatcher, settings, store)
             return
         stop = threading.Event()
-        on_stop_signals(lambda _: stop.set())
+        on_stop_signals(stop.set)
         sources = count_of(len(settings.dispatcher.sources), "source")
         channels = count_of(len(settings.dispatcher.receipts.notify), "notification channel")
         log.info("dispatching for %s and %s", sources, channels)
@@ -46,6 +46,7 @@ def make_dispatcher(
         settings.dispatcher,
         local_policy=settings.policy,
         timezone=settings.policy.timezone,
+        home=settings.home,
         on_receipt=on_receipt,
     )
 
@@ -56,7 +57,7 @@ def _dispatch_once(dispatcher: Dispatcher, settings: Settings, store: Store) -> 
     for source in health.sources:
         if source.name in settings.dispatcher.sources and not source.error:
             say(f"{source.name}: {verdicts(source.counts)}")
-    if not settings.dispatcher.sources:
+    if not (settings.dispatcher.sources or settings.dispatcher.router.channels):
         say("There are no sources. Add a [sources.NAME] table to lowtide.toml to poll one.")
     if health.undelivered:
         complain(f"{count_of(health.undelivered, 'receipt')} undelivered: see `lowtide receipts`.")

@@ -153,7 +153,7 @@ def _facts(job: JobRecord, now: datetime) -> list[list[Cell]]:
         ["id", job.id],
         ["title", job.title],
         ["state", _state(job)],
-        ["summary", job.receipt and job.receipt.summary],
+        ["summary", job.receipt.summary if job.receipt else None],
         ["error", job.last_error],
         ["handler", job.handler],
         ["provider", job.provider],
@@ -173,9 +173,11 @@ def _facts(job: JobRecord, now: datetime) -> list[list[Cell]]:
             ["ended", when(receipt.ended_at, now)],
             ["took", None if receipt.duration is None else format_duration(receipt.duration)],
             ["cost", None if receipt.cost is None else format_money(receipt.cost)],
-            *([name.replace("_", " "), str(value)] for name, value in receipt.details.items()),
-            ["next", _next_step(job) if receipt.needs_person else None],
         ]
+        for name, value in receipt.details.items():
+            lines = value if isinstance(value, list) else [value]
+            facts.append([name.replace("_", " "), "\n".join(map(str, lines))])
+        facts.append(["next", _next_step(job) if receipt.needs_person else None])
     elif job.state == "waiting":
         facts.append(["next", f"`lowtide why {job.id}`"])
     return facts

@@ -23,7 +23,7 @@ def serve(
     from lowtide.web.server import WebServer  # `lowtide --help` imports this module
 
     settings, stopped = load_settings(), threading.Event()
-    on_stop_signals(lambda _: stopped.set())
+    on_stop_signals(stopped.set)
     with WebServer(settings, connect(settings), listen=listen) as web:
         _log.info("Status page: %s", web.link)
         _log.info("Metrics: %s/metrics", web.url)

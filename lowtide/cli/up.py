@@ -12,9 +12,10 @@ from lowtide.admission.errors import RedisUnavailable
 from lowtide.admission.store import Store
 from lowtide.cli.dispatch import make_dispatcher
 from lowtide.cli.output import count_of, say
-from lowtide.cli.worker import DEFAULT_SLOTS, Slots, make_engine, stop_on_signals
+from lowtide.cli.worker import DEFAULT_SLOTS, Slots
 from lowtide.dispatcher import wording
 from lowtide.dispatcher.daemon import Dispatcher, Step
+from lowtide.engine import make_engine, stopping_on_signals
 from lowtide.jobs import policy
 from lowtide.jobs.receipt import Receipt
 from lowtide.server import PrivateServer, make_home
@@ -32,7 +33,7 @@ def up(slots: Slots = DEFAULT_SLOTS) -> None:
     settings = load_settings()
     make_home(settings.home)
     server = PrivateServer(settings.home)
-    store = Store.connect(settings.redis_url or server.url)
+    store = Store.connect(settings.any_url)
     engine = make_engine(settings, store, slots=slots)
     dispatcher = make_dispatcher(settings, store, _print_receipt)
     web = WebServer(settings, store, any_port=True)
@@ -40,12 +41,11 @@ def up(slots: Slots = DEFAULT_SLOTS) -> None:
         dispatcher.add_loop("settings", _notice_edits(settings.path))
     logging.getLogger("lowtide.worker.outcomes").disabled = True  # receipts say it
 
-    # From here on a signal drains, so that none leaves the server behind.
-    stop_on_signals(engine)
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # unless under nohup
         signal.signal(signal.SIGHUP, lambda *_: engine.stop())
 
-    with ExitStack() as stack:
+    # From here on a signal drains, so that none leaves the server behind.
+    with stopping_on_signals(engine), ExitStack() as stack:
         if settings.redis_url:
             _compare_policy(store, settings)
         else:
