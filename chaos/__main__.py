@@ -1,0 +1,155 @@
+"""python -m chaos [--short] [--seed N] [TRIAL...]"""
+
+import argparse
+import secrets
+import shutil
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import cycle, islice
+from pathlib import Path
+from random import Random
+
+from chaos.faults import ALONE, ANYWHERE, UNDER_SENTINEL
+from chaos.fleet import lay_out
+from chaos.history import History
+from chaos.network import Network, isolate
+from chaos.processes import adopt_orphans
+from chaos.servers import UnderSentinel
+from chaos.steady import run_steady
+from chaos.stock import run_stock_rq
+from chaos.storm import Storm
+from chaos.trial import Verdict, run_trial
+from chaos.workload import long_idempotent_job
+
+_FENCE = "holding.fence == outcome.execution"
+_MOST_MIXED_ROUNDS = 100
+
+
+@dataclass(frozen=True)
+class Run:
+    network: Network
+    folder: Path
+    seed: int
+    is_short: bool
+
+
+def single(run: Run) -> Verdict:
+    """One Redis: each fault alone, then all of them mixed."""
+    kinds = [*ANYWHERE, *ALONE]
+    least_faults, least_jobs = (80, 0) if run.is_short else (800, 16_500)
+
+    def rounds(storm: Storm, history: History) -> None:
+        for kind in ["restart Redis long"] if run.is_short else kinds:
+            storm.alone(kind)
+        for _ in range(_MOST_MIXED_ROUNDS):
+            if len(history.strikes) < least_faults or len(history.orders) < least_jobs:
+                storm.mixed(kinds)
+
+    jobs_per_s = 25 if run.is_short else 55
+    return run_trial(run.network, run.folder, run.seed, rounds, jobs_per_s=jobs_per_s)
+
+
+def sentinel(run: Run) -> Verdict:
+    """A primary, a replica and three sentinels, failed over amid the other faults."""
+    kinds = list(UNDER_SENTINEL)
+
+    def rounds(storm: Storm, history: History) -> None:
+        if run.is_short:
+            storm.mixed(list(ANYWHERE), beside=Random(run.seed).choice(kinds[:4]))
+            return
+        for kind in kinds[:2]:
+            storm.alone(kind)
+        for kind in islice(cycle(kinds), _MOST_MIXED_ROUNDS):
+            if len(history.strikes) < 200 or len(history.orders) < 3500:
+                storm.mixed(list(ANYWHERE), beside=kind)
+
+    return run_trial(run.network, run.folder, run.seed, rounds, redis=UnderSentinel, jobs_per_s=30)
+
+
+def unfenced(run: Run) -> Verdict:
+    """A control: a build in which any execution's outcome counts."""
+    script = run.folder / "build/lowtide/jobs/lua/settle.lua"
+    assert _FENCE in script.read_text(), "settle.lua has changed, so this control must too"
+    script.write_text(script.read_text().replace(_FENCE, "true"))
+
+    def rounds(storm: Storm, history: History) -> None:
+        time.sleep(2)
+        for _ in range(2):
+            storm.alone("freeze worker long")
+
+    return run_trial(
+        run.network, run.folder, run.seed, rounds, jobs_per_s=4, make_job=long_idempotent_job
+    )
+
+
+def stock(run: Run) -> Verdict:
+    """A control: stock RQ."""
+    return run_stock_rq(run.network, run.folder, run.seed, most_kills=60)
+
+
+def steady(run: Run) -> Verdict:
+    """No faults: memory must level off."""
+    return run_steady(run.network, run.folder, 4000 if run.is_short else 20_000)
+
+
+TRIALS: dict[str, Callable[[Run], Verdict]] = {
+    trial.__name__: trial for trial in (single, sentinel, unfenced, stock, steady)
+}
+MUST_CATCH = {"unfenced": "succeeded against the ledger", "stock": "lost"}
+
+
+def report(name: str, verdict: Verdict) -> bool:
+    for figure, value in verdict.figures.items():
+        if isinstance(value, dict):
+            value = ", ".join(f"{count} {what}" for what, count in value.items())
+        print(f"  {figure}: {value}")
+    counts = Counter(violation.rule for violation in verdict.violations)
+    for rule, count in counts.items():
+        print(f"  {'caught' if name in MUST_CATCH else 'VIOLATED'}: {rule} ({count})")
+        for violation in islice((v for v in verdict.violations if v.rule == rule), 5):
+            print(f"    {violation.detail}")
+    return MUST_CATCH[name] in counts if name in MUST_CATCH else not counts
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m chaos")
+    parser.add_argument("trials", nargs="*", help=f"of {', '.join(TRIALS)}; by default, all")
+    parser.add_argument("--short", action="store_true", help="about two minutes, not ten")
+    parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6))
+    options = parser.parse_args()
+    if unknown := set(options.trials) - TRIALS.keys():
+        parser.error(f"there is no trial {unknown.pop()!r}")
+    if sys.platform != "linux":
+        parser.error("the harness needs Linux")
+    isolate()
+    adopt_orphans()
+    network = Network()
+    if not network.is_isolated:
+        print("Cannot make network namespaces (they need root or user namespaces, ip and nft).")
+        print("All hosts share loopback: no cuts, lost replies, split brains or full disks.")
+
+    # In memory, since only processes are killed here, and a slow disk would pass for a fault.
+    root = Path(tempfile.mkdtemp(prefix="lowtide-chaos-", dir="/dev/shm"))
+    names = options.trials or [name for name in TRIALS if name != "steady" or not options.short]
+    failed = []
+    for name in names:
+        print(f"{name}, seed {options.seed}. {TRIALS[name].__doc__}", flush=True)
+        began = time.monotonic()
+        lay_out(folder := root / name)
+        if not report(name, TRIALS[name](Run(network, folder, options.seed, options.short))):
+            failed.append(name)
+        print(f"  {'FAILED' if name in failed else 'ok'} in {time.monotonic() - began:.0f} s")
+    if failed:
+        print(f"The ledgers and logs are in {root}.")
+    else:
+        network.remove_disks()
+        shutil.rmtree(root)
+    print(f"chaos: {len(names) - len(failed)} passed, {len(failed)} failed")
+    sys.exit(bool(failed))
+
+
+main()

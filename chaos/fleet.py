@@ -1,0 +1,134 @@
+"""Three hosts with a worker each and two dispatchers, running a copy of lowtide."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import cast
+
+import lowtide
+from chaos.network import Host, Network
+from chaos.processes import PATIENCE_S, Daemon, Stuck, wait_for
+from chaos.servers import Alone, UnderSentinel
+from lowtide.admission.store import Store
+from lowtide.dispatcher.health import read_health
+from lowtide.jobs.policy import apply
+from lowtide.settings import load_settings
+
+HERE = Path(__file__).parent
+SLOTS = 8
+CLOCK_OFFSETS_S = {"a": 0, "b": -300, "c": 300}
+
+_OWN_SOURCE = """
+[sources.{name}]
+kind = "file"
+path = "empty.md"
+handler = "command"
+interval = "500ms"
+"""
+
+
+@dataclass(frozen=True)
+class Site:
+    name: str
+    host: Host
+    home: Path
+
+
+class Member(Daemon):
+    """A worker or a dispatcher. Each life of a worker has a host name of its own, like "a-2"."""
+
+    def __init__(self, role: str, site: Site, folder: Path, url: str) -> None:
+        self.role, self.site, self.lives = role, site, 0
+        self._folder = folder
+        env = {name: value for name, value in os.environ.items() if "LOWTIDE" not in name}
+        env |= {"LOWTIDE_REDIS_URL": url, "LOWTIDE_HOME": str(site.home)}
+        env["PYTHONPATH"] = str(folder / "build")
+        argv = [*site.host.prefix, sys.executable, "-P", str(HERE / "launch.py")]
+        super().__init__(argv, site.home / f"{role}.log", env)
+
+    @property
+    def life(self) -> str:
+        return f"{self.site.name}-{self.lives}"
+
+    def start(self, *arguments: str, cwd: Path | None = None) -> None:
+        self.lives += 1
+        if self.role == "worker":
+            host_name, arguments = self.life, ("worker", "--slots", str(SLOTS))
+        else:  # a to-do file is bound to the name of its host
+            host_name, arguments = "desk", ("dispatch", "--config", f"{self.site.name}.toml")
+        offset_s = CLOCK_OFFSETS_S[self.site.name]
+        super().start(host_name, str(offset_s), *arguments, cwd=self._folder)
+
+
+class Fleet:
+    def __init__(self, network: Network, folder: Path, redis: Alone | UnderSentinel) -> None:
+        self.network, self.folder, self.redis = network, folder, redis
+        self.store = Store.connect(redis.url)
+        self.policy = load_settings(folder / "lowtide.toml").policy
+        apply(self.store, self.policy)
+        self.sites = [Site(n, network.add_host(), folder / f"host-{n}") for n in CLOCK_OFFSETS_S]
+        for site in self.sites:
+            network.add_disk(site.home)
+            # A list that only one dispatcher reads shows whether that one is at work.
+            settings = (folder / "lowtide.toml").read_text() + _OWN_SOURCE.format(name=site.name)
+            (folder / f"{site.name}.toml").write_text(settings)
+        self.workers = [Member("worker", site, folder, redis.url) for site in self.sites]
+        self.dispatchers = [Member("dispatcher", s, folder, redis.url) for s in self.sites[:2]]
+        self.members = self.workers + self.dispatchers
+        self.wait_until_heard()
+
+    def wait_until_heard(self) -> dict[Member, float]:
+        """The seconds from now until each daemon had written to Redis again."""
+        since, delays_s = time.time(), dict[Member, float]()
+
+        def all_are_heard() -> bool:
+            heard_at = self._last_heard()
+            for member in self.members:
+                if (status := member.process.poll()) is not None:
+                    raise Stuck(f"the {member.role} {member.life} exited with status {status}")
+                name = member.life if member.role == "worker" else member.site.name
+                if heard_at.get(name, 0) > since:
+                    delays_s.setdefault(member, heard_at[name] - since)
+            return len(delays_s) == len(self.members)
+
+        wait_for(all_are_heard, "every daemon to be back")
+        return delays_s
+
+    def _last_heard(self) -> dict[str, float]:
+        heard_at = {
+            source.name: source.last_poll.timestamp() for source in read_health(self.store).sources
+        }
+        lease_s = self.policy.lease.total_seconds()
+        for worker in map(json.loads, cast(list[bytes], self.store.redis.hvals("lowtide:workers"))):
+            heard_at[worker["host"]] = worker["until_ms"] / 1000 - lease_s
+        return heard_at
+
+    def stop(self) -> None:
+        """As an operator would."""
+        for member in self.members:
+            member.signal(signal.SIGTERM)
+        for member in self.members:
+            with suppress(subprocess.TimeoutExpired):  # the judge will find it
+                member.process.wait(PATIENCE_S)
+
+    def save_logs(self) -> None:
+        """The hosts' disks end with the harness."""
+        for site in self.sites:
+            for log in site.home.glob("*.log"):
+                shutil.copy(log, self.folder / f"{log.stem}-{site.name}.log")
+
+
+def lay_out(folder: Path) -> None:
+    """The project's folder, with a copy of lowtide that a control run may tamper with."""
+    shutil.copytree(Path(lowtide.__file__).parent, folder / "build" / "lowtide")
+    for name in ("work.py", "work.sh", "lowtide.toml"):
+        shutil.copy(HERE / name, folder)
+    for name in ("ledger", "todo.md", "empty.md"):
+        (folder / name).touch()

@@ -1,0 +1,68 @@
+"""What the harness itself did and saw. All times are this machine's, as Redis's are."""
+
+import threading
+import time
+from dataclasses import dataclass, field
+from math import inf
+
+from lowtide.jobs.request import JobRequest
+
+_STALL_S = 0.5
+
+
+@dataclass
+class Strike:
+    kind: str
+    site: str  # empty for a fault that is at no one host
+    is_alone: bool
+    began: float = field(default_factory=time.time)
+    ended: float = inf
+
+
+@dataclass
+class Closure:
+    """A time in which some jobs may not start: from its acknowledgement until we ask to end it."""
+
+    why: str
+    provider: str | None = None
+    tenant: str | None = None
+    began: float = field(default_factory=time.time)
+    ended: float = inf
+
+    def covers(self, request: JobRequest) -> bool:
+        is_exempt = self.why == "peak" and request.allow_peak
+        is_in_scope = self.provider in (None, request.provider)
+        return is_in_scope and self.tenant in (None, request.tenant) and not is_exempt
+
+
+@dataclass(frozen=True)
+class Order:
+    """A job that lowtide accepted. Its title is its name in the ledger."""
+
+    request: JobRequest
+    sent_at: float
+    id: str | None  # a to-do's job gets its id from the dispatcher
+
+
+@dataclass
+class History:
+    orders: dict[str, Order] = field(default_factory=dict)
+    strikes: list[Strike] = field(default_factory=list)
+    closures: list[Closure] = field(default_factory=list)
+    killed_lives: set[str] = field(default_factory=set)
+    damaged_ids: set[str] = field(default_factory=set)
+    cancels_asked: set[str] = field(default_factory=set)
+    canceled_at: dict[str, float] = field(default_factory=dict)
+    recoveries: list[tuple[str, float, float]] = field(default_factory=list)  # what, from, to
+    stalls: list[tuple[float, float]] = field(default_factory=list)
+
+    def watch_for_stalls(self, stop: threading.Event) -> None:
+        """A machine that starves this thread starves the workers too, which is a freeze."""
+        before = time.time()
+        while not stop.wait(0.05):
+            if (now := time.time()) - before > _STALL_S:
+                self.stalls.append((before, now))
+            before = now
+
+    def stalled_s(self, start: float, end: float) -> float:
+        return sum(max(0, min(end, to) - max(start, since)) for since, to in self.stalls)

@@ -1,0 +1,201 @@
+"""Holds what lowtide says against the ledger and against what the harness did."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import NamedTuple
+
+from chaos.faults import UNDER_SENTINEL
+from chaos.fleet import Fleet
+from chaos.history import History, Order
+from chaos.ledger import Line, read_ledger
+from chaos.workload import UNIMPORTABLE
+from lowtide.jobs.events import BEGINNING, Ended, Started, read_events
+from lowtide.jobs.receipt import Receipt
+from lowtide.jobs.records import JobRecord, fetch_many
+
+RECOVERY_S = 5.0
+
+_PRICE = Decimal("0.01")
+_SILENCING = {"kill worker", "freeze worker long", "cut off long", *UNDER_SENTINEL}
+# Each is over well within a lease, but several in a row need not be.
+_SILENCING_TOGETHER = {"freeze worker", "cut off", "lose replies"}
+_MOST_LOSSES = 5
+
+
+class Violation(NamedTuple):
+    rule: str
+    detail: str
+
+
+@dataclass
+class Case:
+    name: str
+    order: Order
+    record: JobRecord | None
+    lines: list[Line]
+    admitted_at: list[float]
+    receipts: list[Receipt]
+
+    @property
+    def starts(self) -> list[Line]:
+        return [line for line in self.lines if line.event == "start"]
+
+    def violates(self, rule: str, detail: str) -> Violation:
+        story = [(line.event, line.attempt, round(line.at, 2)) for line in self.lines]
+        job_id = self.record and self.record.id
+        return Violation(rule, f"{self.name} ({job_id}): {detail}; ledger {story}")
+
+
+class Judge:
+    def __init__(self, fleet: Fleet, history: History) -> None:
+        self._fleet, self._history = fleet, history
+        admitted_at, receipts, ids = defaultdict(list), defaultdict(list), {}
+        after = BEGINNING
+        while events := read_events(fleet.store, after, 2000):
+            after = events[-1].id
+            for event in events:
+                if isinstance(event, Started):
+                    admitted_at[event.job_id].append(event.at.timestamp())
+                    ids[event.title] = event.job_id
+                elif isinstance(event, Ended):
+                    receipts[event.receipt.job_id].append(event.receipt)
+        ids = {name: order.id or ids.get(name, "") for name, order in history.orders.items()}
+        records = {record.id: record for record in fetch_many(fleet.store, list(ids.values()))}
+        ledger = read_ledger(fleet.folder)
+        self.cases = [
+            Case(
+                name,
+                history.orders[name],
+                records.get(i),
+                ledger[name],
+                admitted_at[i],
+                receipts[i],
+            )
+            for name, i in ids.items()
+        ]
+
+    def violations(self) -> Iterator[Violation]:
+        for case in self.cases:
+            yield from self._check_starts(case)
+            if not (case.record and case.record.receipt and case.receipts):
+                yield case.violates("lost", f"it is {case.record and case.record.state}")
+            elif case.receipts[-1].state != case.record.state:
+                yield case.violates(
+                    "receipt", f"{case.receipts[-1].state}, not {case.record.state}"
+                )
+            elif case.record.id not in self._history.damaged_ids:
+                yield from self._check_outcome(case, case.record, case.record.receipt)
+                yield from self._check_unknowns(case)
+        yield from self._check_rate()
+        yield from self._check_todo_list()
+        for what, since, until in self._history.recoveries:
+            if until - since - self._history.stalled_s(since, until) > RECOVERY_S:
+                yield Violation("slow recovery", f"{what} took {until - since:.1f} s")
+
+    def figures(self) -> dict[str, object]:
+        states = Counter(case.record.state if case.record else "lost" for case in self.cases)
+        corrected = sum(any(r.corrects == "unknown" for r in c.receipts) for c in self.cases)
+        slowest = max(self._history.recoveries, key=lambda r: r[2] - r[1], default=("", 0, 0))
+        return {
+            "jobs": len(self.cases),
+            "states": dict(states.most_common()),
+            "unknown for a while, then settled by their own worker": corrected,
+            "idempotent jobs that started again": sum(len(c.starts) > 1 for c in self.cases),
+            "slowest recovery": f"{slowest[2] - slowest[1]:.1f} s ({slowest[0]})",
+            "stalls of this machine": len(self._history.stalls),
+        }
+
+    def _check_starts(self, case: Case) -> Iterator[Violation]:
+        order = case.order
+        if len(case.starts) > 1 and not order.request.idempotent:
+            yield case.violates("started twice", "it is not idempotent")
+        if len(case.starts) > len(case.admitted_at):
+            yield case.violates("not admitted", f"{len(case.admitted_at)} admissions")
+        canceled_at = self._history.canceled_at.get(order.id or "")
+        is_damaged = order.id in self._history.damaged_ids
+        if canceled_at and not is_damaged and any(at > canceled_at for at in case.admitted_at):
+            yield case.violates("started after its cancel", f"canceled at {canceled_at:.2f}")
+        for closure in self._history.closures:
+            # A job admitted just before may start just after, but not one that did not exist.
+            is_new = order.sent_at > closure.began
+            moments = case.admitted_at + [line.at for line in case.starts if is_new]
+            is_within = any(closure.began < at < closure.ended - 0.001 for at in moments)
+            if is_within and closure.covers(order.request):
+                yield case.violates("started while closed", str(closure))
+
+    def _check_outcome(self, case: Case, job: JobRecord, receipt: Receipt) -> Iterator[Violation]:
+        request = case.order.request
+        last = max((line.attempt for line in case.starts), default=None)
+        ends = {line.event for line in case.lines if line.attempt == last}
+        life = _life_of(job.worker or "")
+        # A process that dies while idle fails the job that is handed to it in that moment.
+        since = max(case.admitted_at, default=0) - 3
+        lost_child = self._struck({"kill child"}, life, since, receipt.ended_at.timestamp())
+        is_borne_out = {
+            "succeeded": "done" in ends and receipt.summary == f"{case.name} {last}",
+            "failed": "fail" in ends or lost_child or request.target == UNIMPORTABLE,
+            "canceled": job.id in self._history.cancels_asked,
+            "expired": request.deadline is not None and not case.starts,
+            "unknown": life in self._history.killed_lives or lost_child,
+        }[job.state]
+        if request.idempotent and "fell silent" in receipt.error and job.attempts < _MOST_LOSSES:
+            is_borne_out = False
+        if not is_borne_out:
+            said = f"{job.state} on {job.worker}: {receipt.error or receipt.summary}"
+            yield case.violates(f"{job.state} against the ledger", said)
+        if (receipt.cost or 0) < _PRICE * len(case.starts):
+            yield case.violates("undercharged", f"{receipt.cost} for {len(case.starts)} starts")
+
+    def _check_unknowns(self, case: Case) -> Iterator[Violation]:
+        """Also those that a late outcome has corrected since."""
+        for receipt in case.receipts:
+            if not (silent := re.search(r"worker (\S+) fell silent", receipt.error)):
+                continue
+            life, until = _life_of(silent[1]), receipt.ended_at.timestamp()
+            since = max(at for at in case.admitted_at if at <= until) - 1
+            if not (
+                life in self._history.killed_lives
+                or self._struck(_SILENCING, life, since, until)
+                or self._struck(_SILENCING_TOGETHER, life, since, until, mixed_only=True)
+                or self._history.stalled_s(since, until)
+            ):
+                yield case.violates("unknown without a fault", f"{life} at {until:.2f}")
+
+    def _struck(
+        self, kinds: set[str], life: str, since: float, until: float, *, mixed_only: bool = False
+    ) -> bool:
+        return any(
+            strike.kind in kinds
+            and strike.site in ("", life.partition("-")[0])
+            and strike.began <= until
+            and strike.ended >= since
+            and not (mixed_only and strike.is_alone)
+            for strike in self._history.strikes
+        )
+
+    def _check_rate(self) -> Iterator[Violation]:
+        limits = self._fleet.policy.provider("metered")
+        assert limits.qps
+        metered = (case for case in self.cases if case.order.request.provider == "metered")
+        level, before = float(limits.burst), 0.0
+        for at in sorted(at for case in metered for at in case.admitted_at):
+            level, before = min(limits.burst, level + (at - before) * limits.qps) - 1, at
+            if level < -0.002 * limits.qps:  # events keep whole milliseconds
+                yield Violation("over the rate", f"at {at:.3f}")
+                level = 0
+
+    def _check_todo_list(self) -> Iterator[Violation]:
+        ticked = re.findall(r"- \[x\] (\w+)", (self._fleet.folder / "todo.md").read_text())
+        for case in self.cases:
+            has_succeeded = bool(case.record and case.record.state == "succeeded")
+            if not case.order.id and has_succeeded != (case.name in ticked):
+                yield case.violates(
+                    "write-back", f"its box belies {case.record and case.record.state}"
+                )
+
+
+def _life_of(worker: str) -> str:
+    return worker.rpartition("-")[0]

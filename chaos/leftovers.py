@@ -1,0 +1,51 @@
+"""What must be gone once every job has ended and every daemon has stopped."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from chaos.fleet import Fleet
+from chaos.judge import Violation
+from chaos.processes import Stuck, command_of, descendants, wait_for
+
+# Slots, reservations, leases, lanes and counts are in none of these.
+_LASTING = (
+    *("lowtide:audit", "lowtide:buckets", "lowtide:events", "lowtide:format", "lowtide:key:"),
+    *("lowtide:lanes", "lowtide:needs_person", "lowtide:policy", "lowtide:providers"),
+    *("lowtide:seq", "lowtide:stats:", "lowtide:sweep", "lowtide:turns"),
+    *(f"lowtide:jobs:{state}" for state in ("succeeded", "failed", "canceled", "expired")),
+    *("lowtide:jobs:unknown", "lowtide:source", "lowtide:channel"),
+    *("rq:queues", "rq:finished:", "rq:failed:", "rq:canceled:"),
+)
+_OF_A_JOB = ("rq:job:", "rq:results:", "lowtide:log:")
+
+
+def leftovers(fleet: Fleet) -> Iterator[Violation]:
+    with suppress(Stuck):
+        wait_for(lambda: not _stray_processes(fleet), "processes to end", 15)
+    for command in _stray_processes(fleet):
+        yield Violation("process left", command[:200])
+
+    redis: Any = fleet.store.redis
+    unknown = {job_id.decode() for job_id in redis.zrange("lowtide:jobs:unknown", 0, -1)}
+    keys = [key.decode() for key in redis.scan_iter(count=5000)]
+    keys = [key for key in keys if not key.startswith(_LASTING)]
+    with redis.pipeline(transaction=False) as pipeline:
+        for key in keys:
+            pipeline.ttl(key)
+        for key, ttl_s in zip(keys, pipeline.execute(), strict=True):
+            awaits_person = key.startswith(_OF_A_JOB) and key.rpartition(":")[2] in unknown
+            if ttl_s == -1 and not awaits_person:
+                yield Violation("key left", key)
+
+    for site in fleet.sites:
+        for outcome in site.home.glob("outcomes/*.json"):
+            yield Violation("outcome not delivered", f"{site.name}: {outcome.read_text():.200}")
+
+
+def _stray_processes(fleet: Fleet) -> list[str]:
+    servers = {server.process.pid for server in fleet.redis.servers}
+    servers |= {child for pid in servers for child in descendants(pid)}
+    commands = (command_of(pid) for pid in descendants(os.getpid()) if pid not in servers)
+    return [command for command in commands if command not in ("", "sleep infinity ")]

@@ -1,0 +1,100 @@
+"""One trial: a fleet under load, a storm, a calm in which all must end, and the verdict."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from random import Random
+
+from chaos.fleet import Fleet
+from chaos.history import History
+from chaos.judge import Judge, Violation
+from chaos.leftovers import leftovers
+from chaos.network import Network
+from chaos.processes import Stuck, kill_descendants, wait_for
+from chaos.servers import Alone, UnderSentinel
+from chaos.storm import Storm
+from chaos.workload import Producer, mixed_job
+from lowtide.dispatcher.health import read_health
+from lowtide.jobs.request import JobRequest
+
+
+@dataclass
+class Verdict:
+    figures: dict[str, object] = field(default_factory=dict)
+    violations: list[Violation] = field(default_factory=list)
+
+
+def run_trial(
+    network: Network,
+    folder: Path,
+    seed: int,
+    rounds: Callable[[Storm, History], None],
+    *,
+    redis: type[Alone | UnderSentinel] = Alone,
+    jobs_per_s: float,
+    make_job: Callable[[Random, str], JobRequest] = mixed_job,
+) -> Verdict:
+    history, verdict = History(), Verdict()
+    with running_fleet(network, folder, redis) as fleet:
+        storm = Storm(fleet, history, Random(f"faults {seed}"))
+        producer = Producer(fleet, history, Random(f"jobs {seed}"), make_job)
+        try:
+            with _beside(history.watch_for_stalls):
+                with _beside(lambda stop: producer.run(jobs_per_s, stop)):
+                    rounds(storm, history)
+                storm.lift_pauses()
+                wait_for(lambda: _is_calm(fleet, history), "every job to end")
+        except Stuck as error:
+            verdict.violations.append(Violation("stuck", str(error)))
+        finally:
+            (folder / "faults.log").write_text("".join(f"{s}\n" for s in history.strikes))
+        fleet.stop()
+        judge = Judge(fleet, history)
+        verdict.violations += [*judge.violations(), *leftovers(fleet)]
+        kinds = Counter(strike.kind for strike in history.strikes)
+        verdict.figures = {"faults": kinds.total(), "kinds": dict(kinds), **judge.figures()}
+    return verdict
+
+
+@contextmanager
+def running_fleet(
+    network: Network, folder: Path, redis: type[Alone | UnderSentinel]
+) -> Iterator[Fleet]:
+    fleet = None
+    try:
+        yield (fleet := Fleet(network, folder, redis(network, folder)))
+    finally:
+        kill_descendants()
+        if fleet:
+            fleet.save_logs()
+            fleet.store.close()
+
+
+@contextmanager
+def _beside(work: Callable[[threading.Event], None]) -> Iterator[None]:
+    stop = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(work, stop)
+        try:
+            yield
+        finally:
+            stop.set()
+        future.result()
+
+
+def _is_calm(fleet: Fleet, history: History) -> bool:
+    """Every to-do has had its job, every job has ended, and every receipt is delivered."""
+    health = read_health(fleet.store)
+    (todo,) = (source for source in health.sources if source.name == "todo")
+    last_written = max((o.sent_at for o in history.orders.values() if not o.id), default=0)
+    indexes = [f"lowtide:jobs:{state}" for state in ("waiting", "running", "tracking")]
+    return (
+        bool(todo.last_success and todo.last_success.timestamp() > last_written + 2)
+        and todo.counts.keys() <= {"closed", "failed", "unknown"}
+        and not health.undelivered
+        and not fleet.store.redis.exists(*indexes)
+    )

@@ -1,0 +1,123 @@
+"""A steady stream of jobs of every kind, from a producer that tries again until it is answered."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from random import Random
+from typing import Any, cast
+
+from chaos.fleet import Fleet
+from chaos.history import History, Order
+from chaos.processes import wait_for
+from lowtide.admission.errors import LowtideError
+from lowtide.jobs import control
+from lowtide.jobs.enqueue import Enqueuer
+from lowtide.jobs.request import JobRequest
+
+TENANTS = ["acme", "globex", "initech"]
+UNIMPORTABLE = "no_such_module.work"
+
+_KINDS = {
+    "function": 52,
+    "idempotent": 25,
+    "command": 10,
+    "remote": 4,
+    "flaky": 3,
+    "failing": 2,
+    "delayed": 2,
+    "perishable": 1,
+    "unimportable": 1,
+}
+_PROVIDERS = {"bulk": 86, "metered": 4, "nightly": 10}
+_LENGTHS_S = [(0, 0.02), (0.1, 0.5), (2, 7)]
+_EVERY_S = 0.25
+_MOST_BACKLOG = 800
+
+
+def draw(random: Random, weights: dict[str, int]) -> str:
+    return random.choices(list(weights), list(weights.values()))[0]
+
+
+def mixed_job(random: Random, name: str) -> JobRequest:
+    seconds = round(random.uniform(*random.choices(_LENGTHS_S, [89, 10, 1])[0]), 3)
+    options: dict[str, dict[str, Any]] = {
+        "idempotent": {"idempotent": True},
+        "command": {"target": "command", "args": [f"{name} {seconds}"]},
+        "remote": {"target": "remote", "args": [name, random.uniform(0, 2)]},
+        "flaky": {"idempotent": True, "args": [name, seconds, 1], "retries": 2, "backoff": 0.2},
+        "failing": {"args": [name, seconds, 1000]},
+        "delayed": {"delay": random.uniform(0.1, 3)},
+        "perishable": {"deadline": 1},
+        "unimportable": {"target": UNIMPORTABLE},
+    }
+    job = JobRequest(
+        target="function",
+        args=[name, seconds],
+        provider=draw(random, _PROVIDERS),
+        tenant=random.choice(TENANTS),
+        priority=random.choice([0, 0, 0, 1]),
+        allow_peak=random.random() < 0.1,
+    )
+    return replace(job, **options.get(draw(random, _KINDS), {}))
+
+
+def long_idempotent_job(random: Random, name: str) -> JobRequest:
+    """Still in its second run when a worker that was away comes back with its first."""
+    return JobRequest(
+        target="function", args=[name, random.uniform(2, 4)], provider="bulk", idempotent=True
+    )
+
+
+class Producer:
+    def __init__(
+        self,
+        fleet: Fleet,
+        history: History,
+        random: Random,
+        make_job: Callable[[Random, str], JobRequest],
+    ) -> None:
+        self._fleet, self._history, self._random = fleet, history, random
+        self._make_job = make_job
+        self._enqueuer = Enqueuer(fleet.store, fleet.policy)
+
+    def run(self, jobs_per_s: float, stop: threading.Event) -> None:
+        began = time.monotonic()
+        while not stop.wait(_EVERY_S):
+            due = int((time.monotonic() - began) * jobs_per_s) - len(self._history.orders)
+            if due > 0 and self._backlog() < _MOST_BACKLOG:
+                self._submit(min(due, 50))
+                if self._random.random() < 0.2:
+                    self._write_todo()
+                if self._random.random() < 0.2:
+                    self._cancel_one()
+
+    def _backlog(self) -> int:
+        redis = self._fleet.store.redis
+        return cast(int, wait_for(lambda: [redis.zcard("lowtide:jobs:waiting")], "Redis")[0])
+
+    def _submit(self, count: int) -> None:
+        orders = self._history.orders
+        names = [f"job{len(orders) + n}" for n in range(count)]
+        requests = [replace(self._make_job(self._random, n), title=n, key=n) for n in names]
+        sent_at = time.time()
+        jobs = wait_for(partial(self._enqueuer.enqueue, requests), "jobs to be accepted")
+        for name, request, job in zip(names, requests, jobs, strict=True):
+            orders[name] = Order(request, sent_at, job.id)
+
+    def _write_todo(self) -> None:
+        name = f"todo{len(self._history.orders)}"
+        request = JobRequest(target="command", provider="bulk", title=name)
+        self._history.orders[name] = Order(request, time.time(), None)
+        with (self._fleet.folder / "todo.md").open("a") as file:
+            file.write(f"- [ ] {name}\n")
+
+    def _cancel_one(self) -> None:
+        order = self._random.choice(list(self._history.orders.values())[-30:])
+        if order.id:
+            self._history.cancels_asked.add(order.id)
+            with suppress(LowtideError):
+                control.cancel(self._fleet.store, order.id)
+                self._history.canceled_at.setdefault(order.id, time.time())
