@@ -21,10 +21,12 @@ Info = dict[str, Any]
 
 def check_server(store: Store) -> Iterator[Finding]:
     with store.errors():
-        info = cast(Info, store.redis.info())
+        info = store.redis.info()
         yield _kind(info, store.address)
         yield _memory(info)
         yield _persistence(info, _setting(store, "appendfsync"))
+        if info.get("aof_enabled"):
+            yield from _replay_rights(store)
     yield _clock(store)
 
 
@@ -80,6 +82,20 @@ def _persistence(info: Info, fsync: str | None) -> Finding:
         )
     unseen = "" if fsync else " This user may not read `appendfsync`."
     return Finding("persistence", "ok", f"The append-only file is on.{unseen}")
+
+
+def _replay_rights(store: Store) -> Iterator[Finding]:
+    try:
+        user = cast(Info, store.redis.acl_getuser("default"))
+    except redis.ResponseError:
+        return  # only an admin may ask
+    if "+@all" not in user["categories"] or "~*" not in user["keys"]:
+        yield Finding(
+            "persistence",
+            "problem",
+            "Redis may replay its file as the user `default`, whose lack of rights drops jobs.",
+            "Switch that user off but leave its rights: `user default off ~* &* +@all`.",
+        )
 
 
 def _clock(store: Store) -> Finding:

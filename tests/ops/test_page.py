@@ -1,7 +1,6 @@
 """The status page in Chromium."""
 
 import os
-import shutil
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 
@@ -11,6 +10,7 @@ from playwright.sync_api import expect, sync_playwright
 from lowtide.admission.pause import pause
 from lowtide.admission.scope import Scope
 from lowtide.jobs.status import read_status
+from tests.ops.programs import find
 from tests.ops.scenes import busy_morning, lose_job
 from tests.support import PATIENCE_S
 
@@ -24,8 +24,7 @@ DESKTOP, PHONE = {"width": 1240, "height": 800}, {"width": 360, "height": 740}
 
 @pytest.fixture(scope="module")
 def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert program, "Chromium is not on the PATH"
+    program = find("chromium", "chromium-browser")
     expect.set_options(timeout=PATIENCE_S * 1000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=QUIET)

@@ -1,0 +1,16 @@
+# The hosts are the services of ../compose.yml.
+global:
+  scrape_interval: 15s
+  evaluation_interval: 15s
+
+rule_files: [alerts.yml]
+
+scrape_configs:
+  - job_name: lowtide
+    static_configs:
+      - targets: ["web:8433"]
+
+alerting:
+  alertmanagers:
+    - static_configs:
+        - targets: ["alertmanager:9093"]
