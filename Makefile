@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-agents test-services lint pins server
+.PHONY: demo test test-agents test-rq test-services lint pins server
 
 demo: $(INSTALLED) server
 	@$(BIN)/lowtide demo
@@ -24,6 +24,15 @@ test-agents: $(INSTALLED) server
 	@scripts/install-agents .venv/agents $(AGENTS)
 	AGENTS="$(AGENTS)" TMPDIR=/var/tmp PATH="$(CURDIR)/.venv/agents/bin:$$PATH" \
 		$(BIN)/pytest tests/handlers/real_agents.py $(PYTEST_ARGS)
+
+# The oldest RQ that is supported, and the tools around RQ. rq-exporter needs an RQ of its own.
+test-rq: $(INSTALLED) server
+	@$(BIN)/python -m venv .venv/oldest-rq && $(BIN)/python -m venv .venv/rq-exporter
+	@.venv/oldest-rq/bin/pip install --quiet --editable . --requirement tests/stock/oldest-rq.txt
+	@.venv/rq-exporter/bin/pip install --quiet rq-exporter==3.1.0
+	PATH="$(CURDIR)/.venv/oldest-rq/bin:$$PATH:$(CURDIR)/.venv/rq-exporter/bin" \
+		.venv/oldest-rq/bin/pytest tests/stock/test_*.py tests/stock/rq_tools.py \
+		tests/core/test_workers.py -k "stock or rq_reads" $(PYTEST_ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

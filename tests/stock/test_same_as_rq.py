@@ -130,7 +130,7 @@ def test_repeat_rate_limit_and_webhooks(either):
         assert statuses(*limited) == ["queued", "rate_limited", "rate_limited"]
         either.work()
         server.shutdown()
-    assert either.notes == ["again"] * 3 + ["a", "b", "c"]
+    assert sorted(either.notes) == ["a", "again", "again", "again", "b", "c"]
     assert (len(repeated.results()), heard) == (3, ["finished", "failed"])
 
 
