@@ -41,7 +41,7 @@ def open_url(url: str) -> Server:
     """Nothing is sent until the client is used."""
     scheme, _, rest = url.partition("://")
     try:
-        if scheme.lower().endswith("+sentinel"):
+        if scheme.lower() in ("redis+sentinel", "rediss+sentinel"):
             return _open_sentinels(scheme.partition("+")[0], rest)
         options, replicas = _read_options(url)
         return Server(_client(redis.ConnectionPool(**options)), replicas, None)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import redis
 from redis.sentinel import MasterNotFoundError
@@ -37,9 +37,9 @@ class StorageTooNew(RedisUnavailable):
 
 
 class Unconfirmed(RedisUnavailable):
-    """The primary ran the script and gave `reply`, but a failover could still undo it."""
+    """The script may have run. If it did and gave `reply`, a failover could still undo it."""
 
-    def __init__(self, message: str, reply: Any) -> None:
+    def __init__(self, message: str, reply: Any = None) -> None:
         super().__init__(message)
         self.reply = reply
 
@@ -83,25 +83,33 @@ class Store:
         if self._clock:
             return from_ms(self._clock() / 1000)
         with self.errors():
-            seconds, micros = cast(tuple[int, int], self.redis.time())
+            seconds, micros = self.redis.time()
         return from_ms(seconds * 1000 + micros / 1000)
 
     def run(self, script: Script, request: Mapping[str, Any] | None = None) -> Any:
         """Run one script. If the connection breaks, send it once more."""
-        calls = [(script, request or {})]
-        with self.errors():
+        calls, unanswered = [(script, request or {})], 0
+        for _ in range(2):
             try:
-                (reply,) = self._send_replicated(calls, _REPLICA_PATIENCE_MS)
-            except redis.ConnectionError:
-                (reply,) = self._send_replicated(calls, _REPLICA_PATIENCE_MS)
+                with self._connection() as connection:
+                    unanswered += 1
+                    (reply,) = self._send_replicated(connection, calls, _REPLICA_PATIENCE_MS)
+                    unanswered -= 1
+                break
+            except redis.RedisError as error:
+                reply = self._explain(error)
+                if not isinstance(error, redis.ConnectionError):
+                    break
+        if unanswered and script.replica and type(reply) is RedisUnavailable:
+            raise Unconfirmed(f"{reply} It may have stored this first.")
         if isinstance(reply, LowtideError):
             raise reply
         return reply
 
     def run_together(self, calls: Sequence[Call]) -> list[Any]:
         """Run scripts in one round trip. One that fails has its error in place of its reply."""
-        with self.errors():
-            return self._send_replicated(calls, _SHORT_REPLICA_PATIENCE_MS)
+        with self.errors(), self._connection() as connection:
+            return self._send_replicated(connection, calls, _SHORT_REPLICA_PATIENCE_MS)
 
     @contextmanager
     def errors(self) -> Iterator[None]:
@@ -111,15 +119,16 @@ class Store:
         except redis.RedisError as error:
             raise self._explain(error) from error
 
-    def _send_replicated(self, calls: Sequence[Call], patience_ms: int) -> list[Any]:
+    def _send_replicated(
+        self, connection: Any, calls: Sequence[Call], patience_ms: int
+    ) -> list[Any]:
         needs = [script.replica for script, _ in calls] if self.replicas else []
-        with self._connection() as connection:
-            if not any(needs):
-                return self._send(connection, calls)
-            may_send = "required" not in needs or self._is_replicated(connection, patience_ms)
-            sent = [i for i, need in enumerate(needs) if may_send or need != "required"]
-            replies = self._send(connection, [calls[i] for i in sent]) if sent else []
-            is_confirmed = may_send and self._is_replicated(connection, patience_ms)
+        if not any(needs):
+            return self._send(connection, calls)
+        may_send = "required" not in needs or self._is_replicated(connection, patience_ms)
+        sent = [i for i, need in enumerate(needs) if may_send or need != "required"]
+        replies = self._send(connection, [calls[i] for i in sent]) if sent else []
+        is_confirmed = may_send and self._is_replicated(connection, patience_ms)
 
         lack = f"Redis at {self.address} has no replica that keeps up"
         if self.replicas > 1:
@@ -167,7 +176,7 @@ class Store:
     @contextmanager
     def _connection(self) -> Iterator[Any]:
         pool = self.redis.connection_pool
-        connection = pool.get_connection()
+        connection: Any = pool.get_connection()
         try:
             yield connection
         except BaseException:

@@ -205,7 +205,8 @@ def begin_peak(target: Target) -> Iterator[None]:
 def damage_policy(target: Target) -> Iterator[None]:
     store = target.fleet.store
     command = target.random.choice([["DEL"], ["HDEL", "provider:bulk"], ["HSET", "version", "?"]])
-    insist(lambda: store.redis.execute_command(command[0], "lowtide:policy", *command[1:]), "Redis")
+    redis: Any = store.redis
+    insist(lambda: redis.execute_command(command[0], "lowtide:policy", *command[1:]), "Redis")
     return _closed(target, Closure("damaged policy"), lambda: apply(store, target.fleet.policy))
 
 

@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
 
 from chaos.network import Host, Network, free_port
 from chaos.processes import Daemon, wait_for
@@ -27,7 +29,12 @@ class Server(Daemon):
         super().__init__([*host.prefix, *argv], folder / "log")
         password = _SENTINEL_PASSWORD if is_sentinel else _PASSWORD
         self.client: Any = redis.Redis(
-            host.address, self.port, password=password, socket_timeout=5, retry=None, protocol=2
+            host.address,
+            self.port,
+            password=password,
+            socket_timeout=5,
+            retry=Retry(NoBackoff(), 0),
+            protocol=2,
         )
         self.wait_until_up()
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from random import Random
-from typing import Any, cast
+from typing import Any
 
 from chaos.fleet import Fleet
 from chaos.history import History, Order
@@ -96,7 +96,7 @@ class Producer:
 
     def _backlog(self) -> int:
         redis = self._fleet.store.redis
-        return cast(int, wait_for(lambda: [redis.zcard("lowtide:jobs:waiting")], "Redis")[0])
+        return wait_for(lambda: [redis.zcard("lowtide:jobs:waiting")], "Redis")[0]
 
     def _submit(self, count: int) -> None:
         orders = self._history.orders

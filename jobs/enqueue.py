@@ -7,7 +7,7 @@ from typing import Any
 
 from lowtide.admission.errors import LowtideError, UsageError
 from lowtide.admission.script import Script
-from lowtide.admission.store import RAW, Store
+from lowtide.admission.store import RAW, Store, Unconfirmed
 from lowtide.jobs.policy import FleetPolicy, read_applied
 from lowtide.jobs.pool import Picker
 from lowtide.jobs.prepare import Prepared, Preparer
@@ -114,7 +114,11 @@ class Enqueuer:
         request["jobs"] = [jobs[index].wanted for index in piece]
         if "check_only" not in request:
             request[RAW] = [jobs[index].payload for index in piece]
-        reply = self._store.run(_ENQUEUE, request)
+        try:
+            reply = self._store.run(_ENQUEUE, request)
+        except Unconfirmed as error:
+            advice = "Check `lowtide list` before you add it again, unless it has a key."
+            raise Unconfirmed(f"{error} {advice}") from error
         if "jobs" in reply:
             return reply["jobs"]
         if "stale" in reply:

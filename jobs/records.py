@@ -139,7 +139,7 @@ def to_record(fields: Fields) -> JobRecord:
         deadline=_moment(fields, "lt_deadline"),
         worker=fields.get("worker_name") or None,
         last_error=fields.get("lt_error", ""),
-        is_stopping="lt_stop" in fields,
+        is_stopping="lt_stop" in fields and not has_ended,
         remote=_json(fields, "lt_remote", {}).get("handle"),
         receipt=to_receipt({"lt_ended": created_at.timestamp() * 1e3, **fields})
         if has_ended

@@ -88,8 +88,8 @@ end
 return reply(function()
   local last = cjson.decode(call("GET", MEMORY_KEY) or '{"number": -1}')
   if request.number < last.number then return answer end
-  if request.number == last.number and last.taken[1] then
-    -- The reply was lost: give the same claims again.
+  if request.number == last.number then
+    -- Give the same claims again, even if they were none: nobody may await this copy's reply.
     answer.is_repeat = true
     for _, pair in ipairs(last.taken) do hand_over(pair[1], pair[2]) end
     return answer, payloads

@@ -41,6 +41,7 @@ do
     record.set(job, {
       lt_summary = false, lt_error = false, lt_details = false, lt_needs_person = false,
       lt_ended = false, ended_at = false, lt_lost = false, lt_corrects = false,
+      lt_stop = false, lt_stop_reason = false,
     })
   end
 
@@ -62,8 +63,10 @@ do
       ended_at = rq.now(), lt_ended = now_ms, lt_summary = outcome.summary or false,
       lt_error = outcome.error or false, lt_details = outcome.details or false,
       lt_needs_person = needs_person and 1 or false, lt_corrects = outcome.corrects or false,
-      lt_due = false, lt_stop = false, lt_stop_reason = false, status = outcome.rq_status,
+      lt_due = false, status = outcome.rq_status,
     })
+    -- A late outcome may yet put an unknown job back, and must find that it was canceled.
+    if job.lt_stop and state ~= "unknown" then record.set(job, { lt_stop = false, lt_stop_reason = false }) end
     rq.add_result(job, outcome.rq_result or state, outcome)
     if needs_person then call("ZADD", ending.NEEDS_PERSON, now_us, job.id) end
     stats.count(job.lane.provider, "ended:" .. state)

@@ -49,8 +49,17 @@ local function count_batch(stored)
   end
 end
 
+-- A request that was stored, and whose reply was lost, must not be refused the second time.
+local function is_repeat()
+  for _, wanted in ipairs(request.jobs) do
+    if not wanted.is_named and record.load(wanted.id) then return true end
+  end
+end
+
 return reply(function()
-  if request.expects and request.expects ~= (policy.revision or "") then return { stale = true } end
+  if request.expects and request.expects ~= (policy.revision or "") and not is_repeat() then
+    return { stale = true }
+  end
   for i, wanted in ipairs(request.jobs) do
     local known = known_by_key(wanted)
     if known and known.fingerprint ~= wanted.fingerprint then
@@ -58,7 +67,7 @@ return reply(function()
     end
   end
   local most = policy.fleet.max_backlog
-  if most and request.size and call("ZCARD", record.index("waiting")) + request.size > most then
+  if most and request.size and call("ZCARD", record.index("waiting")) + request.size > most and not is_repeat() then
     return { backlog_full = most }
   end
   if request.check_only then return { jobs = {} } end

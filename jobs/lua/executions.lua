@@ -149,7 +149,7 @@ do
   function executions.lose(id)
     local holding = executions.find(id)
     if not holding then return call("ZREM", executions.LEASES, id) end
-    local job = record.load_or_replace(id, holding.lane, "running")
+    local job = record.load_or_replace(id, holding.lane, holding.is_tracked and "tracking" or "running")
     if job.state == "tracking" then return executions.track(job, holding, 0) end
 
     executions.leave_open(job, holding.fence, executions.release(job, holding, {}, "lost"))

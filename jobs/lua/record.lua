@@ -11,6 +11,11 @@ do
     "lt_seq", "lt_attempts", "lt_failures", "lt_losses", "lt_put_backs", "lt_cost", "lt_tokens",
     "lt_due", "lt_deadline", "lt_peak_from", "lt_started", "lt_spent",
   }
+  -- What a receipt needs to find its way, and the counts to stay right.
+  local SALVAGED = {
+    "description", "lt_origin", "lt_batch", "lt_key", "lt_handler", "lt_pool", "lt_attempts", "lt_spent",
+  }
+  local IS_STOP = { canceled = true, expired = true }
   local IS_ACTIVE = { running = true, tracking = true }
   local IS_OPEN = { waiting = true, running = true, tracking = true }
 
@@ -27,13 +32,30 @@ do
     return lane
   end)
 
+  -- Drops the values that would make a script or a reader fail, and notes that there were some.
+  local function screen(job)
+    for _, field in ipairs(NUMBERS) do
+      if job[field] then
+        local number = tonumber(job[field])
+        local is_finite = number and number - number == 0
+        job[field], job.is_corrupt = is_finite and math.floor(number) or nil, job.is_corrupt or not is_finite
+      end
+    end
+    if job.lt_stop and not (IS_STOP[job.lt_stop] and job.lt_stop_reason) then
+      job.lt_stop, job.is_corrupt = nil, true
+    end
+    if not job.lane.is_stock and not rq.status_of(job.lt_state) then
+      job.lt_state, job.is_corrupt = rq.state_of(job.status), true
+    end
+  end
+
   -- A job by its id; false if its hash is gone or is no job.
   local load, loaded = once(function(id)
     local flat = redis.pcall("HGETALL", rq.key("job", id))
     local job = not flat.err and to_map(flat)
     if not job or not job.origin then return nil end
-    for _, field in ipairs(NUMBERS) do job[field] = tonumber(job[field]) end
     job.id, job.lane = id, record.lane(job.origin)
+    screen(job)
     job.state = job.lt_state
     -- RQ moves stock jobs without telling us, so its status is the truth unless we hold the job.
     if job.lane.is_stock and not IS_ACTIVE[job.state] and job.status ~= rq.status_of(job.state) then
@@ -69,16 +91,16 @@ do
   -- For a job that we know to be in a lane and a state. If its record was deleted or overwritten,
   -- a stand-in takes its place, so that the job can still end with a receipt.
   function record.load_or_replace(id, lane_name, state)
-    local job = load(id)
-    if job and job.origin == lane_name and job.data and (job.lt_state or job.lane.is_stock) then
-      return job
-    end
-    call("DEL", rq.key("job", id))
-    job = record.create(id, lane_name)
-    record.set(job, {
+    local found = load(id) or {}
+    if found.origin == lane_name and found.data and not found.is_corrupt then return found end
+    local fields = {
       origin = lane_name, data = "", description = "(damaged record)", created_at = rq.now(),
       lt_state = state, lt_damaged = 1,
-    })
+    }
+    for _, field in ipairs(SALVAGED) do fields[field] = found[field] or fields[field] end
+    call("DEL", rq.key("job", id))
+    local job = record.create(id, lane_name)
+    record.set(job, fields)
     job.state = state
     return job
   end

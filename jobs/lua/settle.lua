@@ -5,6 +5,7 @@
 -- Request  outcomes: job, execution, state, and what ending.finish takes; cost and tokens as used;
 --          retry_in_ms, hold, or remote and poll_in_ms
 -- Reply    for each, the job's state if the outcome counted; else false, or "absent"
+-- replica awaited
 -- include jobs/executions
 
 -- A provider that turns a job away for ever must not keep it for ever.
@@ -87,7 +88,9 @@ local function settle_late(outcome)
   if not is_undecided then return false end
 
   if job.state == "waiting" then waiting.leave(job) else outcome.corrects = job.state end
+  local stop = { lt_stop = job.lt_stop, lt_stop_reason = job.lt_stop_reason }
   ending.reopen(job)
+  record.set(job, stop)
   if outcome.hold then place_hold(job, outcome.hold) end
   if is_remote then
     record.set(job, { lt_remote = outcome.remote })

@@ -14,7 +14,7 @@ from typing import Any
 
 from lowtide.admission.errors import LowtideError, RedisUnavailable
 from lowtide.admission.reasons import APPLY, POLICY_PROBLEMS
-from lowtide.admission.store import Call, Store
+from lowtide.admission.store import Call, Store, Unconfirmed
 from lowtide.jobs.handlers.runner import Runner
 from lowtide.jobs.policy import FleetPolicy
 from lowtide.jobs.stock.performer import StockOptions
@@ -22,9 +22,9 @@ from lowtide.jobs.sweep import Sweeper
 from lowtide.jobs.worker.claims import Claim, Claimer
 from lowtide.jobs.worker.listener import WAKE, Listener
 from lowtide.jobs.worker.outbox import Errand, Outbox, ship_logs
-from lowtide.jobs.worker.performer import Performer
+from lowtide.jobs.worker.performer import GIVEN_BACK, Performer
 from lowtide.jobs.worker.presence import Presence
-from lowtide.jobs.worker.settlement import Settlement
+from lowtide.jobs.worker.settlement import Settlement, to_settlement
 from lowtide.jobs.worker.slots import Slots
 from lowtide.jobs.worker.spool import Spool
 
@@ -223,6 +223,10 @@ class Engine:
                     outage = reply
                 else:
                     read(reply)
+                if isinstance(reply, Unconfirmed) and read == self._read_claims:
+                    # After a failover, the new primary might hand these out again.
+                    for claim in self._claimer.read(reply.reply).claims:
+                        self._outbox.add(claim, to_settlement(claim, GIVEN_BACK))
         except RedisUnavailable as error:
             outage = error
         if outage:

@@ -1,0 +1,3 @@
+from tests.core.conftest import fleet
+
+__all__ = ["fleet"]
