@@ -83,7 +83,7 @@ def test_a_worker_gives_back_a_claim_that_no_replica_confirmed(fleet, pair, monk
         return is_replicated(*arguments)
 
     monkeypatch.setattr(store, "_is_replicated", lose_the_replica_under_a_claim)
-    engine = make_engine(load_settings(), store)
+    engine = make_engine(load_settings(), store, slots=1)
     worker = threading.Thread(target=engine.run)
     worker.start()
     try:
