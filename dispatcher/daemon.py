@@ -1,4 +1,4 @@
-"""The dispatcher: polls sources, delivers receipts and sweeps, each in a thread of its own."""
+"""The dispatcher: polls, routes, delivers receipts and sweeps, each in a thread of its own."""
 
 import logging
 import threading
@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta, tzinfo
+from pathlib import Path
 from zoneinfo import ZoneInfo
 
 from tzlocal import get_localzone
@@ -16,6 +17,12 @@ from lowtide.dispatcher.delivery import GIVE_UP_AFTER, Channel, Delivery, positi
 from lowtide.dispatcher.follower import Follower
 from lowtide.dispatcher.notify import notify_channels
 from lowtide.dispatcher.poller import Poller
+from lowtide.dispatcher.router.channels import check_can_reply, open_hook
+from lowtide.dispatcher.router.channels.mail import Mail
+from lowtide.dispatcher.router.judge import Judge
+from lowtide.dispatcher.router.replies import Replies
+from lowtide.dispatcher.router.router import Router
+from lowtide.dispatcher.router.settings import MailSettings, RouterSettings
 from lowtide.dispatcher.settings import DispatcherSettings, SourceSettings, TodoSettings
 from lowtide.dispatcher.sources import open_source
 from lowtide.dispatcher.sources.source import Source
@@ -51,6 +58,7 @@ class Dispatcher:
         *,
         local_policy: FleetPolicy | None = None,
         timezone: str | None = None,
+        home: Path | None = None,
         on_receipt: Callable[[Receipt], None] | None = None,
     ) -> None:
         self._store = store
@@ -60,6 +68,8 @@ class Dispatcher:
         self._pollers: list[tuple[Poller, Delivery]] = []
         self._deliveries: list[Delivery] = []
         self._sources: list[Source] = []
+        self._mailboxes: list[Mail] = []
+        self._routers: list[Router] = []
         self._listener = _Listener(store, on_receipt) if on_receipt else None
         if self._listener:
             self.add_loop("receipts", self._listener.step)
@@ -67,6 +77,8 @@ class Dispatcher:
             self.add_channel(channel)
         for name, source in settings.sources.items():
             self._add_source(name, source, zone_of(source, timezone))
+        if settings.router.channels:
+            self._add_routers(settings.router, Judge(store, self._enqueuer, settings.triage, home))
 
     def add_channel(self, channel: Channel, looks_back: timedelta = timedelta(hours=1)) -> None:
         """Deliver events to `channel`, beginning, if it is new, with those of `looks_back`."""
@@ -93,12 +105,15 @@ class Dispatcher:
             thread.join(max(0, deadline_s - time.monotonic()))
 
     def run_once(self) -> list[LowtideError]:
-        """Poll every source and try every delivery that is due. Returns the sources' errors."""
+        """Poll, route, and try every delivery that is due. Returns the errors of the polls."""
         self._sweeper.sweep()
         errors = _side_by_side(
             [_write_back_then_poll(*pair) for pair in self._pollers]
             + [delivery.flush for delivery in self._deliveries]
+            + [mail.poll for mail in self._mailboxes]
         )
+        for router in self._routers:
+            router.flush()
         self.deliver_once()  # the polls may have withdrawn jobs, which have receipts too
         return errors
 
@@ -124,6 +139,21 @@ class Dispatcher:
         self.add_loop(write_back.name, delivery.step)
         if settings.outbox:
             self.add_channel(Outbox(self._store, name, source, zone))
+
+    def _add_routers(self, settings: RouterSettings, judge: Judge) -> None:
+        store = self._store
+        for name, channel in settings.channels.items():
+            router = Router(store, self._enqueuer, judge, name, channel, settings.proactive)
+            self._routers.append(router)
+            self.add_loop(f"route:{name}", router.step)
+            if isinstance(channel, MailSettings):
+                self._mailboxes.append(mail := Mail(store, name, channel, settings.keep))
+                self.add_loop(f"mail:{name}", mail.step, channel.interval.total_seconds())
+                if channel.reply:
+                    self.add_channel(Replies(store, name, channel, mail))
+            elif channel.reply:
+                check_can_reply(name, channel)
+                self.add_channel(Replies(store, name, channel, open_hook(name, channel)))
 
 
 def _write_back_then_poll(poller: Poller, write_backs: Delivery) -> Callable[[], None]:

@@ -42,6 +42,8 @@ class NotifyChannel:
         return True
 
     def compose(self, event: Event) -> Message | None:
+        if wording.is_quiet(event):
+            return None
         if isinstance(event, Started) and "start" in self._on:
             return _message(f"started: {one_line(event.title)}", [f"job {event.job_id}"], "info")
         if isinstance(event, Tally) and "end" in self._on:

@@ -16,6 +16,8 @@ from pydantic import (
 
 from lowtide.admission.errors import UsageError, did_you_mean
 from lowtide.admission.model import Duration, Model, Name, PositiveDuration, ZoneName
+from lowtide.dispatcher.router.settings import RouterSettings
+from lowtide.dispatcher.router.triage.settings import TriageSettings
 
 _API_OF_REGION = {
     "dida365": "https://api.dida365.com/open/v1",
@@ -134,6 +136,8 @@ class ReceiptSettings(Model):
 class DispatcherSettings(Model):
     sources: dict[Name, SourceSettings] = Field(default_factory=dict)
     receipts: ReceiptSettings = Field(default_factory=ReceiptSettings)
+    router: RouterSettings = Field(default_factory=RouterSettings)
+    triage: TriageSettings = Field(default_factory=TriageSettings)
 
     @model_validator(mode="after")
     def _keep_lists_apart(self) -> Self:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from decimal import Decimal
 
 from lowtide.admission.units import format_duration
-from lowtide.jobs.events import Tally
+from lowtide.jobs.events import Ended, Event, Tally
 from lowtide.jobs.receipt import Receipt, one_line
 
 # Look-alikes for what chat services read as a mention or as markup.
@@ -18,6 +18,14 @@ _HEADING = re.compile(r"^#", re.MULTILINE)
 def defuse(text: str) -> str:
     """A job's words, such that no chat service takes them for a mention or for markup."""
     return _HEADING.sub("＃", _JOINTS.sub(r"\g<0> ", text.translate(_LOOK_ALIKES)))
+
+
+def is_quiet(event: Event) -> bool:
+    """Whether it is the routine of a job that lowtide runs for itself, such as a score."""
+    if isinstance(event, Tally) or (isinstance(event, Ended) and event.receipt.error):
+        return False
+    origin = event.receipt.origin if isinstance(event, Ended) else event.origin
+    return bool(origin and origin.get("is_quiet"))
 
 
 def outcome(receipt: Receipt) -> str:

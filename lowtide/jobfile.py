@@ -15,15 +15,11 @@ from lowtide.admission.errors import UsageError
 from lowtide.admission.units import check_name, parse_duration, parse_money
 from lowtide.dispatcher.sources.dates import EXAMPLE, UnreadableDate, begins_with_date, read_date
 from lowtide.jobs.request import JobRequest
-from lowtide.rows import read_rows
+from lowtide.rows import TRUTH, read_rows
 
 logger = logging.getLogger(__name__)
 
 _TEXT = "text"
-_TRUTH = {
-    **dict.fromkeys(["true", "yes", "y", "1", "x", "是", "wahr", "vrai"], True),
-    **dict.fromkeys(["false", "no", "n", "0", "否", "falsch", "faux"], False),
-}
 _TOTAL = re.compile(r"(?i)(?:(?:grand |sub)?totals?|合计|总计|小计)[:：]?")
 _NO_ZONE = timezone(timedelta(0), "none")
 
@@ -97,9 +93,9 @@ def _money(cell: str) -> Decimal:
 
 
 def _truth(cell: str) -> bool:
-    if cell.casefold() not in _TRUTH:
+    if cell.casefold() not in TRUTH:
         raise UsageError(f"{cell!r:.80} is neither true nor false. Write one of those.")
-    return _TRUTH[cell.casefold()]
+    return TRUTH[cell.casefold()]
 
 
 def _duration(cell: str) -> timedelta:

@@ -13,6 +13,11 @@ from lowtide.admission.textfile import read_text
 
 Row = tuple[int, dict[str, Any]]  # its number as a spreadsheet shows it, and its filled cells
 
+TRUTH = {
+    **dict.fromkeys(["true", "yes", "y", "1", "x", "是", "wahr", "vrai"], True),
+    **dict.fromkeys(["false", "no", "n", "0", "否", "falsch", "faux"], False),
+}
+
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\0"  # which `read_text` never lets through
 _MOST_TITLE_ROWS = 20
@@ -27,7 +32,7 @@ def read_rows(path: Path, required: str) -> Iterator[Row]:
     lines = [f"{line}\n" for line in text.split("\n")]
     first = next((line.lstrip() for line in lines if line.strip()), "")
     if not first:
-        raise UsageError(f"{path} is empty. Give it a `{required}` column and a row for each job.")
+        raise UsageError(f"{path} is empty. Give it a `{required}` column and some rows.")
     if first.startswith("{") or path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
         return _json_rows(path, lines, is_array=first.startswith("["))
     return _table_rows(path, lines, required)

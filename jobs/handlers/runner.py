@@ -13,6 +13,7 @@ from typing import Literal
 
 from lowtide.admission.errors import UsageError
 from lowtide.jobs.execution import Execution
+from lowtide.jobs.handlers.agents.hiding import why_agents_are_exposed
 from lowtide.jobs.handlers.agents.run import AGENTS, run_agent
 from lowtide.jobs.handlers.command import run_command
 from lowtide.jobs.handlers.environment import (
@@ -82,7 +83,7 @@ class Runner:
             if isinstance(handler, CommandHandler):
                 self._program(handler.argv[0])
             elif isinstance(handler, AgentHandler):
-                self._program(handler.program or handler.agent)
+                self._agent_program(handler)
         except NotStarted as error:
             return str(error)
         return None if self._threads_for(handler) else self._workspaces.lacks(handler)
@@ -147,7 +148,7 @@ class Runner:
                     handler, execution, partial(run_command, argv, self._keepers)
                 )
             case AgentHandler():
-                program = self._program(handler.program or handler.agent)
+                program = self._agent_program(handler)
                 run = partial(run_agent, handler, program, self._keepers, self._private_paths)
                 return self.in_workspace(handler, execution, run)
         raise NotStarted(f"this worker cannot run handlers of the kind {handler.kind!r}")
@@ -169,6 +170,11 @@ class Runner:
         if missing := [name for name in needed if name not in variables]:
             raise NotStarted(f"the worker's environment lacks {', '.join(missing)}")
         return variables
+
+    def _agent_program(self, handler: AgentHandler) -> str:
+        if handler.shut_off and (reason := why_agents_are_exposed()):
+            raise NotStarted(f"its agent must be shut off, but {reason}")
+        return self._program(handler.program or handler.agent)
 
     def _program(self, name: str) -> str:
         if (path := self._programs.get(name)) and os.access(path, os.X_OK):

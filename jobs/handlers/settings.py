@@ -153,6 +153,7 @@ class AgentHandler(ProcessHandler):
     agent: AgentName
     program: Word | None = None  # None: the agent's name, on the worker's PATH
     args: Words = ()  # further options for the program
+    shut_off: bool = False  # only a worker that can hide lowtide from the agent may run it
 
     @field_validator("agent", mode="before")
     @classmethod

@@ -46,6 +46,7 @@ _COMMANDS = {
         "doctor": "doctor:doctor",
         "sources": "sources:sources",
         "receipts": "receipts:receipts",
+        "triage": "triage:triage",
     },
 }
 

@@ -12,6 +12,7 @@ from lowtide.metrics import CONTENT_TYPE, Exporter
 from lowtide.settings import Settings
 from lowtide.web.api import api_routes
 from lowtide.web.guard import Guard
+from lowtide.web.hooks import hook_routes
 from lowtide.web.pages import page_routes
 from lowtide.web.replies import answer_error, json_reply
 from lowtide.web.tokens import Tokens
@@ -24,6 +25,7 @@ def create_app(settings: Settings, store: Store, tokens: Tokens) -> FastAPI:
     for kind in (LowtideError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, answer_error)
     app.include_router(api_routes(store, settings.policy))
+    app.include_router(hook_routes(settings, store))
     app.include_router(page_routes(store))
     exporter = Exporter(store)
 

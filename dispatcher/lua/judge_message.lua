@@ -1,0 +1,34 @@
+#!lua
+-- Give a message a new state, unless someone else has done so since it was read.
+-- Request  keys, id, revision, state, is_in_thread; wait_ms while it is open;
+--          counter, for a verdict to count; row, for a training row to keep
+-- Reply    whether it has that state now
+-- include admission/base
+
+return reply(function()
+  local keys, id = request.keys, request.id
+  local revision, state, keep_ms = unpack(call("HMGET", keys.message, "revision", "state", "keep_ms"))
+  if tonumber(revision) ~= request.revision then return state == request.state end
+  -- A mere look leaves the revision alone, so it cannot get in the way of a person's verdict.
+  if state ~= request.state then
+    call("HSET", keys.message, "state", request.state, "revision", request.revision + 1)
+  end
+
+  if not request.is_in_thread then
+    call("ZREM", keys.thread, id)
+  elseif not call("ZSCORE", keys.thread, id) then
+    call("ZADD", keys.thread, call("INCR", keys.sequence), id)
+  end
+  if request.wait_ms then
+    call("ZADD", keys.due, now_ms + request.wait_ms, id)
+    call("PERSIST", keys.message)
+    call("PERSIST", keys.thread)
+  else
+    call("ZREM", keys.due, id)
+    call("PEXPIRE", keys.message, keep_ms)
+    call("PEXPIRE", keys.thread, keep_ms)
+  end
+  if request.counter then call("HINCRBY", keys.funnel, request.counter, 1) end
+  if request.row then call("HSET", keys.labels, id, request.row) end
+  return true
+end)

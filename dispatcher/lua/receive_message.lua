@@ -1,0 +1,31 @@
+#!lua
+-- Store a message for the router, unless it is known. It does not expire while it is open.
+-- Request  keys, id, message, state, keep_ms, counter
+-- Reply    whether it is new
+-- replica awaited
+-- include admission/base
+
+return reply(function()
+  local keys, id = request.keys, request.id
+  if call("EXISTS", keys.message) == 1 then return false end
+  call("HSET", keys.message, "message", request.message, "state", request.state, "revision", 0,
+    "received_ms", digits(now_ms), "keep_ms", digits(request.keep_ms))
+  local place = call("INCR", keys.sequence)
+  call("ZADD", keys.due, place, id) -- earlier than any time, and in the order of arrival
+  call("ZADD", keys.thread, place, id)
+  call("PERSIST", keys.thread)
+  call("ZADD", keys.log, digits(now_us), id)
+  call("HINCRBY", keys.funnel, request.counter, 1)
+
+  -- Two for one keeps the log as short as the messages that are kept.
+  local prefix = string.sub(keys.message, 1, -#id - 1)
+  local expired_by = digits(now_us - request.keep_ms * 1000)
+  for _, old in ipairs(call("ZRANGE", keys.log, "-inf", expired_by, "BYSCORE", "LIMIT", 0, 2)) do
+    if call("EXISTS", prefix .. old) == 0 then
+      call("ZREM", keys.log, old)
+    else
+      call("ZADD", keys.log, digits(now_us - request.keep_ms * 500), old) -- it must stay listed
+    end
+  end
+  return true
+end)

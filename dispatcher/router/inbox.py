@@ -1,0 +1,190 @@
+"""The messages in Redis, each with its verdict."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from datetime import datetime, timedelta
+from typing import Any, Literal, cast, get_args
+
+from lowtide.admission.errors import LowtideError
+from lowtide.admission.script import Script
+from lowtide.admission.store import Store, decode_fields
+from lowtide.admission.units import from_ms, to_ms
+from lowtide.dispatcher.router.message import Message
+from lowtide.dispatcher.router.triage.evaluation import Example
+from lowtide.dispatcher.task import digest
+
+Verdict = Literal["new", "scoring", "dropped", "ignored", "rejected", "observed", "accepted"]
+VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
+
+_RECEIVE = Script("dispatcher/receive_message")
+_JUDGE = Script("dispatcher/judge_message")
+_PAGE = 100
+
+_BASE = "lowtide:router"
+_SHARED_KEYS = {
+    "sequence": f"{_BASE}:sequence",  # string: counts up, to put messages in order
+    "log": f"{_BASE}:log",  # sorted set: every message's id, by when it came
+    "funnel": f"{_BASE}:funnel",  # hash: "channel:verdict" -> how many ever got it
+    "labels": f"{_BASE}:labels",  # hash: an overruled message's id -> its training row
+}
+
+
+def _message_key(message_id: str) -> str:
+    return f"{_BASE}:message:{message_id}"  # hash: message, state, revision, received_ms, keep_ms
+
+
+def _due_key(channel: str) -> str:
+    return f"{_BASE}:due:{channel}"  # sorted set: the ids that the router is not done with
+
+
+def _keys(message: Message) -> dict[str, str]:
+    return _SHARED_KEYS | {
+        "message": _message_key(message.id),
+        "due": _due_key(message.channel),
+        # sorted set: the ids that have a job or may get one, in order
+        "thread": f"{_BASE}:thread:{digest(message.channel, message.thread)}",
+    }
+
+
+@dataclass(frozen=True, slots=True)
+class State:
+    verdict: Verdict = "new"
+    reason: str = ""
+    score: float | None = None
+    waits_for: str = ""
+    job_id: str | None = None
+    scoring_job_id: str | None = None
+    overruled_by: str | None = None
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the router has more to do for the message."""
+        return self.verdict in ("new", "scoring") or (
+            self.verdict == "accepted" and not self.job_id
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    message: Message
+    state: State
+    received_at: datetime
+    revision: int
+
+
+class Inbox:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def receive(self, message: Message, keep: timedelta) -> bool:
+        """Store it for the router. False if it is known already."""
+        request = {
+            "keys": _keys(message),
+            "id": message.id,
+            "message": _encode(message),
+            "state": _encode(State()),
+            "keep_ms": to_ms(keep),
+            "counter": f"{message.channel}:received",
+        }
+        return bool(self._store.run(_RECEIVE, request))
+
+    def save(
+        self,
+        entry: Entry,
+        state: State,
+        *,
+        wait: timedelta = timedelta(0),
+        label: bool | None = None,
+    ) -> bool:
+        """False if someone else has changed the entry since it was read.
+
+        An open one comes up again after `wait`. A `label` keeps its text as a training row.
+        """
+        message = entry.message
+        is_counted = state.verdict not in (entry.state.verdict, "new", "scoring")
+        request = {
+            "keys": _keys(message),
+            "id": message.id,
+            "revision": entry.revision,
+            "state": _encode(state),
+            "wait_ms": to_ms(wait) if state.is_open else None,
+            "is_in_thread": state.is_open or bool(state.job_id),
+            "counter": f"{message.channel}:{state.verdict}" if is_counted else None,
+            "row": None if label is None else _encode(Example(message.text, label)),
+        }
+        return bool(self._store.run(_JUDGE, request))
+
+    def get(self, message_id: str) -> Entry:
+        for entry in self._read([message_id.encode(errors="replace")]):
+            return entry
+        raise LowtideError(
+            f"There is no message {message_id!r:.80}; one is kept for a while only. "
+            "`lowtide triage list` shows them."
+        )
+
+    def due(self, channel: str) -> list[Entry]:
+        """Some of the open entries whose time has come, new ones first and in order."""
+        now_ms = to_ms(self._store.now())
+        with self._store.errors():
+            ids = self._store.redis.zrangebyscore(_due_key(channel), "-inf", now_ms, 0, _PAGE)
+        return self._read(cast(list[bytes], ids))
+
+    def before(self, message: Message, most: int) -> list[Entry]:
+        """The latest of the thread's earlier messages that have a job or may get one."""
+        thread, redis = _keys(message)["thread"], self._store.redis
+        with self._store.errors():
+            if (place := redis.zscore(thread, message.id)) is None:
+                return []
+            ids = redis.zrevrangebyscore(thread, f"({place!s}", "-inf", 0, most)
+        return self._read(cast(list[bytes], ids)[::-1])
+
+    def first_to_say(self, message: Message, words: str, within: timedelta) -> str:
+        """The id of the message in which its sender first said this there; perhaps its own."""
+        key = f"{_BASE}:said:{digest(message.channel, message.place, message.sender, words)}"
+        with self._store.errors():
+            first = self._store.redis.set(key, message.id, nx=True, get=True, px=to_ms(within))
+        return first.decode() if isinstance(first, bytes) else message.id
+
+    def newest_first(self) -> Iterator[Entry]:
+        with self._store.errors():
+            ids = cast(list[bytes], self._store.redis.zrevrange(_SHARED_KEYS["log"], 0, -1))
+        for at in range(0, len(ids), _PAGE):
+            yield from self._read(ids[at : at + _PAGE])
+
+    def training_rows(self) -> list[Example]:
+        with self._store.errors():
+            rows = cast(list[bytes], self._store.redis.hvals(_SHARED_KEYS["labels"]))
+        return [Example(**json.loads(row)) for row in sorted(rows)]
+
+    def _read(self, ids: Sequence[bytes]) -> list[Entry]:
+        with self._store.errors(), self._store.redis.pipeline(transaction=False) as pipeline:
+            for message_id in ids:
+                pipeline.hgetall(_message_key(message_id.decode()))
+            found = pipeline.execute()
+        return [
+            Entry(
+                Message(**json.loads(fields["message"])),
+                State(**json.loads(fields["state"])),
+                from_ms(int(fields["received_ms"])),
+                int(fields["revision"]),
+            )
+            for fields in map(decode_fields, found)
+            if fields
+        ]
+
+
+def read_funnel(store: Store) -> dict[str, dict[str, int]]:
+    """By channel: how many messages were ever "received", and how many got each final verdict."""
+    with store.errors():
+        counts = cast(dict[bytes, bytes], store.redis.hgetall(_SHARED_KEYS["funnel"]))
+    funnel = defaultdict[str, dict[str, int]](dict)
+    for name, count in sorted(decode_fields(counts).items()):
+        channel, _, verdict = name.partition(":")
+        funnel[channel][verdict] = int(count)
+    return dict(funnel)
+
+
+def _encode(value: Any) -> str:
+    return json.dumps(asdict(value), ensure_ascii=False)

@@ -1,0 +1,32 @@
+"""The one form that a message has, wherever it came from."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from lowtide.dispatcher.task import digest
+
+LONGEST_TEXT = 65_536
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Message:
+    channel: str
+    key: str  # what tells it from the channel's other messages; taken from signed bytes only
+    sender: str  # an id that the service vouches for
+    thread: str
+    text: str
+    link: str = ""
+    place: str = ""  # the repository, chat or folder
+    is_addressed: bool = False  # to the bot
+    is_public: bool = True  # others can read its thread
+    unfit: str = ""  # why it may never start work by itself, such as that a bot wrote it
+    reply_to: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if (excess := len(self.text) - LONGEST_TEXT) > 0:
+            note = f"\n[lowtide: about {excess:,} characters left out]"
+            object.__setattr__(self, "text", self.text[: LONGEST_TEXT - len(note)] + note)
+
+    @property
+    def id(self) -> str:
+        return digest(self.channel, self.key)

@@ -1,0 +1,32 @@
+"""A person's verdict on a message, which is also a row to train on."""
+
+from dataclasses import replace
+
+from lowtide.admission.pause import current_user
+from lowtide.admission.store import Store
+from lowtide.dispatcher.router.inbox import Inbox, State
+from lowtide.jobs.control import withdraw
+from lowtide.jobs.records import fetch_many
+
+
+def overrule(store: Store, message_id: str, *, is_wanted: bool, run: bool = True) -> State:
+    """Have a message run after all, or withdraw its job if that still waits.
+
+    Without `run`, the verdict stands and only the training row is kept. No message gets two jobs.
+    """
+    inbox, by = Inbox(store), current_user()
+    while True:
+        entry = inbox.get(message_id)
+        state = entry.state
+        if run:
+            state = replace(
+                state,
+                verdict="accepted" if is_wanted else "rejected",
+                waits_for="",
+                overruled_by=by,
+            )
+        if inbox.save(entry, state, label=is_wanted):
+            break
+    if run and not is_wanted and state.job_id and fetch_many(store, [state.job_id]):
+        withdraw(store, state.job_id, f"its message was overruled by {by}")
+    return state

@@ -1,0 +1,56 @@
+"""Receipts on their way back to the threads that their messages came from."""
+
+from contextlib import suppress
+from typing import Any, Protocol
+
+from lowtide.admission.store import Store
+from lowtide.dispatcher import delivery, wording
+from lowtide.dispatcher.router.routing import result_text
+from lowtide.dispatcher.router.settings import BaseChannel
+from lowtide.jobs.events import Ended, Event
+from lowtide.jobs.records import NoSuchJob, fetch_with_result
+
+_LONGEST_RESULT = 10_000
+
+
+class Replier(Protocol):
+    def reply(self, to: dict[str, Any], text: str, reply_id: str) -> None:
+        """Post `text` as plain text. `to` is a message's `reply_to`; a retry has the same id."""
+
+
+class Replies:
+    """The delivery channel for one of the router's channels."""
+
+    def __init__(self, store: Store, name: str, settings: BaseChannel, replier: Replier) -> None:
+        self.name = f"reply:{name}"
+        self._store = store
+        self._channel = name
+        self._reply_with = settings.reply_with
+        self._replier = replier
+
+    def ready(self) -> bool:
+        return True
+
+    def compose(self, event: Event) -> delivery.Message | None:
+        if not isinstance(event, Ended):
+            return None
+        receipt, origin = event.receipt, event.receipt.origin or {}
+        if origin.get("channel") != self._channel:
+            return None
+        detail = self._reply_with or ("outcome" if origin["is_public"] else "summary")
+        lines = [f"Job {receipt.job_id}: {wording.outcome(receipt)}"]
+        if detail == "result" and (result := self._result(receipt.job_id)):
+            lines.append(result)
+        elif detail != "outcome":
+            lines += wording.explanation(receipt)
+        text = "\n".join(lines).encode(errors="replace").decode()
+        return {"to": origin["reply_to"], "text": text, "id": event.id}
+
+    def send(self, message: delivery.Message) -> None:
+        self._replier.reply(message["to"], message["text"], message["id"])
+
+    def _result(self, job_id: str) -> str:
+        text = ""
+        with suppress(NoSuchJob):
+            text = result_text(fetch_with_result(self._store, job_id)[1])
+        return text if len(text) <= _LONGEST_RESULT else f"{text[:_LONGEST_RESULT]}…"

@@ -1,0 +1,71 @@
+"""The job for an accepted message."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from lowtide.dispatcher.router.message import Message
+from lowtide.dispatcher.router.settings import BaseChannel, Route
+from lowtide.dispatcher.router.triage.phrases import PhraseList, fold, tokens_of
+from lowtide.jobs.records import JobRecord
+from lowtide.jobs.request import JobRequest
+
+Turn = tuple[Message, JobRecord | None, Any]  # with its job and result, while those are kept
+
+_LONGEST_EARLIER_TEXT = 8000
+
+
+def job_for(message: Message, channel: BaseChannel, earlier: Sequence[Turn]) -> JobRequest:
+    """Its id follows from the message's, so asking twice makes one job."""
+    route = next((route for route in channel.routes if _matches(route, message, channel)), Route())
+    return JobRequest(
+        id=f"msg-{message.id}",
+        target=route.handler or channel.handler,
+        tenant=route.tenant or channel.tenant,
+        priority=channel.priority if route.priority is None else route.priority,
+        args=["\n\n".join(filter(None, [message.text, message.link, *_history(earlier)]))],
+        title=message.text.strip().partition("\n")[0],
+        # The router holds follow-ups back itself. This covers `lowtide retry` of an earlier job.
+        serial=f"thread:{message.channel}:{message.thread}",
+        origin={
+            "channel": message.channel,
+            "message": message.id,
+            "is_public": message.is_public,
+            "reply_to": message.reply_to,
+        },
+    )
+
+
+def _matches(route: Route, message: Message, channel: BaseChannel) -> bool:
+    is_allowed = channel.is_among(message.sender, channel.senders)
+    tokens = tokens_of(fold(message.text)) if is_allowed else []  # a stranger's choose nothing
+    return (
+        (not route.senders or channel.is_among(message.sender, route.senders))
+        and (not route.places or channel.is_among(message.place, route.places))
+        and (not route.words or any(PhraseList(route.words).find(tokens)))
+        and route.addressed in (None, message.is_addressed and is_allowed)
+    )
+
+
+def _history(earlier: Sequence[Turn]) -> list[str]:
+    parts = ["--- Earlier in this thread, oldest first ---"] if earlier else []
+    for message, job, result in earlier:
+        parts.append(f"Message:\n{_shortened(message.text)}")
+        if job and job.receipt:
+            said = [job.receipt.error, result_text(result) or job.receipt.summary]
+            parts.append(
+                "\n".join([f"Result ({job.state}):", *map(_shortened, filter(None, said))])
+            )
+        else:
+            parts.append("Its result is no longer kept.")
+    return parts
+
+
+def result_text(result: Any) -> str:
+    if result is None or isinstance(result, str):
+        return (result or "").strip()
+    return json.dumps(result, ensure_ascii=False)
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _LONGEST_EARLIER_TEXT else f"{text[:_LONGEST_EARLIER_TEXT]}…"

@@ -1,0 +1,66 @@
+"""The LLM scorer. Each question is a job, so it is admitted and budgeted like any other."""
+
+import json
+import re
+from typing import Any
+
+from lowtide.admission.errors import LowtideError
+from lowtide.admission.store import Store
+from lowtide.dispatcher.router.triage.score import Score
+from lowtide.dispatcher.router.triage.settings import LlmSettings
+from lowtide.dispatcher.task import digest
+from lowtide.jobs.receipt import one_line
+from lowtide.jobs.records import NoSuchJob, fetch_with_result
+from lowtide.jobs.request import JobRequest
+
+_READ_AT_MOST = 6000
+
+
+class NoScore(LowtideError):
+    """The scoring job has ended without a score. It takes a person to pay for another try."""
+
+
+def question(settings: LlmSettings, text: str, tenant: str | None = None) -> JobRequest:
+    """Its id follows from what is asked, so the same question is paid for once."""
+    text = text[:_READ_AT_MOST]
+    return JobRequest(
+        id=f"score-{digest(settings.handler, settings.model, settings.criteria, tenant, text)}",
+        target=settings.handler,
+        args=[text],
+        kwargs={"model": settings.model, "criteria": settings.criteria},
+        title=f"score: {text}",
+        tenant=tenant,
+        origin={"is_quiet": True},
+    )
+
+
+def read_answer(store: Store, job_id: str) -> Score | None:
+    """None while the job has not ended."""
+    try:
+        job, result = fetch_with_result(store, job_id)
+    except NoSuchJob:
+        raise NoScore(f"the scoring job {job_id} is no longer kept") from None
+    if not job.receipt:
+        return None
+    if job.state != "succeeded":
+        cause = f" ({job.receipt.error})" if job.receipt.error else ""
+        raise NoScore(f"scoring ended as {job.state}{cause}; `lowtide retry {job_id}` asks again")
+    if score := parse_score(result):
+        return score
+    raise NoScore(f"the scoring job {job_id} gave no score from 0 to 1")
+
+
+def parse_score(answer: Any) -> Score | None:
+    """Only a number and a remark are read, so an answer can choose nothing else."""
+    if isinstance(answer, str):
+        # Models like to think aloud first, and to fence their JSON.
+        answer = re.sub(r"^```\w*|```$", "", answer.rpartition("</think>")[2].strip())
+        try:
+            answer = json.loads(answer)
+        except (ValueError, RecursionError):
+            return None
+    match answer:
+        case {"score": int(value) | float(value)} if type(value) is not bool and 0 <= value <= 1:
+            reason = one_line(str(answer.get("reason") or ""))
+            return Score(float(value), [reason] if reason else [])
+    return None

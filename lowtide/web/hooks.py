@@ -1,0 +1,70 @@
+"""`POST /hooks/NAME`: where the router's channels deliver. A signature stands in for the token."""
+
+from fastapi import APIRouter, Request, Response
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from lowtide.admission.store import Store
+from lowtide.dispatcher.router.channels import check_can_receive, open_hook
+from lowtide.dispatcher.router.channels.hook import (
+    MOST_BODY_BYTES,
+    Challenge,
+    Hook,
+    Post,
+    Unauthentic,
+)
+from lowtide.dispatcher.router.inbox import Inbox
+from lowtide.dispatcher.router.message import Message
+from lowtide.dispatcher.router.settings import MailSettings
+from lowtide.settings import Settings
+from lowtide.web.replies import error_reply, json_reply
+
+
+def hook_routes(settings: Settings, store: Store) -> APIRouter:
+    """Raises UsageError if a channel's secret is missing."""
+    router, inbox = settings.dispatcher.router, Inbox(store)
+    hooks: dict[str, Hook] = {}
+    for name, channel in router.channels.items():
+        if not isinstance(channel, MailSettings):
+            check_can_receive(name, channel)
+            hooks[name] = open_hook(name, channel)
+
+    def accept(hook: Hook, headers: dict[str, str], body: bytes) -> Response:
+        try:
+            found = hook.read(Post(headers, body, store.now()))
+        except Unauthentic as error:
+            return error_reply(str(error), 401)
+        match found:
+            case Challenge(value):
+                return json_reply({"challenge": value})
+            case Message():
+                is_new = inbox.receive(found, router.keep)
+                return json_reply({"id": found.id, "duplicate": not is_new})
+        return json_reply({"ignored": True})
+
+    routes = APIRouter()
+
+    @routes.post("/hooks/{name}", include_in_schema=False)
+    async def deliver(name: str, request: Request) -> Response:
+        if name not in hooks:
+            return error_reply("There is no such channel. Check the address.", 404)
+        body = await _read_body(request)
+        return await run_in_threadpool(accept, hooks[name], dict(request.headers), body)
+
+    return routes
+
+
+async def _read_body(request: Request) -> bytes:
+    too_large = HTTPException(413, f"The body is over the limit of {MOST_BODY_BYTES >> 20} MiB")
+    if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > MOST_BODY_BYTES:
+                raise too_large
+    except ClientDisconnect:
+        raise HTTPException(400, "The body was cut off") from None
+    return bytes(body)
