@@ -70,9 +70,9 @@ def number(title: str, query: str, colors: dashboard.ThresholdsConfig) -> stat.P
     )
 
 
-def chart(title: str, queries: Queries, unit: str = "short", span: int = 8) -> timeseries.Panel:
+def chart(title: str, queries: Queries, unit: str = "short") -> timeseries.Panel:
     legend = common.VizLegendOptions().show_legend(True).placement(kinds.LegendPlacement.BOTTOM)
-    panel = ask(timeseries.Panel(), title, queries, span)
+    panel = ask(timeseries.Panel(), title, queries, 8)
     return panel.height(8).unit(unit).min(0).fill_opacity(12).legend(legend)
 
 
@@ -157,9 +157,14 @@ def what_it_costs() -> list:
 
 def in_and_out() -> list:
     age = f"time() - {fleet('source_last_success_timestamp_seconds > 0')}"
+    funnel = {
+        "received": f"60 * sum({per_second('triage_received_total')})",
+        "{{verdict}}": f"60 * sum by (verdict) ({per_second('triage_verdicts_total')})",
+    }
     return [
-        chart("Since a source was read", {"{{source}}": age}, "s", span=12),
-        chart("Undelivered receipts", {"{{channel}}": fleet("undelivered_receipts")}, span=12),
+        chart("Since a source was read", {"{{source}}": age}, "s"),
+        chart("Messages a minute, by verdict", funnel),
+        chart("Undelivered receipts", {"{{channel}}": fleet("undelivered_receipts")}),
     ]
 
 

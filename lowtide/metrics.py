@@ -24,12 +24,14 @@ from lowtide.admission.reasons import CODES
 from lowtide.admission.scope import Scope
 from lowtide.admission.store import Store
 from lowtide.dispatcher.health import DispatcherHealth, read_health
+from lowtide.dispatcher.router.inbox import VERDICTS, read_funnel
 from lowtide.jobs.status import ProviderStatus, Status, read_status
 from lowtide.scopes import is_pausable
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 MOST_SCOPES = 100  # accounts and tenants in one metric
 
+_VERDICTS = [verdict for verdict in VERDICTS if verdict not in ("new", "scoring")]
 _log = logging.getLogger(__name__)
 
 Value = float | Decimal | datetime | None  # None: no series
@@ -47,6 +49,7 @@ class Exporter(Collector):
     def collect(self) -> Iterator[Metric]:
         try:
             fleet, health = read_status(self._store), read_health(self._store)
+            funnel = read_funnel(self._store)
         except RedisUnavailable as error:
             if self._is_up:
                 _log.warning("%s", error)
@@ -59,6 +62,7 @@ class Exporter(Collector):
         for describe in (_jobs, _providers, _pauses, _money, _workers):
             yield from describe(fleet)
         yield from _dispatcher(health)
+        yield from _triage(funnel)
 
 
 def _redis_up(is_up: bool) -> Metric:
@@ -211,6 +215,22 @@ def _dispatcher(health: DispatcherHealth) -> Iterator[Metric]:
         "The age of the oldest undelivered receipt; 0 if there is none.",
         ["channel"],
         [(c.name, c.oldest_age.total_seconds() if c.oldest_age else 0) for c in health.channels],
+    )
+
+
+def _triage(funnel: dict[str, dict[str, int]]) -> Iterator[Metric]:
+    yield _counter(
+        "triage_received",
+        "Messages that the router has stored.",
+        ["channel"],
+        [(channel, counts.get("received", 0)) for channel, counts in funnel.items()],
+    )
+    # Zeros too: `rate` would miss the first message of a series that begins with it.
+    yield _counter(
+        "triage_verdicts",
+        "Messages by the verdict that they got.",
+        ["channel", "verdict"],
+        [(channel, v, counts.get(v, 0)) for channel, counts in funnel.items() for v in _VERDICTS],
     )
 
 

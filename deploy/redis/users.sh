@@ -4,6 +4,8 @@ set -eu
 : "${REDIS_ADMIN_PASSWORD:?}" "${REDIS_WORKER_PASSWORD:?}"
 : "${REDIS_METRICS_PASSWORD:?}" "${REDIS_PAUSE_PASSWORD:?}"
 
+command -v sha256sum >/dev/null || sha256sum() { shasum -a 256; }
+
 user() {
     echo "user $1 on #$(printf %s "$2" | sha256sum | cut -d' ' -f1) resetchannels $3"
 }

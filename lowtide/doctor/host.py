@@ -7,6 +7,8 @@ from functools import partial
 from lowtide.admission.errors import LowtideError
 from lowtide.dispatcher.daemon import zone_of
 from lowtide.dispatcher.notify import notify_channels
+from lowtide.dispatcher.router.channels import check_can_receive, check_can_reply
+from lowtide.dispatcher.router.settings import ChannelSettings, MailSettings, read_secret
 from lowtide.dispatcher.settings import SourceSettings
 from lowtide.dispatcher.sources import open_source
 from lowtide.doctor.finding import Finding
@@ -24,6 +26,8 @@ def check_host(settings: Settings, policy: FleetPolicy) -> Iterator[Finding]:
         yield _sandbox()
     for name, source in settings.dispatcher.sources.items():
         yield _attempt(f"source {name}", partial(_read_source, source, policy))
+    for name, channel in settings.dispatcher.router.channels.items():
+        yield _attempt(f"channel {name}", partial(_read_secrets, name, channel))
     if (receipts := settings.dispatcher.receipts).notify:
         yield _attempt(
             "receipts", lambda: f"{len(notify_channels(receipts))} valid; none was sent."
@@ -52,6 +56,16 @@ def _sandbox() -> Finding:
 def _read_source(settings: SourceSettings, policy: FleetPolicy) -> str:
     with closing(open_source(settings, zone_of(settings, policy.timezone))) as source:
         return f"{len(source.poll().tasks):,} read from {source.place}."
+
+
+def _read_secrets(name: str, channel: ChannelSettings) -> str:
+    if isinstance(channel, MailSettings):
+        read_secret(channel.password_env)
+    else:
+        check_can_receive(name, channel)
+        if channel.reply:
+            check_can_reply(name, channel)
+    return "Its variables are set."
 
 
 def _attempt(check: str, action: Callable[[], str]) -> Finding:

@@ -1,10 +1,12 @@
 """Fleets to look at, built with the real scripts."""
 
 from contextlib import closing
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
 from lowtide.dispatcher.daemon import Dispatcher
+from lowtide.dispatcher.router.inbox import Inbox, State
+from lowtide.dispatcher.router.message import Message
 from lowtide.dispatcher.settings import DispatcherSettings
 from lowtide.jobs.worker.claims import Claimer
 from lowtide.jobs.worker.presence import Presence
@@ -58,6 +60,14 @@ def poll_list(store, path, text, handler="agent"):
         assert dispatcher.run_once() == []
 
 
+def triage_messages(store, *verdicts):
+    inbox = Inbox(store)
+    for number, verdict in enumerate(verdicts):
+        message = Message(channel="chat", key=str(number), sender="u", thread="t", text="hello")
+        inbox.receive(message, timedelta(days=5))
+        inbox.save(inbox.get(message.id), State(verdict))
+
+
 def lose_job(fleet, title=None, **options):
     job = fleet.add(title, **options)
     fleet.claim()
@@ -92,4 +102,5 @@ def busy_morning(fleet, folder):
         fleet.add(title, provider="claude")
     todo = "- [ ] Compare the three hosting offers\n- [ ] Plan the offsite due:2027-02-01\n"
     poll_list(fleet.store, folder / "todo.md", todo)
+    triage_messages(fleet.store, "dropped", "dropped", "observed", "scoring")
     report_worker(fleet.store, slots=8, busy=len(fleet.claim()))

@@ -10,7 +10,7 @@ from grafana_foundation_sdk.models.dashboard import Dashboard
 
 from lowtide import Client
 from tests.ops.programs import prometheus
-from tests.ops.scenes import poll_list
+from tests.ops.scenes import poll_list, triage_messages
 from tests.support import ROOT, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:Prefer using dashboardv2")
@@ -53,6 +53,7 @@ def test_every_query_has_data_under_load(project, serve, tmp_path):
     exporters = [serve(POLICY, project.store) for _ in range(2)]
     project.start_workers()
     poll_list(project.store, tmp_path / "todo.md", "- [ ] a task\n")
+    triage_messages(project.store, "dropped")
     with Client(project.env["LOWTIDE_REDIS_URL"]) as tide:
         tide.submit_many([{"text": "load"}] * 400, target="agent")
     panels = [panel for panel in json.loads(TEXT)["panels"] if panel["type"] != "row"]

@@ -153,3 +153,18 @@ def test_the_credentials_of_a_source(project, ailments, monkeypatch):
             assert "expired-token" not in found
         monkeypatch.setenv("DIDA_TOKEN", TOKEN)
         assert ailments() == []
+
+
+def test_the_variables_of_channels_receipts_and_tokens(project, ailments):
+    project.apply(
+        f"""{SETTINGS}
+        [router.channels]
+        hook = {{ kind = "webhook", secret_env = "NO_SECRET", senders = "*", handler = "echo" }}
+        [receipts]
+        notify = ["${{NO_URL}}"]
+        [web.tokens]
+        oncall = {{ token_env = "NO_TOKEN", role = "operator" }}
+        """
+    )
+    for variable, found in zip(["NO_SECRET", "NO_URL", "NO_TOKEN"], ailments(), strict=True):
+        assert found.startswith("problem") and variable in found

@@ -58,6 +58,9 @@ def test_the_metrics_describe_the_fleet(fleet, store, clock, tmp_path):
         "slots idle": 6,
         "source_last_success_timestamp_seconds todo": clock.now.timestamp(),
         "source_interval_seconds todo": 2,
+        "triage_received_total chat": 4,
+        "triage_verdicts_total chat dropped": 2,
+        "triage_verdicts_total chat accepted": 0,
         "undelivered_receipts source:todo": 0,
     }
     found = scrape(store)

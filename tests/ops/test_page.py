@@ -103,13 +103,14 @@ def test_pausing_and_resuming(page, web, fleet, store):
     assert read_status(store).pauses == []
 
 
-def test_retrying_an_unknown_job_asks_first_and_resolving_does_not(page, web, fleet):
+def test_retrying_and_resolving_ask_first(page, web, fleet):
     fleet.apply()
     first, second = lose_job(fleet, "first"), lose_job(fleet, "second")
     page.goto(web.link)
     rows = page.locator("#needs-you li")
     page.once("dialog", lambda dialog: dialog.dismiss())
     rows.filter(has_text="second").get_by_role("button", name="Retry").click()
+    page.once("dialog", lambda dialog: "“second” failed" in dialog.message and dialog.accept())
     rows.filter(has_text="second").get_by_role("button", name="It failed").click()
     expect(rows).to_have_count(1)
     page.once("dialog", lambda dialog: "pay twice" in dialog.message and dialog.accept())

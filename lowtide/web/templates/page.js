@@ -40,7 +40,7 @@ async function refresh() {
   try {
     const text = await (await ask(location.pathname)).text();
     // A button that is replaced between press and release gets no click.
-    if (request !== lastRequest || isPressing) return;
+    if (request !== lastRequest || (isPressing && !isSignedOut())) return;
     show(new DOMParser().parseFromString(text, "text/html"));
     byId("offline").hidden = true;
   } catch {
