@@ -82,10 +82,12 @@ class Office:
         self.clock.advance(milliseconds=1)
         return response.json()["id"]
 
-    def dispatch(self):
+    def dispatch(self, expects_errors=False):
         self.clock.advance(seconds=10)
         with closing(make_dispatcher(self.settings, self.store)) as dispatcher:
-            assert dispatcher.run_once() == []
+            errors = dispatcher.run_once()
+        assert bool(errors) == expects_errors, errors
+        return errors
 
     def state(self, message_id):
         return self.inbox.get(message_id).state
