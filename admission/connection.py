@@ -1,5 +1,6 @@
 """From a URL to a client: of one server, or of whichever primary the sentinels name."""
 
+import re
 import socket
 import time
 from contextlib import suppress
@@ -40,6 +41,11 @@ class Server:
 def open_url(url: str) -> Server:
     """Nothing is sent until the client is used."""
     scheme, _, rest = url.partition("://")
+    if scheme.lower() != "unix" and re.search("[/?#].*@", rest):
+        # Part of the password would be taken for the host, and so be printed in errors.
+        raise UsageError(
+            "The Redis URL is not valid. In a password, write / ? # @ as %2F %3F %23 %40."
+        )
     try:
         if scheme.lower() in ("redis+sentinel", "rediss+sentinel"):
             return _open_sentinels(scheme.partition("+")[0], rest)

@@ -11,7 +11,7 @@ return reply(function()
     local holding = cjson.decode(call("HGET", "lowtide:holdings", piece.job) or "{}")
     if (holding.fence or redis.pcall("HGET", job_key, "lt_execution")) == piece.execution then
       if piece.offset == 0 then call("DEL", log_key) end
-      call("SETRANGE", log_key, piece.offset, ARGV[3 + i])
+      rq.write_over("SETRANGE", log_key, piece.offset, ARGV[3 + i])
       local ttl_ms = call("PTTL", job_key)
       if ttl_ms > 0 then call("PEXPIRE", log_key, ttl_ms) end
     end

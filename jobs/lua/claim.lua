@@ -21,7 +21,8 @@ local function hand_over(id, execution)
   local is_stock = job.lane and job.lane.is_stock
   taken[#taken + 1] = { id, execution }
   table.insert(answer.claims, {
-    execution = execution, job = record.export(job), log_size = call("STRLEN", record.log_key(id)),
+    execution = execution, job = record.export(job),
+    log_size = tonumber(redis.pcall("STRLEN", record.log_key(id))) or 0,
   })
   payloads[#payloads + 1] = is_stock and call("HGETALL", rq.key("job", id)) or job.data or ""
 end

@@ -125,10 +125,10 @@ do
   end
 
   function executions.correct(job, execution, used)
-    local charged = job[charge_field(execution)]
-    if not charged then return false end
-    charged = cjson.decode(charged)
+    if not job[charge_field(execution)] then return false end
+    local _, charged = pcall(cjson.decode, job[charge_field(execution)])
     record.set(job, { [charge_field(execution)] = false })
+    if type(charged) ~= "table" or not charged.tokens then return true end  -- damaged, so it stands
     if used.cost then charge(job, used.cost - (charged.cost or 0), charged.day) end
     if used.tokens then rate.spend("tokens", job.lane.provider, used.tokens - charged.tokens) end
     lanes.unpark(job.lane.tenant_scope)

@@ -28,6 +28,15 @@ do
   function rq.status_of(state) return STATUS_OF[state] end
   function rq.state_of(status) return STATE_OF[status] or "waiting" end
 
+  -- Writes to a key of one job. If it holds something else, that goes, or else the script would
+  -- fail half way and hold up every job behind this one.
+  function rq.write_over(command, key, ...)
+    local answer = redis.pcall(command, key, ...)
+    if type(answer) ~= "table" or not answer.err then return end
+    if answer.err:find("WRONGTYPE") then call("DEL", key) end
+    call(command, key, ...)
+  end
+
   local now_text
   function rq.now()
     if not now_text then
@@ -105,7 +114,7 @@ do
   function rq.begin_execution(queue, id, execution, worker)
     local name = id .. ":" .. execution
     call("ZADD", rq.key("wip", queue), "+inf", name)
-    call("ZADD", rq.key("executions", id), "+inf", execution)
+    rq.write_over("ZADD", rq.key("executions", id), "+inf", execution)
     call("HSET", rq.key("execution", name), "id", execution, "job_id", id, "worker_name", worker,
       "created_at", now_ms / 1000, "last_heartbeat", now_ms / 1000)
     call("SADD", rq.key("worker", worker .. ":executions"), name)
@@ -130,7 +139,7 @@ do
       fields[#fields + 1] = name
       fields[#fields + 1] = value
     end
-    call("XADD", rq.key("results", job.id), "MAXLEN", 10, "*", unpack(fields))
+    rq.write_over("XADD", rq.key("results", job.id), "MAXLEN", 10, "*", unpack(fields))
   end
 
   -- A stock worker on one of our lanes may have added a failure of its own, so match the type.

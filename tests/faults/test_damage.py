@@ -3,7 +3,8 @@
 import pytest
 
 from lowtide.jobs.events import Ended, Tally, read_events
-from lowtide.jobs.records import list_jobs
+from lowtide.jobs.records import fetch_with_result, list_jobs, read_log
+from lowtide.jobs.worker.outbox import ship_logs
 
 SETTINGS = """
 lease = "1s"
@@ -76,3 +77,31 @@ def test_what_is_left_of_a_damaged_record_still_leads_its_receipt_home(fleet, st
     assert tally.counts == {"failed": 1, "succeeded": 1}
     (key,) = store.redis.keys("lowtide:key:*")
     assert store.redis.ttl(key) > 0
+
+
+@pytest.mark.parametrize("moment", ["waiting", "running"])
+@pytest.mark.parametrize("key", ["rq:results:{}", "lowtide:log:{}", "rq:executions:{}"])
+def test_a_key_of_the_wrong_type_beside_a_record_blocks_no_worker(fleet, store, key, moment):
+    fleet.apply(SETTINGS)
+    job, claims = reach(fleet, moment)
+    store.redis.delete(key.format(job))
+    store.redis.sadd(key.format(job), "garbage")
+    (claim,) = claims or fleet.claim()
+    claim.log_offset = 1
+    claim.log.write(b"output")
+    for call, _ in ship_logs([claim]):
+        store.run(*call)
+
+    assert fleet.settle(claim, result_json="7") == "succeeded"
+    assert fetch_with_result(store, job)[1] == 7
+    assert read_log(store, job).endswith(b"output")
+    assert fleet.leaks() == []
+
+
+def test_a_damaged_charge_does_not_keep_a_late_outcome_out(fleet, store):
+    fleet.apply(SETTINGS)
+    job, (claim,) = reach(fleet, "running")
+    fleet.pass_time(3)
+    store.redis.hset(f"rq:job:{job}", f"lt_charge:{claim.execution_id}", "garbage")
+    assert fleet.settle(claim, cost=1, tokens=1) == "succeeded"
+    assert fleet.job(job).receipt.cost == 1
