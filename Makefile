@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-agents test-rq test-services lint pins server
+.PHONY: chaos demo test test-agents test-rq test-services lint pins server
 
 demo: $(INSTALLED) server
 	@$(BIN)/lowtide demo
@@ -33,6 +33,10 @@ test-rq: $(INSTALLED) server
 	PATH="$(CURDIR)/.venv/oldest-rq/bin:$$PATH:$(CURDIR)/.venv/rq-exporter/bin" \
 		.venv/oldest-rq/bin/pytest tests/stock/test_*.py tests/stock/rq_tools.py \
 		tests/core/test_workers.py -k "stock or rq_reads" $(PYTEST_ARGS)
+
+# Ten minutes of faults. Two minutes, or one trial again: make chaos CHAOS_ARGS="--short --seed 7 single"
+chaos: $(INSTALLED) server
+	$(BIN)/python -m chaos $(CHAOS_ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

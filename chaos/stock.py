@@ -44,7 +44,10 @@ def run_stock_rq(network: Network, folder: Path, seed: int, most_kills: int) -> 
             time.sleep(random.uniform(0, 0.02))
             worker.kill()
             kills += 1
-        Daemon([*argv, "--burst"], folder / "rq.log").process.wait()
+        # A worker looks for what others dropped as it starts.
+        Daemon(argv, folder / "rq.log")
+        last = queues[-1].enqueue("work.plain_call", "last")
+        wait_for(lambda: last.is_finished, "RQ to empty its queues")
         lost = [Violation("lost", f"{name} is queued, but in no queue") for name in vanished()]
     finally:
         kill_descendants()
