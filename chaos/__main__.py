@@ -16,14 +16,15 @@ from random import Random
 from chaos.faults import ALONE, ANYWHERE, UNDER_SENTINEL
 from chaos.fleet import lay_out
 from chaos.history import History
+from chaos.judge import Violation
 from chaos.network import Network, isolate
-from chaos.processes import adopt_orphans
-from chaos.servers import UnderSentinel
+from chaos.processes import Stuck, adopt_orphans
+from chaos.servers import UnderSentinel, WithoutWaiting
 from chaos.steady import run_steady
 from chaos.stock import run_stock_rq
 from chaos.storm import Storm
 from chaos.trial import Verdict, run_trial
-from chaos.workload import long_idempotent_job
+from chaos.workload import long_idempotent_job, slow_job
 
 _FENCE = "holding.fence == outcome.execution"
 _MOST_MIXED_ROUNDS = 100
@@ -86,6 +87,24 @@ def unfenced(run: Run) -> Verdict:
     )
 
 
+def unreplicated(run: Run) -> Verdict:
+    """A control: a split brain under a backlog, without wait_for_replicas."""
+
+    def rounds(storm: Storm, history: History) -> None:
+        time.sleep(3)
+        storm.alone("split brain")
+
+    return run_trial(
+        run.network,
+        run.folder,
+        run.seed,
+        rounds,
+        redis=WithoutWaiting,
+        jobs_per_s=50,
+        make_job=slow_job,
+    )
+
+
 def stock(run: Run) -> Verdict:
     """A control: stock RQ."""
     return run_stock_rq(run.network, run.folder, run.seed, most_kills=60)
@@ -97,9 +116,14 @@ def steady(run: Run) -> Verdict:
 
 
 TRIALS: dict[str, Callable[[Run], Verdict]] = {
-    trial.__name__: trial for trial in (single, sentinel, unfenced, stock, steady)
+    trial.__name__: trial for trial in (single, sentinel, unfenced, unreplicated, stock, steady)
 }
-MUST_CATCH = {"unfenced": "succeeded against the ledger", "stock": "lost"}
+MUST_CATCH = {
+    "unfenced": "succeeded against the ledger",
+    "unreplicated": "started twice",
+    "stock": "lost",
+}
+SHORT = ["single", "sentinel", "unfenced", "stock"]
 
 
 def report(name: str, verdict: Verdict) -> bool:
@@ -134,13 +158,19 @@ def main() -> None:
 
     # In memory, since only processes are killed here, and a slow disk would pass for a fault.
     root = Path(tempfile.mkdtemp(prefix="lowtide-chaos-", dir="/dev/shm"))
-    names = options.trials or [name for name in TRIALS if name != "steady" or not options.short]
+    names = options.trials or (SHORT if options.short else list(TRIALS))
+    if not network.is_isolated:
+        names = [name for name in names if name != "unreplicated"]
     failed = []
     for name in names:
         print(f"{name}, seed {options.seed}. {TRIALS[name].__doc__}", flush=True)
         began = time.monotonic()
         lay_out(folder := root / name)
-        if not report(name, TRIALS[name](Run(network, folder, options.seed, options.short))):
+        try:
+            verdict = TRIALS[name](Run(network, folder, options.seed, options.short))
+        except Stuck as error:
+            verdict = Verdict(violations=[Violation("stuck", str(error))])
+        if not report(name, verdict):
             failed.append(name)
         print(f"  {'FAILED' if name in failed else 'ok'} in {time.monotonic() - began:.0f} s")
     if failed:

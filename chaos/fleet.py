@@ -1,6 +1,5 @@
 """Three hosts with a worker each and two dispatchers, running a copy of lowtide."""
 
-import json
 import os
 import shutil
 import signal
@@ -9,8 +8,9 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
-from typing import cast
+from typing import Any
 
 import lowtide
 from chaos.network import Host, Network
@@ -105,9 +105,11 @@ class Fleet:
         heard_at = {
             source.name: source.last_poll.timestamp() for source in read_health(self.store).sources
         }
-        lease_s = self.policy.lease.total_seconds()
-        for worker in map(json.loads, cast(list[bytes], self.store.redis.hvals("lowtide:workers"))):
-            heard_at[worker["host"]] = worker["until_ms"] / 1000 - lease_s
+        redis: Any = self.store.redis
+        for key in redis.smembers("rq:workers"):
+            host, heartbeat = redis.hmget(key, "hostname", "last_heartbeat")
+            if heartbeat:
+                heard_at[host.decode()] = datetime.fromisoformat(heartbeat.decode()).timestamp()
         return heard_at
 
     def stop(self) -> None:

@@ -19,6 +19,7 @@ _INSIDE = "CHAOS_IS_ISOLATED"
 _UNSHARE = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
 _ADD_BRIDGE = ["ip", "link", "add", "name", "hub", "type", "bridge"]
 _SUBNET = "10.77.0"
+_PORTS = count(7000)
 
 
 def isolate() -> None:
@@ -31,11 +32,15 @@ def isolate() -> None:
         os.execvp("unshare", [*unshare, sys.executable, "-m", "chaos", *sys.argv[1:]])
 
 
+def _is_isolated() -> bool:
+    return _INSIDE in os.environ and os.getpid() == 1
+
+
 class Network:
     """Without namespaces, every host is this one, on loopback."""
 
     def __init__(self) -> None:
-        self.is_isolated = _INSIDE in os.environ and os.getpid() == 1
+        self.is_isolated = _is_isolated()
         self.hub = Host(f"{_SUBNET}.1" if self.is_isolated else "127.0.0.1")
         self._numbers = count(2)
         self._disks: list[Path] = []
@@ -101,6 +106,8 @@ class Host:
 
 
 def free_port() -> int:
+    if _is_isolated():
+        return next(_PORTS)  # below those of outgoing connections, so a restart finds it free
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return int(probe.getsockname()[1])

@@ -63,6 +63,8 @@ class Alone:
 
 
 class UnderSentinel:
+    wait_for_replicas = 1
+
     def __init__(self, network: Network, folder: Path) -> None:
         first = _start_redis(network.add_host(), folder / "redis-1")
         place = f"{first.host.address} {first.port}"
@@ -80,7 +82,7 @@ class UnderSentinel:
         self.servers = self.nodes + self.sentinels
         self.url = (
             f"redis+sentinel://:{_PASSWORD}@{','.join(s.address for s in self.sentinels)}/lowtide"
-            f"?sentinel_password={_SENTINEL_PASSWORD}&wait_for_replicas=1"
+            f"?sentinel_password={_SENTINEL_PASSWORD}&wait_for_replicas={self.wait_for_replicas}"
         )
         wait_for(self.is_whole, "the sentinels to find each other")
 
@@ -103,6 +105,10 @@ class UnderSentinel:
             == (primary.port, "master", 2, 1)
             for view in views
         )
+
+
+class WithoutWaiting(UnderSentinel):
+    wait_for_replicas = 0
 
 
 def _is_in_step(replica: Server) -> bool:

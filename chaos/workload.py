@@ -9,9 +9,14 @@ from functools import partial
 from random import Random
 from typing import Any
 
+from redis import RedisError
+from rq import Queue
+from rq.serializers import JSONSerializer
+
 from chaos.fleet import Fleet
 from chaos.history import History, Order
 from chaos.processes import wait_for
+from chaos.servers import Alone
 from lowtide.admission.errors import LowtideError
 from lowtide.jobs import control
 from lowtide.jobs.enqueue import Enqueuer
@@ -41,8 +46,12 @@ def draw(random: Random, weights: dict[str, int]) -> str:
     return random.choices(list(weights), list(weights.values()))[0]
 
 
+def _length_s(random: Random) -> float:
+    return round(random.uniform(*random.choices(_LENGTHS_S, [89, 10, 1])[0]), 3)
+
+
 def mixed_job(random: Random, name: str) -> JobRequest:
-    seconds = round(random.uniform(*random.choices(_LENGTHS_S, [89, 10, 1])[0]), 3)
+    seconds = _length_s(random)
     options: dict[str, dict[str, Any]] = {
         "idempotent": {"idempotent": True},
         "command": {"target": "command", "args": [f"{name} {seconds}"]},
@@ -71,6 +80,10 @@ def long_idempotent_job(random: Random, name: str) -> JobRequest:
     )
 
 
+def slow_job(random: Random, name: str) -> JobRequest:
+    return JobRequest(target="function", args=[name, random.uniform(0.5, 1)], provider="bulk")
+
+
 class Producer:
     def __init__(
         self,
@@ -93,6 +106,9 @@ class Producer:
                     self._write_todo()
                 if self._random.random() < 0.2:
                     self._cancel_one()
+                # A stock producer waits for no replica.
+                if self._random.random() < 0.5 and isinstance(self._fleet.redis, Alone):
+                    self._enqueue_through_rq()
 
     def _backlog(self) -> int:
         redis = self._fleet.store.redis
@@ -113,6 +129,16 @@ class Producer:
         self._history.orders[name] = Order(request, time.time(), None)
         with (self._fleet.folder / "todo.md").open("a") as file:
             file.write(f"- [ ] {name}\n")
+
+    def _enqueue_through_rq(self) -> None:
+        """Sent only once, since RQ would run it twice. Without a reply it is not accepted."""
+        name = f"stock{time.time_ns()}"
+        queue = Queue("bulk", self._fleet.store.redis, serializer=JSONSerializer)
+        request = JobRequest(target="work.paid_call", provider="bulk", title=name)
+        sent_at, seconds = time.time(), _length_s(self._random)
+        with suppress(RedisError):
+            job = queue.enqueue(request.target, name, seconds, description=name, result_ttl=3600)
+            self._history.orders[name] = Order(request, sent_at, job.id)
 
     def _cancel_one(self) -> None:
         order = self._random.choice(list(self._history.orders.values())[-30:])

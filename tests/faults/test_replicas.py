@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 
 from chaos.network import Network
-from chaos.servers import UnderSentinel
+from chaos.servers import WithoutWaiting
 from lowtide.admission import store as store_module
 from lowtide.admission.errors import RedisUnavailable, UsageError
 from lowtide.admission.pause import pause
@@ -115,9 +115,9 @@ def _works(action):
 
 
 def test_the_example_fails_over_and_the_store_leaves_a_primary_that_still_answers(tmp_path, clock):
-    redis = UnderSentinel(Network(), tmp_path)
+    redis = WithoutWaiting(Network(), tmp_path)
     try:
-        fleet = Fleet(Store.connect(redis.url.replace("replicas=1", "replicas=0"), clock), clock)
+        fleet = Fleet(Store.connect(redis.url, clock), clock)
         fleet.apply()
         job = fleet.add()
         old, new = redis.primary, redis.replica
