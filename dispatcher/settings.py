@@ -1,4 +1,4 @@
-"""The `[sources]` and `[receipts]` settings. Every command loads them, so imports stay light."""
+"""The settings of the dispatcher. Every command loads them, so imports stay light."""
 
 import os
 from datetime import timedelta

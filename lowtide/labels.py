@@ -13,17 +13,18 @@ def read_labelled(path: Path) -> list[Example]:
     examples = []
     for number, cells in read_rows(path, "text"):
         try:
-            examples.append(Example(_text(cells.get("text")), _label(cells.get("label"))))
+            examples.append(Example(_text(cells.get("text", "")), _label(cells.get("label"))))
         except UsageError as error:
             raise UsageError(f"{path}, row {number}: {error}") from None
-    if not examples:
+    if not any(example.text for example in examples):
         raise UsageError(f"{path} has no messages. Add rows with a `text` and a `label`.")
     return examples
 
 
 def _text(cell: Any) -> str:
-    if type(cell) not in (str, int, float):
-        raise UsageError("there is no `text`. Fill it in, or delete the row.")
+    """It may be empty, as that of a bare screenshot is."""
+    if isinstance(cell, list | dict):
+        raise UsageError("`text` is not text. Put it in double quotes.")
     return str(cell).strip()
 
 

@@ -158,11 +158,11 @@ def test_the_stored_model_scores_as_the_fitted_one_does():
 
 def test_a_spreadsheets_file_just_works(lowtide, tmp_path):
     text = (
-        'Labelled in May\r\n\r\nText;Label\r\n"打不开;\r\n真的";是\r\nlunch?;FALSE\r\n502;1,0\r\n'
+        'Labelled in May\r\n\r\nText;Label\r\n"打不开;\r\n真的";是\r\nlunch?;FALSE\r\n502;1,0\r\n;no\r\n'
     )
     (tmp_path / "rows.csv").write_bytes(text.encode("gb18030"))
     figures = lowtide("eval", "rows.csv", "--json")
-    assert (figures["messages"], figures["precision"], figures["recall"]) == (3, 1, 0.5)
+    assert (figures["messages"], figures["precision"], figures["recall"]) == (4, 1, 0.5)
 
 
 @pytest.mark.parametrize(
