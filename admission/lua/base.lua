@@ -20,11 +20,6 @@ if stored_format and stored_format > FORMAT then
   return redis.error_reply("LOWTIDE_FORMAT " .. stored_format)
 end
 
--- Lua prints only 14 digits of a number, and a time in microseconds has 16.
-local function digits(number)
-  return string.format("%.0f", number)
-end
-
 local function to_map(flat)
   local map = {}
   for i = 1, #flat, 2 do map[flat[i]] = flat[i + 1] end
@@ -42,6 +37,17 @@ local function once(compute)
     end
     return answer
   end, answers
+end
+
+-- Lua prints only 14 digits of a number, and a time in microseconds has 16. Printing one is also
+-- slower than most commands, so a number that is passed for every job goes through here.
+local digits = once(function(number) return string.format("%.0f", number) end)
+
+-- Adds a field and its value to a command's arguments.
+local function add_pair(arguments, field, value)
+  local count = #arguments
+  arguments[count + 1] = field
+  arguments[count + 2] = type(value) == "number" and value % 1 == 0 and digits(value) or value
 end
 
 local at_end = {}

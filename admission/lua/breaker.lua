@@ -74,7 +74,7 @@ do
       local _, failures = recent:gsub("x", "")
       if #recent >= settings.min_jobs and failures / #recent >= settings.failure_rate then
         open(provider, failures .. " of the last " .. #recent .. " jobs failed")
-      else
+      elseif recent ~= state.recent then
         save(provider, { recent = recent })
       end
     end

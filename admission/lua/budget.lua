@@ -43,9 +43,7 @@ do
     return current("daily").name
   end
 
-  function budget.ledger(period)
-    return "lowtide:spent:" .. current(period).name
-  end
+  budget.ledger = once(function(period) return "lowtide:spent:" .. current(period).name end)
 
   function budget.describe(scope, period)
     return {
@@ -55,9 +53,15 @@ do
     }
   end
 
+  local function fits(scope, period, estimate, limit)
+    local taken = counts.get(budget.ledger(period), scope) + counts.get("lowtide:reserved", scope)
+    return estimate and taken + estimate <= limit
+  end
+
   function budget.check(blockers, scope, estimate)
+    local limits = policy.limits(scope)
     for _, period in ipairs(budget.PERIODS) do
-      if policy.limits(scope)[period] then
+      if limits[period] and not fits(scope, period, estimate, limits[period]) then
         local found = budget.describe(scope, period)
         found.needed = estimate
         if not estimate then
@@ -67,10 +71,10 @@ do
         elseif found.spent + estimate > found.limit then
           found.cause = "spent"
           found.wait_us = start_of(current(period).next_day) * 1000 - now_us
-        elseif found.spent + found.reserved + estimate > found.limit then
+        else
           found.cause = "reserved"
         end
-        if found.cause then blockers[#blockers + 1] = found end
+        blockers[#blockers + 1] = found
       end
     end
   end
@@ -79,16 +83,17 @@ do
     counts.add("lowtide:reserved", scope, amount)
   end
 
-  local keep = once(function(ledger)
-    -- The counter itself is written last, so make the key now in order to give it an expiry.
-    if call("HSETNX", ledger, "opened", now_ms) == 1 then call("PEXPIRE", ledger, KEPT_MS) end
+  local open_ledgers = once(function(day)
+    local ledgers = { "lowtide:spent:" .. day, "lowtide:spent:" .. day:sub(1, 7) }
+    for _, ledger in ipairs(ledgers) do
+      -- The counter itself is written last, so make the key now in order to give it an expiry.
+      if call("HSETNX", ledger, "opened", digits(now_ms)) == 1 then call("PEXPIRE", ledger, KEPT_MS) end
+    end
+    return ledgers
   end)
 
   function budget.charge(scope, amount, day)
     if amount == 0 then return end
-    for _, ledger in ipairs({ "lowtide:spent:" .. day, "lowtide:spent:" .. day:sub(1, 7) }) do
-      keep(ledger)
-      counts.add(ledger, scope, amount)
-    end
+    for _, ledger in ipairs(open_ledgers(day)) do counts.add(ledger, scope, amount) end
   end
 end

@@ -9,10 +9,18 @@ function concurrency.active(scope)
   return counts.get("lowtide:active", scope)
 end
 
+concurrency.limit = once(function(scope)
+  return scope:find("^lock:") and 1 or policy.limits(scope).concurrency
+end)
+
+function concurrency.is_full(scope)
+  local limit = concurrency.limit(scope)
+  return limit and concurrency.active(scope) >= limit
+end
+
 function concurrency.check(blockers, scope)
-  local limit = scope:find("^lock:") and 1 or policy.limits(scope).concurrency
-  if limit and concurrency.active(scope) >= limit then
-    blockers[#blockers + 1] = { code = "concurrency", scope = scope, limit = limit }
+  if concurrency.is_full(scope) then
+    blockers[#blockers + 1] = { code = "concurrency", scope = scope, limit = concurrency.limit(scope) }
   end
 end
 
@@ -21,8 +29,6 @@ function concurrency.take(scope)
 end
 
 function concurrency.release(scope)
-  local was_full = {}
-  concurrency.check(was_full, scope)
-  if was_full[1] then wake_workers() end
+  if concurrency.is_full(scope) then wake_workers() end
   counts.add("lowtide:active", scope, -1)
 end

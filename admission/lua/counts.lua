@@ -5,8 +5,8 @@ local counts = {}
 do
   local stored, changes, is_whole = {}, {}, {}
 
-  local function within(tables, key)
-    if not tables[key] then tables[key] = {} end
+  local function begin(tables, key)
+    tables[key] = {}
     return tables[key]
   end
 
@@ -21,20 +21,20 @@ do
   end
 
   function counts.get(key, field)
-    local known = within(stored, key)
+    local known, changed = stored[key] or begin(stored, key), changes[key]
     if not known[field] then known[field] = tonumber(call("HGET", key, field)) or 0 end
-    return known[field] + (changes[key] and changes[key][field] or 0)
+    return known[field] + (changed and changed[field] or 0)
   end
 
   function counts.add(key, field, change)
-    local fields = within(changes, key)
+    local fields = changes[key] or begin(changes, key)
     fields[field] = (fields[field] or 0) + change
     at_end.counts = write
   end
 
   -- Every counter above zero. Only for hashes that stay small.
   function counts.all(key)
-    local known, all = within(stored, key), {}
+    local known, all = stored[key] or begin(stored, key), {}
     if not is_whole[key] then
       for field, count in pairs(to_map(call("HGETALL", key))) do known[field] = tonumber(count) end
       is_whole[key] = true

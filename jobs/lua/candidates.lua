@@ -90,9 +90,15 @@ do
     return a.lt_seq <= b.lt_seq and one or other
   end
 
+  -- While a claim fills its slots no job arrives, so what was empty stays so.
+  local had_stock_jobs = once(rq.head)
+  local had_gates = once(function(provider) return next(lanes.gates(provider)) end)
+
   function candidates.best(provider, with_stock)
-    local gates, stock = lanes.gates(provider), with_stock and rq.head(provider) and record.lane(provider)
-    if not next(gates) and not stock then return nil end
+    local stock = with_stock and had_stock_jobs(provider) and rq.head(provider) and record.lane(provider)
+    if not stock and not had_gates(provider) then return nil end
+    local gates = lanes.gates(provider)
+    if not stock and not next(gates) then return nil end
     if is_blocked(rules.check_provider({}, provider)) then return nil end
 
     local best

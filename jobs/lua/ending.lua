@@ -58,12 +58,12 @@ do
 
   -- `outcome` may have summary, error, details, needs_person, corrects, and RQ's encoded result.
   function ending.finish(job, state, outcome)
-    local needs_person = state == "unknown" or outcome.needs_person
+    local needs_person, batch = state == "unknown" or outcome.needs_person, job.lt_batch
     record.move(job, state, {
       ended_at = rq.now(), lt_ended = now_ms, lt_summary = outcome.summary or false,
       lt_error = outcome.error or false, lt_details = outcome.details or false,
       lt_needs_person = needs_person and 1 or false, lt_corrects = outcome.corrects or false,
-      lt_due = false, status = outcome.rq_status,
+      lt_due = false, lt_batch = false, status = outcome.rq_status,
     })
     -- A late outcome may yet put an unknown job back, and must find that it was canceled.
     if job.lt_stop and state ~= "unknown" then record.set(job, { lt_stop = false, lt_stop_reason = false }) end
@@ -71,10 +71,7 @@ do
     if needs_person then call("ZADD", ending.NEEDS_PERSON, now_us, job.id) end
     stats.count(job.lane.provider, "ended:" .. state)
     events.publish("ended", job)
-    if job.lt_batch then
-      events.count_end(job)
-      record.set(job, { lt_batch = false })
-    end
+    if batch then events.count_end(batch, job) end
 
     local ms = kept_ms(job, outcome)
     ending.owe_aftercare(job, job.status, state ~= "unknown" and ms)

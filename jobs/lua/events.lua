@@ -15,12 +15,9 @@ do
   }
 
   function events.publish(kind, job)
-    local fields = { "kind", kind, "at", now_ms, "id", job.id }
+    local fields = { "kind", kind, "at", digits(now_ms), "id", job.id }
     for _, field in ipairs(FIELDS_OF[kind]) do
-      if job[field] then
-        fields[#fields + 1] = field
-        fields[#fields + 1] = job[field]
-      end
+      if job[field] then add_pair(fields, field, job[field]) end
     end
     call("XADD", events.KEY, "*", unpack(fields))
   end
@@ -39,13 +36,22 @@ do
     call("DEL", key)
   end
 
-  function events.count_end(job)
-    local key = events.batch_key(job.lt_batch)
-    if call("EXISTS", key) == 0 then return end
-    call("HINCRBY", key, "state:" .. job.state, 1)
-    call("HINCRBY", key, "open", -1)
-    if job.lt_spent then call("HINCRBY", key, "spent", job.lt_spent) end
-    events.tally(job.lt_batch)
+  -- What the jobs that end in this script add to a batch's fields; false if it is gone.
+  local changes_to = once(function(batch)
+    if call("EXISTS", events.batch_key(batch)) == 0 then return nil end
+    local changes = {}
+    at_end["batch " .. batch] = function()
+      for field, change in pairs(changes) do call("HINCRBY", events.batch_key(batch), field, digits(change)) end
+      events.tally(batch)
+    end
+    return changes
+  end)
+
+  function events.count_end(batch, job)
+    local changes, state = changes_to(batch), "state:" .. job.state
+    if not changes then return end
+    changes[state], changes.open = (changes[state] or 0) + 1, (changes.open or 0) - 1
+    if job.lt_spent then changes.spent = (changes.spent or 0) + job.lt_spent end
   end
 
   -- Drops events after seven days, or sooner if they are many and every cursor has passed them.

@@ -20,7 +20,7 @@ do
   local function save(id, holding) call("HSET", HOLDINGS, id, cjson.encode(holding)) end
 
   function executions.lease(id)
-    call("ZADD", executions.LEASES, now_ms + policy.lease_ms, id)
+    call("ZADD", executions.LEASES, digits(now_ms + policy.lease_ms), id)
   end
 
   local function hold_for(job, demand, execution, worker)

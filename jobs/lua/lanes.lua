@@ -19,20 +19,26 @@ do
   local function ready_key(gate) return "lowtide:ready:" .. gate end
   local function oldest_key(gate) return "lowtide:oldest:" .. gate end
   local function backlog_key(provider) return "lowtide:backlog:" .. provider end
+  local function lowest(key) return call("ZRANGE", key, "0", "0", "WITHSCORES") end
 
   -- Jobs are counted by gate and by what keeps them: "ready", or a reason code.
   function lanes.count(lane, code, change)
     counts.add(backlog_key(lane.provider), lane.gate .. " " .. code, change)
   end
 
+  local read_backlog_field = once(function(field)
+    local gate, provider, account, kind, code = field:match("^(([^.]+)%.([^.]+)%.(%a+)) (.+)$")
+    local name = provider .. "." .. account .. ".default.0" .. (kind == "peak" and ".peak" or "")
+    return { gate = gate, lane = record.lane(name), code = code }
+  end)
+
   -- gate -> {lane = one that stands for the gate, jobs = {code -> count}}
   function lanes.gates(provider)
     local gates = {}
     for field, count in pairs(counts.all(backlog_key(provider))) do
-      local gate, account, kind, code = field:match("^([^.]+%.([^.]+)%.(%a+)) (.+)$")
-      local name = provider .. "." .. account .. ".default.0" .. (kind == "peak" and ".peak" or "")
-      gates[gate] = gates[gate] or { lane = record.lane(name), jobs = {} }
-      gates[gate].jobs[code] = count
+      local read = read_backlog_field(field)
+      gates[read.gate] = gates[read.gate] or { lane = read.lane, jobs = {} }
+      gates[read.gate].jobs[read.code] = count
     end
     return gates
   end
@@ -43,7 +49,7 @@ do
 
   function lanes.send_to_back(lane)
     local field = turn_field(lane)
-    turns[field] = call("HINCRBY", TURNS, "latest", 1)
+    turns[field] = call("HINCRBY", TURNS, "latest", "1")
     call("HSET", TURNS, field, turns[field])
   end
 
@@ -57,19 +63,25 @@ do
     return code and { code = code, scope = scope }
   end)
 
+  local heads = {}
+
   function lanes.head(lane)
-    local first = call("ZRANGE", key_of(lane), 0, 0, "WITHSCORES")
-    return first[1], tonumber(first[2])
+    local head = heads[lane.name] or lowest(key_of(lane))
+    heads[lane.name] = head
+    return head[1], tonumber(head[2])
   end
 
   function lanes.size(lane) return call("ZCARD", key_of(lane)) end
   function lanes.position(lane, id) return call("ZRANK", key_of(lane), id) end
+
+  local has_parked, parked_under = once(function(scope) return call("EXISTS", PARKED .. ":" .. scope) == 1 end)
 
   local function set_parking(lane, blocker)
     local before = parking_of(lane.name)
     if before then call("SREM", PARKED .. ":" .. before.scope, lane.name) end
     if blocker then
       call("SADD", PARKED .. ":" .. blocker.scope, lane.name)
+      parked_under[blocker.scope] = true
       call("HSET", PARKED, lane.name, blocker.code .. " " .. blocker.scope)
     else
       call("HDEL", PARKED, lane.name)
@@ -114,6 +126,7 @@ do
   end
 
   function lanes.unpark(scope)
+    if not has_parked(scope) then return end
     for _, name in ipairs(call("SRANDMEMBER", PARKED .. ":" .. scope, MOST_UNPARKED)) do
       lanes.review(record.lane(name))
     end
@@ -133,7 +146,8 @@ do
 
   function lanes.add(job)
     local lane = job.lane
-    lanes.count(lane, code_of(lane), call("ZADD", key_of(lane), job.lt_seq, job.id))
+    lanes.count(lane, code_of(lane), call("ZADD", key_of(lane), digits(job.lt_seq), job.id))
+    heads[lane.name] = nil
     if lanes.position(lane, job.id) == 0 then
       lanes.review(lane)
       wake_workers()
@@ -142,11 +156,10 @@ do
 
   function lanes.remove(job)
     local lane = job.lane
-    local position = lanes.position(lane, job.id)
-    if not position then return end
-    call("ZREM", key_of(lane), job.id)
-    lanes.count(lane, code_of(lane), -1)
-    if position > 0 then return end
+    local was_head = lanes.head(lane) == job.id
+    lanes.count(lane, code_of(lane), -call("ZREM", key_of(lane), job.id))
+    if not was_head then return end
+    heads[lane.name] = nil
     if parking_of(lane.name) then return lanes.review(lane) end
     -- A ready lane is judged when its turn comes.
     local id, seq = lanes.head(lane)
@@ -157,7 +170,7 @@ do
   -- another lane since; it only ever grows, so mending the first is enough.
   function lanes.first(gate)
     while true do
-      local first = call("ZRANGE", ready_key(gate), 0, 0, "WITHSCORES")
+      local first = lowest(ready_key(gate))
       local lane = first[1] and record.lane(first[1])
       if not lane or tonumber(first[2]) >= lanes.rank(lane) then return lane end
       call("ZADD", ready_key(gate), lanes.rank(lane), lane.name)
@@ -166,12 +179,12 @@ do
 
   -- The same without writing, and so perhaps by a stale rank.
   function lanes.peek(gate)
-    local name = call("ZRANGE", ready_key(gate), 0, 0)[1]
+    local name = lowest(ready_key(gate))[1]
     return name and record.lane(name)
   end
 
   function lanes.oldest_us(gate)
-    return tonumber(call("ZRANGE", oldest_key(gate), 0, 0, "WITHSCORES")[2])
+    return tonumber(lowest(oldest_key(gate))[2])
   end
 
   function lanes.forget(lane)

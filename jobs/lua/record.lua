@@ -70,8 +70,7 @@ do
     local written, deleted = {}, {}
     for field, value in pairs(fields) do
       if value then
-        written[#written + 1] = field
-        written[#written + 1] = value
+        add_pair(written, field, value)
       elseif job[field] then
         deleted[#deleted + 1] = field
       end
@@ -117,7 +116,7 @@ do
     end
     -- Waiting stock jobs come and go unseen, so they are listed from their queue instead.
     if state ~= "waiting" or not job.lane.is_stock then
-      call("ZADD", record.index(state), state == "waiting" and fields.lt_seq or now_us, job.id)
+      call("ZADD", record.index(state), digits(state == "waiting" and fields.lt_seq or now_us), job.id)
     end
     fields.lt_state, fields.status = state, fields.status or rq.status_of(state)
     record.set(job, fields)
@@ -146,15 +145,16 @@ do
     return demand
   end
 
+  local is_exported = once(function(field) return field:sub(1, 3) == "lt_" and field ~= "lt_seq" end)
+
   -- For Python: the text fields, without the payload.
   function record.export(job)
-    local fields = { id = job.id, state = job.state }
+    local fields = {
+      id = job.id, state = job.state, origin = job.origin, status = job.status,
+      description = job.description, created_at = job.created_at, worker_name = job.worker_name,
+    }
     for field, value in pairs(job) do
-      if field:sub(1, 3) == "lt_" then fields[field] = value end
-    end
-    fields.lt_seq = nil
-    for _, field in ipairs({ "origin", "status", "description", "created_at", "worker_name" }) do
-      fields[field] = job[field]
+      if is_exported(field) then fields[field] = value end
     end
     return fields
   end

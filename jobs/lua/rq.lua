@@ -6,7 +6,7 @@ local rq = {}
 do
   local PREFIX = ARGV[3] .. ":"
   -- How far into a queue we look for an id. One that lies deeper stays as a tombstone.
-  local MOST_SEARCHED = 1000
+  local MOST_SEARCHED = "1000"
 
   -- RQ's Job.fetch raises on a status that it does not know.
   local STATUS_OF = {
@@ -48,6 +48,8 @@ do
     return now_text
   end
 
+  local seconds = once(function(ms) return string.format("%.3f", ms / 1000) end)
+
   function rq.parse_us(text)
     local year, month, day, hour, minute, second =
       (text or ""):match("^(%d+)-(%d+)-(%d+)T(%d+):(%d+):([%d.]+)Z")
@@ -65,7 +67,7 @@ do
   end
 
   function rq.length(queue) return call("LLEN", rq.key("queue", queue)) end
-  function rq.head(queue) return call("LINDEX", rq.key("queue", queue), 0) end
+  function rq.head(queue) return call("LINDEX", rq.key("queue", queue), "0") end
   function rq.pop(queue) return call("LPOP", rq.key("queue", queue)) end
 
   function rq.push(queue, id, at_head)
@@ -77,7 +79,7 @@ do
   end
 
   function rq.unlist(queue, id)
-    if rq.position(queue, id) then call("LREM", rq.key("queue", queue), 1, id) end
+    if rq.position(queue, id) then call("LREM", rq.key("queue", queue), "1", id) end
   end
 
   function rq.schedule(queue, id, due_ms)
@@ -116,7 +118,7 @@ do
     call("ZADD", rq.key("wip", queue), "+inf", name)
     rq.write_over("ZADD", rq.key("executions", id), "+inf", execution)
     call("HSET", rq.key("execution", name), "id", execution, "job_id", id, "worker_name", worker,
-      "created_at", now_ms / 1000, "last_heartbeat", now_ms / 1000)
+      "created_at", seconds(now_ms), "last_heartbeat", seconds(now_ms))
     call("SADD", rq.key("worker", worker .. ":executions"), name)
   end
 
@@ -129,17 +131,15 @@ do
 
   -- `encoded` has the return value and the traceback as RQ stores them.
   function rq.add_result(job, kind, encoded)
-    local fields = { "type", RESULT_TYPE[kind] or STOPPED }
+    local fields = { "type", digits(RESULT_TYPE[kind] or STOPPED), "execution_ended_at", seconds(now_ms) }
     for name, value in pairs({
       worker_name = job.worker_name, execution_id = job.lt_execution,
-      execution_started_at = job.lt_started and job.lt_started / 1000,
-      execution_ended_at = now_ms / 1000,
+      execution_started_at = job.lt_started and seconds(job.lt_started),
       return_value = encoded.return_value, exc_string = encoded.exc_string,
     }) do
-      fields[#fields + 1] = name
-      fields[#fields + 1] = value
+      add_pair(fields, name, value)
     end
-    rq.write_over("XADD", rq.key("results", job.id), "MAXLEN", 10, "*", unpack(fields))
+    rq.write_over("XADD", rq.key("results", job.id), "MAXLEN", "10", "*", unpack(fields))
   end
 
   -- A stock worker on one of our lanes may have added a failure of its own, so match the type.
@@ -153,7 +153,7 @@ do
   -- Without `kept_ms`, the job is kept for ever.
   function rq.register(queue, id, state, kept_ms)
     if not REGISTRY_OF[state] then return end
-    local score = kept_ms and math.floor((now_ms + kept_ms) / 1000) or "+inf"
+    local score = kept_ms and digits(math.floor((now_ms + kept_ms) / 1000)) or "+inf"
     call("ZADD", rq.key(REGISTRY_OF[state], queue), score, id)
   end
 
