@@ -34,7 +34,8 @@ def dispatch(
         on_stop_signals(stop.set)
         sources = count_of(len(settings.dispatcher.sources), "source")
         channels = count_of(len(settings.dispatcher.receipts.notify), "notification channel")
-        log.info("dispatching for %s and %s", sources, channels)
+        routed = count_of(len(settings.dispatcher.router.channels), "router channel")
+        log.info("dispatching for %s, %s and %s", sources, routed, channels)
         dispatcher.run(stop)
 
 
