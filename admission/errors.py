@@ -16,6 +16,14 @@ class RedisUnavailable(LowtideError):
     """Redis is unreachable, read-only or full. The same call may work later."""
 
 
+def missing_extra(what_needs_it: str, extra: str) -> UsageError:
+    """lowtide is on no package index, so a hint that named it would install a stranger's code."""
+    return UsageError(
+        f"{what_needs_it} needs the extra {extra!r}. "
+        f'In your clone of lowtide, run: pip install ".[{extra}]"'
+    )
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else the first few."""
     names = sorted(known)

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import Any
 from urllib.parse import unquote
 
-from lowtide.admission.errors import UsageError
+from lowtide.admission.errors import UsageError, missing_extra
 from lowtide.dispatcher import wording
 from lowtide.dispatcher.delivery import DeliveryError, Message
 from lowtide.dispatcher.settings import ReceiptSettings
@@ -97,7 +97,7 @@ def _service_for(url: str, scheme: str, name: str) -> Any:
     try:
         import apprise
     except ImportError:
-        raise UsageError("notifications need Apprise: pip install 'lowtide[notify]'.") from None
+        raise missing_extra("Sending notifications", "notify") from None
     logging.getLogger("apprise").propagate = False  # its warnings may quote a secret
     if scheme == "wecom":
         raise UsageError(

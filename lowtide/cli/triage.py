@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from lowtide.admission.errors import UsageError
+from lowtide.admission.errors import UsageError, missing_extra
 from lowtide.cli import verdicts
 from lowtide.cli.context import AsJson, connect
 from lowtide.cli.output import complain, count_of, print_json, render, say, table
@@ -63,7 +63,7 @@ def train(
     try:
         from lowtide.dispatcher.router.triage import training
     except ImportError:
-        raise UsageError("Training needs scikit-learn: pip install 'lowtide[triage]'.") from None
+        raise missing_extra("Training", "triage") from None
     model, figures = training.train(examples)
     model.save(path := settings.home / FILE_NAME)
     if as_json:

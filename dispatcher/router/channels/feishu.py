@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import Any
 from urllib.parse import quote
 
-from lowtide.admission.errors import UsageError
+from lowtide.admission.errors import UsageError, missing_extra
 from lowtide.dispatcher.delivery import DeliveryError
 from lowtide.dispatcher.router.channels import hook
 from lowtide.dispatcher.router.channels.hook import Challenge, Post, Unauthentic, at, text_at
@@ -27,7 +27,7 @@ class Feishu:
         try:
             import cryptography  # noqa: F401
         except ImportError:
-            raise UsageError("Feishu's events need: pip install 'lowtide[feishu]'.") from None
+            raise missing_extra("Reading Feishu's events", "feishu") from None
 
     def read(self, post: Post) -> Message | Challenge | None:
         key = read_secret(self._settings.secret_env)

@@ -14,7 +14,7 @@ from email.utils import formatdate
 from importlib.metadata import version
 from typing import Any, cast
 
-from lowtide.admission.errors import LowtideError, UsageError
+from lowtide.admission.errors import LowtideError, missing_extra
 from lowtide.admission.store import Store, decode_fields
 from lowtide.dispatcher.delivery import DeliveryError
 from lowtide.dispatcher.router.channels.letter import read_letter
@@ -41,7 +41,7 @@ class Mail:
         try:
             import imap_tools  # noqa: F401
         except ImportError:
-            raise UsageError("reading mail needs: pip install 'lowtide[mail]'.") from None
+            raise missing_extra("Reading mail", "mail") from None
 
     def step(self) -> float:
         self.poll()
