@@ -1,5 +1,7 @@
 """The limits that every worker obeys. A limit that is left out is no limit."""
 
+import os
+import re
 from datetime import timedelta
 from decimal import Decimal
 from typing import Annotated, Self
@@ -99,7 +101,7 @@ class Policy(Model):
 
     @property
     def zone(self) -> ZoneInfo:
-        return ZoneInfo(self.timezone or _host_zone())
+        return ZoneInfo(self.timezone or host_zone())
 
     @property
     def provider_names(self) -> list[str]:
@@ -113,11 +115,21 @@ class Policy(Model):
         return self.tenants.get(name) or self.tenants.get(ANY) or Tenant()
 
 
-def _host_zone() -> str:
+def _fixed_zone() -> str | None:
+    """TZ may hold a rule, like CST-8, where tzlocal wants a name and would pass it over."""
+    setting = os.environ.get("TZ", "")
+    if hours := re.fullmatch(r"(?:[A-Za-z]{3,}|<.+>)([+-]?\d\d?)", setting):
+        return f"Etc/GMT{int(hours[1]):+d}"
+    if re.match(r"(?:[A-Za-z]{3,}|<.+>)[+-]?\d", setting):
+        return setting  # a few rules, like EST5EDT, are names too
+    return None
+
+
+def host_zone() -> str:
     import tzlocal  # slow to import, and seldom needed
 
     try:
-        return ZoneInfo(tzlocal.get_localzone_name() or "UTC").key
+        return ZoneInfo(_fixed_zone() or tzlocal.get_localzone_name() or "UTC").key
     except (LookupError, ValueError, OSError):
         raise UsageError(
             'This host\'s time zone has no known name. Set one, like timezone = "Asia/Shanghai".'

@@ -9,9 +9,8 @@ from datetime import timedelta, tzinfo
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
-from tzlocal import get_localzone
-
 from lowtide.admission.errors import LowtideError, RedisUnavailable
+from lowtide.admission.policy import host_zone
 from lowtide.admission.store import Store
 from lowtide.dispatcher.delivery import GIVE_UP_AFTER, Channel, Delivery, position_before
 from lowtide.dispatcher.follower import Follower
@@ -44,8 +43,7 @@ log = logging.getLogger(__name__)
 
 def zone_of(source: TodoSettings, timezone: str | None) -> tzinfo:
     """The zone of a source's dates: its own, else that of the settings, else this host's."""
-    name = source.timezone or timezone
-    return ZoneInfo(name) if name else get_localzone()
+    return ZoneInfo(source.timezone or timezone or host_zone())
 
 
 class Dispatcher:

@@ -1,5 +1,6 @@
 """`init`, `up` and `demo`, as real processes on a private server."""
 
+import json
 import os
 import re
 import signal
@@ -47,8 +48,8 @@ def laptop(tmp_path):
         pass  # which stops a server that a failed test left
 
 
-def start_up(project):
-    process = project.start("up", env={"LOWTIDE_WEB__LISTEN": "127.0.0.1:0"})
+def start_up(project, *options):
+    process = project.start("up", *options, env={"LOWTIDE_WEB__LISTEN": "127.0.0.1:0"})
     wait_until(lambda: "lowtide is up" in process.output() or process.poll() is not None)
     assert process.poll() is None, process.output()
     return process
@@ -97,6 +98,26 @@ def test_a_job_that_ends_during_the_drain_is_ticked_and_printed(laptop, tmp_path
     assert up.output().count("succeeded") == 1 and "succeeded: Slow one" in up.output()
     assert laptop.read("todo.md").startswith("- [x] Slow one")
     assert not laptop.server.is_listening()
+
+
+def test_with_json_logs_every_line_is_json(laptop):
+    process = start_up(laptop, "--json-logs")
+    laptop.run("add", "--wait", "--", "echo", "你好")
+    stop(process)
+    messages = "\n".join(json.loads(line)["message"] for line in process.output().splitlines())
+    assert "Status page: " in messages and "succeeded: echo" in messages
+
+
+@pytest.mark.parametrize(
+    ("setting", "zone"),
+    [("CST-8", "Etc/GMT-8"), ("UTC0", "Etc/GMT+0"), ("EST5EDT", "EST5EDT"), ("Asia/Tokyo",) * 2],
+)
+def test_the_hosts_zone_may_be_a_rule(project, setting, zone):
+    project.write("lowtide.toml", GATED)
+    project.write("todo.md", "- [ ] Later due:2099-01-01\n")
+    assert "1 later" in project.run("dispatch", "--once", env={"TZ": setting}).stdout
+    project.run("apply", env={"TZ": setting})
+    assert read_applied(project.store).policy.timezone == zone
 
 
 def test_on_a_shared_server_up_only_reports_the_difference(project):

@@ -100,17 +100,22 @@ def render(content: "RenderableType") -> None:
 class _LogFormat(logging.Formatter):
     def __init__(self, *, as_json: bool) -> None:
         super().__init__()
-        self._as_json = as_json
+        self.as_json = as_json
 
     def format(self, record: logging.LogRecord) -> str:
         at, message = datetime.fromtimestamp(record.created).astimezone(), super().format(record)
-        if self._as_json:
+        if self.as_json:
             time, level = at.isoformat(timespec="milliseconds"), record.levelname.lower()
             return json.dumps(
                 {"time": time, "level": level, "logger": record.name, "message": message}
             )
         level = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
         return f"{at:%H:%M:%S} {level}{harmless(message)}"
+
+
+def are_logs_json() -> bool:
+    formats = (handler.formatter for handler in logging.getLogger().handlers)
+    return any(isinstance(format_, _LogFormat) and format_.as_json for format_ in formats)
 
 
 def start_logging(*, as_json: bool) -> None:

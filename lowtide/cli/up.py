@@ -11,7 +11,7 @@ from lowtide.admission import peaks
 from lowtide.admission.errors import RedisUnavailable
 from lowtide.admission.store import Store
 from lowtide.cli.dispatch import make_dispatcher
-from lowtide.cli.output import count_of, say
+from lowtide.cli.output import are_logs_json, count_of, say
 from lowtide.cli.worker import DEFAULT_SLOTS, Slots
 from lowtide.dispatcher import wording
 from lowtide.dispatcher.daemon import Dispatcher, Step
@@ -53,7 +53,7 @@ def up(slots: Slots = DEFAULT_SLOTS) -> None:
             dispatcher.add_loop("server", _keep_alive(server))
             _apply_policy(store, settings)
         stack.enter_context(web)
-        say(f"Status page: {web.link}")
+        (logger.info if are_logs_json() else say)(f"Status page: {web.link}")
         stack.enter_context(_dispatching(dispatcher))
         logger.info("lowtide is up, on Redis at %s. Ctrl-C stops it.", store.address)
         engine.run()
@@ -127,7 +127,10 @@ def _notice_edits(path: Path) -> Step:
 
 def _print_receipt(receipt: Receipt) -> None:
     remarks = ", ".join([f"job {receipt.job_id}", *wording.figures(receipt)])
-    headline = f"{receipt.ended_at.astimezone():%H:%M:%S} {wording.outcome(receipt)}"
-    lines = [f"{headline}: {receipt.title} ({remarks})", *wording.explanation(receipt)]
+    headline = f"{wording.outcome(receipt)}: {receipt.title} ({remarks})"
+    lines = [headline, *wording.explanation(receipt)]
+    if are_logs_json():
+        logger.info("\n".join(lines))
+        return
     with suppress(OSError):  # the terminal may have closed
-        say("\n         ".join(lines))
+        say(f"{receipt.ended_at.astimezone():%H:%M:%S} " + "\n         ".join(lines))
