@@ -5,6 +5,7 @@ import json
 import math
 import secrets
 import shlex
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -100,9 +101,10 @@ class Preparer:
             raise UsageError("Say what to run: a handler's name, a function or a command.")
         path = target.replace(":", ".", 1)
         if "." not in path:
-            raise UsageError(
-                f"There is no handler {target!r:.80}. {did_you_mean(target, self.handlers)}"
-            )
+            hint = did_you_mean(target, self.handlers)
+            if shutil.which(target):
+                hint += f" To run the program, put `--` before it: `lowtide add -- {target} ...`."
+            raise UsageError(f"There is no handler {target!r:.80}. {hint}")
         if not all(part.isidentifier() for part in path.split(".")) or path.startswith(
             ("__main__.", payload.COMMAND, payload.HANDLER)
         ):

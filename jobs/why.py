@@ -21,6 +21,11 @@ class Why:
     earliest_start: datetime | None
     reasons: list[Reason]
 
+    @property
+    def misses_deadline(self) -> bool:
+        deadline = self.job.deadline
+        return deadline is not None and deadline < (self.earliest_start or self.now)
+
 
 def why(store: Store, job_id: str) -> Why:
     if not (reply := store.run(_WHY, {"id": job_id})):

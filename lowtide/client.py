@@ -20,11 +20,14 @@ from lowtide.jobs.receipt import Receipt
 from lowtide.jobs.records import fetch, fetch_with_result, read_log
 from lowtide.jobs.request import JobRequest
 from lowtide.jobs.resume import resume
+from lowtide.jobs.sweep import STAND_IN_S, sweep_if_nobody_does
 from lowtide.jobs.why import why
 from lowtide.scopes import check_provider
 from lowtide.settings import load_settings
 
 Target = str | Callable[..., Any]
+
+_SLOWEST_POLL_S = 0.25
 
 
 class Options(TypedDict, total=False):
@@ -97,7 +100,9 @@ class Job:
                 if time.monotonic() >= give_up_at:
                     raise TimeoutError(f"Job {self.id} is still {job.state} after {timeout:g} s.")
             time.sleep(max(0, min(pause_s, give_up_at - time.monotonic())))
-            pause_s = min(pause_s * 1.5, 0.25)
+            pause_s = min(pause_s * 1.5, _SLOWEST_POLL_S)
+            if pause_s == _SLOWEST_POLL_S and time.monotonic() + STAND_IN_S < give_up_at:
+                sweep_if_nobody_does(self._store)
 
     def why(self) -> list[Reason]:
         """What keeps it waiting."""

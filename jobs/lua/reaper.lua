@@ -4,16 +4,19 @@
 -- process that swept before the gap returns, the gap was an outage, and they get a whole lease.
 -- include jobs/executions
 
-local reaper = {}
+local reaper = { STATE = "lowtide:sweep" }
 do
   local MOMENT_MS = 1000
   local MOST_REAPED = 30
 
+  function reaper.is_gap(pulse_ms)
+    return now_ms - pulse_ms > math.min(2500, policy.lease_ms / 2)
+  end
+
   -- Returns whether an expired lease is left for later.
   function reaper.run(state, last_sweep_ms)
-    local longest_gap_ms = math.min(2500, policy.lease_ms / 2)
     local grace_ms = tonumber(state.grace_ms) or 0
-    if now_ms - (tonumber(state.pulse_ms) or 0) > longest_gap_ms then
+    if reaper.is_gap(tonumber(state.pulse_ms) or 0) then
       state.resumed_ms, grace_ms = now_ms, math.max(grace_ms, now_ms + MOMENT_MS)
     end
     local resumed_ms = tonumber(state.resumed_ms) or 0

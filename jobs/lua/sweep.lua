@@ -9,7 +9,7 @@
 -- include jobs/fleet
 -- include jobs/reaper
 
-local STATE = "lowtide:sweep"
+local STATE = reaper.STATE
 local EVERY_MS = 180
 local BATCH = 40
 local ENDED = { "succeeded", "failed", "canceled", "expired" }

@@ -76,8 +76,14 @@ def add(
     views = [plain(job) for job in jobs]
     if not as_json:
         _announce(store, jobs, is_batch=bool(source), wait=wait)
+    if deadline and not source:
+        _warn_of_deadline(store, jobs[0])
     if wait:
-        views = [view | _await(store, view["id"], quietly=as_json) for view in views]
+        try:
+            views = [view | _await(store, view["id"], quietly=as_json) for view in views]
+        except KeyboardInterrupt:
+            complain(_still_added(jobs))
+            raise
     if as_json:
         print_json(views if source else views[0])
     if wait and any(view["state"] != "succeeded" for view in views):
@@ -115,6 +121,13 @@ def _add_rows(enqueuer: Enqueuer, path: Path, defaults: JobRequest) -> list[Enqu
             return enqueuer.enqueue(list(rows.values()), lambda count: progress.advance(bar, count))
         except BadRequest as error:
             raise UsageError(f"{path}, row {list(rows)[error.index]}: {error}") from None
+        except KeyboardInterrupt:
+            added = int(progress.tasks[0].completed)
+            complain(
+                f"Interrupted: {added:,} of {count_of(len(rows), 'row')} were added, and the next "
+                "ones may have been. Adding the file again repeats those without a `key`."
+            )
+            raise
 
 
 def _announce(store: Store, jobs: list[Enqueued], *, is_batch: bool, wait: bool) -> None:
@@ -131,6 +144,24 @@ def _announce(store: Store, jobs: list[Enqueued], *, is_batch: bool, wait: bool)
         with suppress(NoSuchJob):
             for reason in why(store, jobs[0].id).reasons[:1]:
                 complain(f"Job {jobs[0].id} waits: {reason.detail}.")
+
+
+def _warn_of_deadline(store: Store, job: Enqueued) -> None:
+    with suppress(NoSuchJob):
+        answer = why(store, job.id)
+        if answer.job.state in ("waiting", "expired") and answer.misses_deadline:
+            complain(f"Warning: job {job.id} cannot start before its deadline, so it expires.")
+
+
+def _still_added(jobs: list[Enqueued]) -> str:
+    """Whoever takes Ctrl-C for a cancel would add the job again, and pay twice."""
+    if len(jobs) != 1:
+        return "Stopped waiting, but the jobs go on. `lowtide list` shows them."
+    job_id = jobs[0].id
+    return (
+        f"Stopped waiting, but job {job_id} goes on. "
+        f"`lowtide logs {job_id} -f` follows it, and `lowtide cancel {job_id}` ends it."
+    )
 
 
 def _await(store: Store, job_id: str, *, quietly: bool) -> dict[str, Any]:

@@ -6,12 +6,19 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from lowtide.admission.errors import LowtideError, UsageError
 from lowtide.cli.output import complain, start_logging
+
+if TYPE_CHECKING:
+    _ParsingError = typer.BadParameter
+else:  # Typer exports no name for the base of the errors that its parser raises.
+    _ParsingError = typer.BadParameter.__base__
+
+_INTERRUPTED = 130
 
 # Each is a function, or a Typer of subcommands, in a module of this package. Only the one that
 # was asked for is imported, so that no command waits for another's libraries.
@@ -109,13 +116,28 @@ def _build(wanted: str | None) -> typer.Typer:
     return app
 
 
+def _explain(message: str, command: str) -> str:
+    sentence = message.replace("Value error, ", "")
+    sentence += "" if sentence.endswith((".", "?")) else "."
+    if command == "lowtide add" and message.startswith("No such option"):
+        sentence += " Put `--` before a command, or before a text that begins with a dash."
+    return f"{sentence} See `{command} --help`."
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     """Exit status: 0 done, 1 the operation or the awaited job failed, 2 bad usage or settings."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a locale that lacks a character is no error
     shared, rest = _split_shared_options(sys.argv[1:] if arguments is None else arguments)
     try:
-        _build(rest[0] if rest else None)([*shared, *rest], prog_name="lowtide", obj=rest)
+        app = _build(rest[0] if rest else None)
+        sys.exit(app([*shared, *rest], prog_name="lowtide", obj=rest, standalone_mode=False) or 0)
+    except (KeyboardInterrupt, typer.Abort):
+        sys.exit(_INTERRUPTED)
+    except _ParsingError as error:
+        if message := error.format_message():  # else the help has been shown
+            complain(_explain(message, error.ctx.command_path if error.ctx else "lowtide"))
+        sys.exit(2)
     except LowtideError as error:
         complain(str(error))
         sys.exit(2 if isinstance(error, UsageError) else 1)

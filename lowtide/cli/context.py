@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from lowtide.admission.store import Store
+from lowtide.jobs.sweep import sweep_if_nobody_does
 from lowtide.settings import Settings, load_settings
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
@@ -15,6 +16,13 @@ JobId = Annotated[str, typer.Argument(metavar="ID", help="The job's id.")]
 
 def connect(settings: Settings | None = None) -> Store:
     return Store.connect((settings or load_settings()).server_url())
+
+
+def connect_swept() -> Store:
+    """For commands that tell a job's state, which must be true even if no daemon is left."""
+    store = connect()
+    sweep_if_nobody_does(store)
+    return store
 
 
 def on_stop_signals(stop: Callable[[], None]) -> None:

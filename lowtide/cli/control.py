@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from lowtide.admission.errors import UsageError
-from lowtide.cli.context import AsJson, JobId, connect
+from lowtide.cli.context import AsJson, JobId, connect_swept
 from lowtide.cli.output import print_json, say
 from lowtide.jobs import control
 from lowtide.jobs.records import JobRecord
@@ -20,13 +20,13 @@ class Verdict(StrEnum):
 
 def cancel(job_id: JobId, as_json: AsJson = False) -> None:
     """End a waiting job, or stop one that is under way."""
-    job = control.cancel(connect(), job_id)
+    job = control.cancel(connect_swept(), job_id)
     _report(job, "is being stopped" if job.is_stopping else "is canceled", as_json)
 
 
 def retry(job_id: JobId, as_json: AsJson = False) -> None:
     """Run a job again that ended without success."""
-    _report(control.retry(connect(), job_id), "waits for another run", as_json)
+    _report(control.retry(connect_swept(), job_id), "waits for another run", as_json)
 
 
 def resolve(
@@ -41,9 +41,11 @@ def resolve(
     if (verdict is None) == (remote_id is None):
         raise UsageError("Give one of --as succeeded, --as failed and --remote-id ID.")
     if remote_id is not None:
-        job = control.attach(connect(), job_id, remote_id)
+        job = control.attach(connect_swept(), job_id, remote_id)
     else:
-        job = control.resolve(connect(), job_id, "failed" if verdict == "failed" else "succeeded")
+        job = control.resolve(
+            connect_swept(), job_id, "failed" if verdict == "failed" else "succeeded"
+        )
     _report(job, f"is now {job.state}", as_json)
 
 

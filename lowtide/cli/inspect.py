@@ -11,7 +11,7 @@ import typer
 from lowtide.admission.errors import RedisUnavailable
 from lowtide.admission.store import Store
 from lowtide.admission.units import format_duration, format_money
-from lowtide.cli.context import AsJson, JobId, connect
+from lowtide.cli.context import AsJson, JobId, connect_swept
 from lowtide.cli.output import (
     STATE_STYLES,
     Cell,
@@ -26,6 +26,7 @@ from lowtide.cli.output import (
 from lowtide.jobs import why as explaining
 from lowtide.jobs.receipt import one_line
 from lowtide.jobs.records import JobRecord, fetch, fetch_with_result, list_jobs, read_log
+from lowtide.jobs.sweep import sweep_if_nobody_does
 from lowtide.views import job_view, why_view
 
 _LISTED = 50
@@ -42,7 +43,7 @@ def list_(
     as_json: AsJson = False,
 ) -> None:
     """List jobs, the latest first."""
-    store = connect()
+    store = connect_swept()
     found = list_jobs(store, state, None if everything else _LISTED + 1)
     jobs = found if everything else found[:_LISTED]
     if as_json:
@@ -68,7 +69,7 @@ def list_(
 
 def show(job_id: JobId, as_json: AsJson = False) -> None:
     """Show a job, with its receipt once it has ended."""
-    store = connect()
+    store = connect_swept()
     job, result = fetch_with_result(store, job_id)
     if as_json:
         print_json(job_view(job) | {"result": result})
@@ -78,7 +79,7 @@ def show(job_id: JobId, as_json: AsJson = False) -> None:
 
 def why(job_id: JobId, as_json: AsJson = False) -> None:
     """Say why a job waits, until when, and what would free it."""
-    answer = explaining.why(connect(), job_id)
+    answer = explaining.why(connect_swept(), job_id)
     job, now = answer.job, answer.now
     if as_json:
         print_json(why_view(answer))
@@ -104,6 +105,9 @@ def why(job_id: JobId, as_json: AsJson = False) -> None:
         say("Earliest start: not until someone steps in.")
     elif answer.earliest_start > now:
         say(f"Earliest start: {when(answer.earliest_start, now)}.")
+    if job.deadline:
+        verdict = ", so it will expire first" if answer.misses_deadline else ""
+        say(f"Deadline: {when(job.deadline, now)}{verdict}.")
 
 
 def logs(
@@ -111,7 +115,7 @@ def logs(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until it ends.")] = False,
 ) -> None:
     """Print a job's output, from any host."""
-    store, offset = connect(), 0
+    store, offset = connect_swept(), 0
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
     has_ended, chunk = _read_on(store, job_id, offset)
     while True:
@@ -124,6 +128,7 @@ def logs(
         if has_ended or not follow:
             return
         time.sleep(_FOLLOW_EVERY_S)
+        sweep_if_nobody_does(store)
         try:
             has_ended, chunk = _read_on(store, job_id, offset)
         except RedisUnavailable:

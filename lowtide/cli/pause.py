@@ -11,6 +11,7 @@ from lowtide.admission.units import parse_duration
 from lowtide.cli.context import AsJson, connect
 from lowtide.cli.output import complain, count_of, print_json, render, say, table, when
 from lowtide.jobs import resume as resuming
+from lowtide.jobs.status import read_status
 from lowtide.scopes import check_provider
 from lowtide.settings import load_settings
 from lowtide.views import plain
@@ -74,6 +75,10 @@ def resume(
         )
     for other in resumed.still_paused:
         complain(f"Still paused: {other.label}. Lift that with `{other.resume_command}`.")
+    others = [p.scope for p in read_status(store).pauses if p.scope not in resumed.still_paused]
+    if others:
+        more = f" and {len(others) - 1:,} more" if others[1:] else ""
+        complain(f"Paused apart from this: {others[0].label}{more}. See `lowtide status`.")
 
 
 def audit(

@@ -1,5 +1,6 @@
 """`lowtide status`"""
 
+import sys
 import time
 from collections.abc import Iterator
 from datetime import datetime
@@ -11,10 +12,11 @@ from lowtide.admission.errors import RedisUnavailable
 from lowtide.admission.reasons import APPLY, POLICY_PROBLEMS
 from lowtide.admission.store import Store
 from lowtide.admission.units import format_duration, format_money
-from lowtide.cli.context import AsJson, connect
-from lowtide.cli.output import Cell, count_of, print_json, render, table, when
+from lowtide.cli.context import AsJson, connect_swept
+from lowtide.cli.output import Cell, complain, count_of, print_json, render, say, table, when
 from lowtide.dispatcher.health import DispatcherHealth, SourceHealth, read_health
 from lowtide.jobs.status import RUNNABLE, ProviderStatus, Spending, Status, read_status
+from lowtide.jobs.sweep import sweep_if_nobody_does
 from lowtide.views import status_view
 
 if TYPE_CHECKING:
@@ -28,24 +30,45 @@ def status(
     as_json: AsJson = False,
 ) -> None:
     """Show what runs, what waits and why, and what needs a person."""
-    store = connect()
+    store = connect_swept()
+    if not watch:
+        _print(store, as_json)
+    elif as_json or not sys.stdout.isatty():
+        _watch_into_pipe(store, as_json)
+    else:
+        _watch(store)
+
+
+def _print(store: Store, as_json: bool) -> None:
     if as_json:
         print_json(status_view(read_status(store), read_health(store)))
-        while watch:
-            time.sleep(_REFRESH_S)
-            print_json(status_view(read_status(store), read_health(store)))
-    elif watch:
-        _watch(store)
     else:
         render(_page(store))
+
+
+def _refreshes(store: Store) -> Iterator[None]:
+    while True:
+        time.sleep(_REFRESH_S)
+        sweep_if_nobody_does(store)
+        yield
+
+
+def _watch_into_pipe(store: Store, as_json: bool) -> None:
+    _print(store, as_json)
+    for _ in _refreshes(store):
+        if not as_json:
+            say()
+        try:
+            _print(store, as_json)
+        except RedisUnavailable as error:
+            complain(str(error))
 
 
 def _watch(store: Store) -> None:
     from rich.live import Live
 
     with Live(_page(store), auto_refresh=False) as live:
-        while True:
-            time.sleep(_REFRESH_S)
+        for _ in _refreshes(store):
             try:
                 live.update(_page(store), refresh=True)
             except RedisUnavailable as error:
@@ -83,8 +106,8 @@ def _headlines(fleet: Status, health: DispatcherHealth) -> Iterator[list[Cell]]:
         yield [("Needs you", "bold magenta"), f"{jobs}: `lowtide list --state needs_person`"]
     for pause in fleet.pauses:
         words = [pause.scope.label, pause.reason and f'("{pause.reason}")', f"by {pause.by}"]
-        words += [pause.since and f"since {when(pause.since, fleet.now)}" or ""]
-        words += [pause.until and f"until {when(pause.until, fleet.now)}" or ""]
+        words += [(pause.since and f"since {when(pause.since, fleet.now)}") or ""]
+        words += [(pause.until and f"until {when(pause.until, fleet.now)}") or ""]
         yield [("Paused", "bold yellow"), " ".join(filter(None, words))]
     for hold in fleet.holds:
         yield [("Held", "bold yellow"), f"{hold.detail}, until {when(hold.until, fleet.now)}"]

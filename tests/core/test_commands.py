@@ -1,13 +1,15 @@
 """The commands, called in this process."""
 
 import json
+import signal
 from datetime import datetime
 
 import pytest
 
-from lowtide import Client, UsageError
+from lowtide import Client, Job, JobFailed, UsageError
 from lowtide.cli import main
-from tests.support import free_port
+from lowtide.jobs.enqueue import Enqueuer
+from tests.support import free_port, wait_until
 
 SETTINGS = """
 [providers.deepseek]
@@ -16,6 +18,10 @@ kind = "command"
 argv = ["tr", "a-z", "A-Z"]
 provider = "deepseek"
 """
+
+
+def interrupt(*_):
+    signal.default_int_handler(signal.SIGINT, None)
 
 
 @pytest.fixture
@@ -77,6 +83,11 @@ def test_pause_resume_and_audit(lowtide):
         ("add shuot text", 2, "Did you mean 'shout'?"),
         ("add shout two words", 2, "in quotes"),
         ("add", 2, "Say what to run"),
+        ("add --provider deepseek echo hi", 2, "put `--` before it: `lowtide add -- echo ...`"),
+        ("add ls -l", 2, "Put `--` before a command"),
+        ("stauts", 2, "'stauts'"),
+        ("worker --slots 0", 2, "See `lowtide worker --help`."),
+        ("sources show", 2, "See `lowtide sources show --help`."),
         ("pause deepsek", 2, "Did you mean 'deepseek'?"),
         ("pause --account main", 2, "belongs to a provider"),
         ("worker deepsek", 2, "Did you mean 'deepseek'?"),
@@ -91,6 +102,83 @@ def test_an_error_is_a_line_with_its_exit_status(lowtide, arguments, status, mes
     lowtide("apply")
     (line,) = lowtide(*arguments.split(), status=status).splitlines()
     assert message in line
+
+
+def test_help_is_shown_without_a_complaint(lowtide):
+    assert "Get started" in lowtide("--help")
+    bare = lowtide(status=2)
+    assert "Get started" in bare and "See `" not in bare
+
+
+def test_a_deadline_that_cannot_be_met_is_pointed_out(lowtide):
+    lowtide("apply")
+    job, warning = lowtide("add", "shout", "--delay", "1h", "--deadline", "10m").splitlines()
+    assert "cannot start before its deadline" in warning
+    assert "so it will expire first" in lowtide("why", job)
+
+    (job,) = lowtide("add", "shout", "--delay", "10m", "--deadline", "1h").splitlines()
+    answer = lowtide("why", job)
+    assert "Deadline: " in answer and "expire" not in answer
+
+
+def test_resume_names_a_narrower_pause_that_remains(lowtide):
+    lowtide("pause")
+    lowtide("pause", "--tenant", "acme")
+    assert "Paused apart from this: tenant acme." in lowtide("resume")
+    assert "apart" not in lowtide("resume", "--tenant", "acme")
+
+
+def test_a_deadline_passes_though_no_daemon_runs(lowtide):
+    job = lowtide("add", "shout", "--deadline", "100ms", "--json")["id"]
+    wait_until(lambda: lowtide("show", job, "--json")["state"] == "expired")
+
+
+@pytest.mark.parametrize("reader", ["show", "logs", "wait"])
+def test_the_job_of_the_last_worker_to_die_becomes_unknown(lowtide, project, reader):
+    project.apply('lease = "1s"')
+    (worker,) = project.start_workers()
+    with Client() as tide:
+        job = tide.job(lowtide("add", "--json", "--", "sleep", "60")["id"])
+        project.wait_for(job.id, "running")
+        worker.kill()
+        if reader == "show":
+            wait_until(lambda: lowtide("show", job.id, "--json")["state"] != "running")
+        elif reader == "logs":
+            lowtide("logs", job.id, "-f")
+        else:
+            with pytest.raises(JobFailed):
+                job.wait(30)
+        assert job.state == "unknown"
+
+
+def test_ctrl_c_in_a_wait_says_that_the_job_goes_on(lowtide, monkeypatch):
+    monkeypatch.setattr(Job, "wait", interrupt)
+    said = lowtide("add", "shout", "--wait", status=130)
+    (job,) = lowtide("list", "--json")
+    assert job["state"] == "waiting" and f"`lowtide cancel {job['id']}`" in said
+
+
+def test_ctrl_c_in_a_file_says_what_was_added(lowtide, project, monkeypatch):
+    def add_two(self, requests, on_progress):
+        on_progress(2)
+        interrupt()
+
+    monkeypatch.setattr(Enqueuer, "enqueue", add_two)
+    project.write("jobs.csv", "text\na\nb\nc\n")
+    assert "2 of 3 rows" in lowtide("add", "shout", "--from", "jobs.csv", status=130)
+
+
+def test_ctrl_c_while_a_command_loads_is_no_traceback(lowtide, monkeypatch):
+    monkeypatch.setattr("lowtide.cli.app.import_module", interrupt)
+    assert lowtide("status", status=130) == ""
+
+
+@pytest.mark.parametrize(("options", "mark"), [([], "Workers"), (["--json"], '"workers": [')])
+def test_a_watch_into_a_file_goes_on_through_an_outage(project, server, options, mark):
+    watch = project.start("status", "--watch", *options)
+    wait_until(lambda: watch.output().count(mark) >= 2)
+    server.kill()
+    wait_until(lambda: watch.output().count("unreachable") >= 2)
 
 
 def test_apply_away_from_the_file_lifts_no_limit(lowtide, project):
