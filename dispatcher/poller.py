@@ -1,6 +1,8 @@
 """One poll of one source: read the list, keep each task's job in step with it, leave a snapshot."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime, timedelta
 from typing import Any
 from uuid import uuid4
@@ -27,6 +29,23 @@ _BEGIN = Script("dispatcher/begin_poll")
 _END = Script("dispatcher/end_poll")
 
 log = logging.getLogger(__name__)
+
+
+@contextmanager
+def shown_as_source(store: Store, name: str, interval: timedelta) -> Iterator[None]:
+    """Record how a poll of something else went, for `status` and the alert on stale sources."""
+    keys = source_keys(name)
+    beginning = {"sources": SOURCES, "name": name, "place": name, "poller": name, "force": True}
+    store.run(_BEGIN, {"keys": keys, "interval_ms": to_ms(interval), **beginning})
+    ending = {"keys": keys, "poll": uuid4().hex}
+    try:
+        yield
+    except RedisUnavailable:
+        raise
+    except LowtideError as error:
+        store.run(_END, {**ending, "error": one_line(str(error), 500)})
+        raise
+    store.run(_END, {**ending, **encode_snapshot([])})
 
 
 class Poller:

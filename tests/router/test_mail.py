@@ -17,6 +17,7 @@ from pathlib import Path
 
 import pytest
 
+from lowtide.dispatcher.health import read_health
 from lowtide.dispatcher.router.channels import mail
 from lowtide.dispatcher.router.channels.letter import read_letter
 from lowtide.dispatcher.router.settings import MailSettings
@@ -262,3 +263,5 @@ def test_a_wrong_password_is_named_and_not_shown(office, dovecot, monkeypatch):
     office.configure(channel(dovecot[0]))
     (error,) = office.dispatch(expects_errors=True)
     assert "refused the login" in str(error) and "wr0ng" not in str(error)
+    (health,) = read_health(office.store).sources
+    assert (health.name, health.error, health.last_success) == ("mail:post", str(error), None)

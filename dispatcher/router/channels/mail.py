@@ -17,6 +17,7 @@ from typing import Any, cast
 from lowtide.admission.errors import LowtideError, missing_extra
 from lowtide.admission.store import Store, decode_fields
 from lowtide.dispatcher.delivery import DeliveryError
+from lowtide.dispatcher.poller import shown_as_source
 from lowtide.dispatcher.router.channels.letter import read_letter
 from lowtide.dispatcher.router.inbox import Inbox
 from lowtide.dispatcher.router.settings import MailSettings, read_secret
@@ -49,6 +50,10 @@ class Mail:
 
     def poll(self) -> None:
         """Store what has come since the last poll. The first only notes where the folder ends."""
+        with shown_as_source(self._store, f"mail:{self._name}", self._settings.interval):
+            self._read_new()
+
+    def _read_new(self) -> None:
         with self._store.errors():
             known = decode_fields(cast(dict[bytes, bytes], self._store.redis.hgetall(self._key)))
         began_s = time.time()
