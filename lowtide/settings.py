@@ -10,7 +10,6 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationError, create_model, model_validator
 from pydantic_core import ErrorDetails
-from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
 
 from lowtide.admission.errors import RedisUnavailable, UsageError, did_you_mean
 from lowtide.admission.model import Model
@@ -178,6 +177,21 @@ def _toml_hint(error: Exception, line: str) -> str:
 
 
 def _read_environment() -> dict[str, Any]:
+    given = {
+        name[len(_PREFIX) :].lower(): value
+        for name, value in os.environ.items()
+        if name.upper().startswith(_PREFIX) and value and name != _CONFIG
+    }
+    # The usual variables are plain text, and pydantic-settings would add a tenth to each command.
+    found: dict[str, Any] = given if given.keys() <= {"redis_url", "home"} else _parse_environment()
+    if "home" in found:  # a shell's paths are relative to its own directory, not to the file
+        found["home"] = _absolute(found["home"])
+    return found
+
+
+def _parse_environment() -> dict[str, Any]:
+    from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
+
     fields: dict[str, Any] = {
         key: (annotation, None)
         for key, annotation in _fields(HostSettings, *_LAYERS.values()).items()
@@ -187,7 +201,7 @@ def _read_environment() -> dict[str, Any]:
         "Environment", __base__=BaseSettings, __cls_kwargs__={"defer_build": True}, **fields
     )
     try:
-        found = EnvSettingsSource(
+        return EnvSettingsSource(
             shape, env_prefix=_PREFIX, env_nested_delimiter=_NESTING, env_ignore_empty=True
         )()
     except SettingsError as error:
@@ -196,9 +210,6 @@ def _read_environment() -> dict[str, Any]:
             f"A variable {_PREFIX}{key[1].upper() if key else ''}... sets a list or a table, "
             'so it must be JSON. Write it like ["a", "b"] or {"qps": 2}.'
         ) from None
-    if "home" in found:  # a shell's paths are relative to its own directory, not to the file
-        found["home"] = _absolute(found["home"])
-    return found
 
 
 def _overridden(given: Any, overrides: Any) -> Any:
