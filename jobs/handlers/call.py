@@ -13,6 +13,7 @@ from lowtide.jobs.handlers.reporting import Listener, TurnedAway
 RESULT_BYTES = 1024 * 1024
 _TRACEBACK_LENGTH = 16_000
 _this_thread = threading.local()
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 
 
 class Answer(NamedTuple):
@@ -87,7 +88,7 @@ def _complete(awaitable: Awaitable[Any]) -> Any:
 
 def _serialize(value: Any) -> Answer:
     try:
-        document = json.dumps(value, ensure_ascii=False, allow_nan=False)
+        document = _encode(value)
     except Exception as error:
         return Answer(error=f"the function ran, but its result is not JSON: {error}", returned=True)
     encoded = document.encode(errors="backslashreplace")  # gives a lone surrogate its JSON escape

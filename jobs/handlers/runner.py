@@ -98,6 +98,7 @@ class Runner:
         """Returns at once. Whatever still runs is stopped, even if the worker exits first."""
         self._children.retire(idle_s=0)
         self._keepers.close()
+        self._workspaces.remove_spares()
         if self._threads:
             self._threads.close()
 

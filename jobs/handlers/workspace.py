@@ -42,12 +42,17 @@ class Workspace:
 
 
 class Workspaces:
-    """A fresh workspace is removed at once if its job left it empty, and else after a week."""
+    """A fresh workspace is removed at once if its job left it empty, and else after a week.
+
+    Making and removing a folder can take longer than a function does, so one that a function left
+    as it was is renamed for the next.
+    """
 
     def __init__(self, home: Path, private_paths: Sequence[Path]) -> None:
         self._root = os.path.abspath(home / "workspaces")
         self._private_paths = private_paths
         self._in_use: set[str] = set()
+        self._spares: list[str] = []
 
     def lacks(self, handler: ProcessHandler) -> str | None:
         if handler.workspace and not os.path.isdir(os.path.expanduser(handler.workspace)):
@@ -65,7 +70,7 @@ class Workspaces:
         self._in_use.add(name)
         try:
             if handler.workspace is None:
-                yield from self._fresh(Workspace(path, f"{path}.own"))
+                yield from self._fresh(Workspace(path, f"{path}.own"), handler.kind == "function")
             else:
                 check_workspace(handler, self._private_paths)
                 os.makedirs(self._root, exist_ok=True)
@@ -75,7 +80,14 @@ class Workspaces:
         finally:
             self._in_use.discard(name)
 
+    def remove_spares(self) -> None:
+        with suppress(IndexError):
+            while spare := self._spares.pop():
+                with suppress(OSError):
+                    os.rmdir(spare)
+
     def tidy(self) -> None:
+        self.remove_spares()
         oldest = time.time() - KEPT_FOR.total_seconds()
         for name in list(self._in_use):  # tells the other workers of this host that it is in use
             for suffix in ("", ".own"):
@@ -87,20 +99,28 @@ class Workspaces:
                     if entry.stat(follow_symlinks=False).st_mtime < oldest:
                         remove(entry.path)
 
-    def _fresh(self, workspace: Workspace) -> Iterator[Workspace]:
+    def _fresh(self, workspace: Workspace, may_reuse: bool) -> Iterator[Workspace]:
         try:
-            os.mkdir(workspace.path, 0o700)
-        except FileNotFoundError:
+            os.rename(self._spares.pop(), workspace.path)
+        except (IndexError, OSError):
             os.makedirs(workspace.path, 0o700)
         try:
             yield workspace
         finally:
             try:
-                os.rmdir(workspace.path)
+                if may_reuse and _is_as_new(workspace.path):
+                    os.rename(workspace.path, spare := f"{workspace.path}.spare")
+                    self._spares.append(spare)
+                else:
+                    os.rmdir(workspace.path)
                 workspace.kept = False
             except OSError:
                 with suppress(OSError):
                     os.utime(workspace.path)  # the week starts now
+
+
+def _is_as_new(path: str) -> bool:
+    return os.lstat(path).st_mode == stat.S_IFDIR | 0o700 and not os.listdir(path)
 
 
 def remove(path: str) -> None:

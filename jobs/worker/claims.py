@@ -17,7 +17,7 @@ LAUNCH_WITHIN_S = 1.0
 
 _CLAIM = Script("jobs/claim")
 # Redis serves nobody else during a script.
-_MOST_A_CLAIM = 24
+_MOST_A_CLAIM = 16
 # A job's log goes on through its attempts, and starts afresh when it has grown this long.
 _LONGEST_LOG_BYTES = 2 * 1024 * 1024
 

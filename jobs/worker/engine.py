@@ -35,6 +35,7 @@ LOOK_EVERY_S = 0.5  # redis-cli and stock producers wake nobody
 SHORTLY_S = 5.0  # how long a burst waits for a token or a delay
 
 _RECONNECT_S = 0.25
+_LINGER_S = 0.01
 _TIDY_EVERY_S = 60.0
 _LONGEST_GRACE_IN_BURST_S = 1.5
 
@@ -161,7 +162,17 @@ class Engine:
         with suppress(queue.Empty):
             self._take(self._news.get(timeout=max(0, wake_at - now)))
             while True:
-                self._take(self._news.get_nowait())
+                self._take(self._news.get(timeout=self._linger_s(wake_at)))
+
+    def _linger_s(self, wake_at: float) -> float:
+        """How long an outcome waits for those of jobs that have only just started.
+
+        Jobs that end at once then share a round trip, which halves what each costs Redis.
+        """
+        if not (self._outbox and self._slots.busy):
+            return 0
+        youngest = next(reversed(self._slots.busy.values()))
+        return max(0, min(wake_at, youngest.asked_at + _LINGER_S) - time.monotonic())
 
     def _take(self, news: _News) -> None:
         if isinstance(news, tuple):

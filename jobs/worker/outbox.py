@@ -12,7 +12,7 @@ from lowtide.jobs.worker.spool import Spool
 
 _APPEND_LOG = Script("jobs/append_log")
 # Redis serves nobody else during a script.
-_MOST_OUTCOMES = 24
+_MOST_OUTCOMES = 16
 _MOST_BYTES = 2 * 1024 * 1024
 
 Errand = tuple[Call, Callable[[Any], None]]  # a script, and what takes its reply

@@ -168,4 +168,18 @@ def test_functions_are_imported_from_the_workers_directory(runner, tmp_path):
     assert runner.run(FunctionHandler(function="jobs.hello"), execution()).output == "hi"
     broken = runner.run(FunctionHandler(function="shop.broken.run"), execution())
     assert "No module named 'absent_library'" in broken.error
+    runner.close()
     assert not os.listdir(tmp_path / "home/workspaces")
+
+
+def test_a_function_finds_nothing_that_an_earlier_one_left_or_changed(runner):
+    def call(name, *args):
+        return runner.run(FunctionHandler(function=name), execution(*args))
+
+    first = call("os.getcwd")
+    assert "workspace" not in first.details and not os.path.exists(first.output)
+    kept = call("os.mkdir", "notes").details["workspace"]
+    assert call("os.listdir").result_json == "[]"
+    call("os.chmod", ".", 0o777)
+    assert json.loads(call("os.stat", ".").result_json)[0] & 0o777 == 0o700
+    assert os.listdir(kept) == ["notes"]
