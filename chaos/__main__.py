@@ -3,6 +3,7 @@
 import argparse
 import secrets
 import shutil
+import signal
 import sys
 import tempfile
 import time
@@ -44,7 +45,7 @@ def single(run: Run) -> Verdict:
     least_faults, least_jobs = (80, 0) if run.is_short else (800, 16_500)
 
     def rounds(storm: Storm, history: History) -> None:
-        for kind in ["restart Redis long"] if run.is_short else kinds:
+        for kind in ["restart Redis long", "freeze Redis long"] if run.is_short else kinds:
             storm.alone(kind)
         for _ in range(_MOST_MIXED_ROUNDS):
             if len(history.strikes) < least_faults or len(history.orders) < least_jobs:
@@ -60,7 +61,8 @@ def sentinel(run: Run) -> Verdict:
 
     def rounds(storm: Storm, history: History) -> None:
         if run.is_short:
-            storm.mixed(list(ANYWHERE), beside=Random(run.seed).choice(kinds[:4]))
+            failovers = [kind for kind in kinds[:4] if storm.can(kind)]
+            storm.mixed(list(ANYWHERE), beside=Random(run.seed).choice(failovers))
             return
         for kind in kinds[:2]:
             storm.alone(kind)
@@ -78,7 +80,6 @@ def unfenced(run: Run) -> Verdict:
     script.write_text(script.read_text().replace(_FENCE, "true"))
 
     def rounds(storm: Storm, history: History) -> None:
-        time.sleep(2)
         for _ in range(2):
             storm.alone("freeze worker long")
 
@@ -91,7 +92,6 @@ def unreplicated(run: Run) -> Verdict:
     """A control: a split brain under a backlog, without wait_for_replicas."""
 
     def rounds(storm: Storm, history: History) -> None:
-        time.sleep(3)
         storm.alone("split brain")
 
     return run_trial(
@@ -151,6 +151,7 @@ def main() -> None:
         parser.error("the harness needs Linux")
     isolate()
     adopt_orphans()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))
     network = Network()
     if not network.is_isolated:
         print("Cannot make network namespaces (they need root or user namespaces, ip and nft).")

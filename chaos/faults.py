@@ -72,7 +72,7 @@ def _frozen(daemon: Daemon) -> Iterator[None]:
 
 
 def kill_worker(target: Target) -> Iterator[None]:
-    target.history.killed_lives.add(target.worker.life)
+    target.history.killed_at[target.worker.life] = time.time()
     return _killed(target.worker)
 
 

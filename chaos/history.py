@@ -49,7 +49,7 @@ class History:
     orders: dict[str, Order] = field(default_factory=dict)
     strikes: list[Strike] = field(default_factory=list)
     closures: list[Closure] = field(default_factory=list)
-    killed_lives: set[str] = field(default_factory=set)
+    killed_at: dict[str, float] = field(default_factory=dict)  # by the life of a worker
     damaged_ids: set[str] = field(default_factory=set)
     cancels_asked: set[str] = field(default_factory=set)
     canceled_at: dict[str, float] = field(default_factory=dict)

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Decimal
+from math import inf
 from typing import NamedTuple
 
 from chaos.faults import UNDER_SENTINEL
@@ -19,10 +20,11 @@ from lowtide.jobs.records import JobRecord, fetch_many
 RECOVERY_S = 5.0
 
 _PRICE = Decimal("0.01")
-_SILENCING = {"kill worker", "freeze worker long", "cut off long", *UNDER_SENTINEL}
+_SILENCING = {"freeze worker long", "cut off long", *UNDER_SENTINEL}
 # Each is over well within a lease, but several in a row need not be.
 _SILENCING_TOGETHER = {"freeze worker", "cut off", "lose replies"}
 _MOST_LOSSES = 5
+_ROUND_S = 30  # a worker that lived this much longer had the chance to settle its job
 
 
 class Violation(NamedTuple):
@@ -103,7 +105,7 @@ class Judge:
             "jobs": len(self.cases),
             "states": dict(states.most_common()),
             "unknown for a while, then settled by their own worker": corrected,
-            "idempotent jobs that started again": sum(len(c.starts) > 1 for c in self.cases),
+            "jobs that started more than once": sum(len(c.starts) > 1 for c in self.cases),
             "slowest recovery": f"{slowest[2] - slowest[1]:.1f} s ({slowest[0]})",
             "stalls of this machine": len(self._history.stalls),
         }
@@ -132,14 +134,14 @@ class Judge:
         ends = {line.event for line in case.lines if line.attempt == last}
         life = _life_of(job.worker or "")
         # A process that dies while idle fails the job that is handed to it in that moment.
-        since = max(case.admitted_at, default=0) - 3
-        lost_child = self._struck({"kill child"}, life, since, receipt.ended_at.timestamp())
+        since, until = max(case.admitted_at, default=0) - 3, receipt.ended_at.timestamp()
+        lost_child = self._struck({"kill child"}, life, since, until)
         is_borne_out = {
             "succeeded": "done" in ends and receipt.summary == f"{case.name} {last}",
             "failed": "fail" in ends or lost_child or request.target == UNIMPORTABLE,
             "canceled": job.id in self._history.cancels_asked,
             "expired": request.deadline is not None and not case.starts,
-            "unknown": life in self._history.killed_lives or lost_child,
+            "unknown": self._history.killed_at.get(life, inf) < until + _ROUND_S or lost_child,
         }[job.state]
         if request.idempotent and "fell silent" in receipt.error and job.attempts < _MOST_LOSSES:
             is_borne_out = False
@@ -157,7 +159,7 @@ class Judge:
             life, until = _life_of(silent[1]), receipt.ended_at.timestamp()
             since = max(at for at in case.admitted_at if at <= until) - 1
             if not (
-                life in self._history.killed_lives
+                self._history.killed_at.get(life, inf) < until
                 or self._struck(_SILENCING, life, since, until)
                 or self._struck(_SILENCING_TOGETHER, life, since, until, mixed_only=True)
                 or self._history.stalled_s(since, until)

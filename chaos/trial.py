@@ -1,6 +1,7 @@
 """One trial: a fleet under load, a storm, a calm in which all must end, and the verdict."""
 
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,8 @@ from chaos.storm import Storm
 from chaos.workload import Producer, mixed_job
 from lowtide.dispatcher.health import read_health
 from lowtide.jobs.request import JobRequest
+
+_WARM_UP_S = 3  # so that the first fault finds jobs running
 
 
 @dataclass
@@ -45,6 +48,7 @@ def run_trial(
         try:
             with _beside(history.watch_for_stalls):
                 with _beside(lambda stop: producer.run(jobs_per_s, stop)):
+                    time.sleep(_WARM_UP_S)
                     rounds(storm, history)
                 storm.lift_pauses()
                 wait_for(lambda: _is_calm(fleet, history), "every job to end")
