@@ -86,7 +86,9 @@ class Preparer:
             "lane": f"{provider}.{account}.{tenant}.{priority}{'.peak' * bool(request.allow_peak)}",
         }
         if request.key is not None:
-            fields["lt_key"] = _digest([tenant, request.target, _check_key(request.key)])
+            # "myapp:ocr" and "myapp.ocr" are one function, so they share their keys.
+            scope = request.target if handler or request.argv is not None else function
+            fields["lt_key"] = _digest([tenant, scope, _check_key(request.key)])
             wanted["fingerprint"] = _digest([list(args), dict(request.kwargs)])
         self._add_times(request, timeout or defaults.timeout, wanted, fields)
         return Prepared(present(wanted) | {"fields": present(fields)}, data)

@@ -68,6 +68,11 @@ def test_a_key_is_scoped_to_tenant_and_handler(fleet):
     assert len({first, fleet.add(key="k", tenant="t"), fleet.add(key="k", target="report")}) == 3
 
 
+def test_a_key_holds_however_its_function_is_spelt(fleet):
+    fleet.apply()
+    assert fleet.add(key="k", target="myapp:ocr") == fleet.add(key="k", target="myapp.ocr")
+
+
 def test_a_key_with_other_arguments_is_an_error_that_stores_nothing(fleet):
     fleet.apply()
     fleet.add(key="k", args=[1])
