@@ -31,4 +31,4 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
         return f"Did you mean {nearest[0]!r}?"
     if not names:
         return "None is defined."
-    return f"Known: {', '.join(names[:10])}{', ...' if len(names) > 10 else ''}."
+    return f"Known: {', '.join(names[:10])}{' and more' if len(names) > 10 else ''}."

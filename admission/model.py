@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 from decimal import Decimal
+from difflib import get_close_matches
 from typing import Annotated, Any
 from zoneinfo import ZoneInfo, available_timezones
 
@@ -22,7 +23,10 @@ def _check_zone(name: str) -> str:
     try:
         ZoneInfo(name)
     except (KeyError, ValueError, OSError):
-        hint = did_you_mean(name, available_timezones())
+        # An abbreviation is ambiguous, and the name nearest to "CST" is that of UTC.
+        places = [zone for zone in available_timezones() if "/" in zone]
+        nearest = get_close_matches(name, places, n=1)
+        hint = did_you_mean(name, nearest) if nearest else 'Write it like "Asia/Shanghai".'
         raise UsageError(f"{name!r} is not a time zone. {hint}") from None
     return name
 

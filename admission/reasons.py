@@ -79,7 +79,7 @@ def _delayed(blocker: Blocker, _: Scope) -> _Words:
 
 def _hold(blocker: Blocker, scope: Scope) -> _Words:
     cause = blocker["cause"].replace("_", " ")
-    reason = f" ({blocker['reason']})" if blocker.get("reason") else ""
+    reason = f" ({blocker['reason']})" if blocker.get("reason") not in (None, "", cause) else ""
     return f"{scope.label} is on hold: {cause}{reason}", scope.resume_command
 
 

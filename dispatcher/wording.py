@@ -43,7 +43,9 @@ def needs_person(receipt: Receipt) -> bool:
 
 def explanation(receipt: Receipt) -> list[str]:
     """The error and the summary, each on one line, where there are any."""
-    return list(dict.fromkeys(filter(None, map(one_line, [receipt.error, receipt.summary]))))
+    error, summary = one_line(receipt.error), one_line(receipt.summary)
+    is_repeated = error == summary or error.endswith(f": {summary}")
+    return list(filter(None, [error, "" if is_repeated else summary]))
 
 
 def figures(receipt: Receipt) -> list[str]:

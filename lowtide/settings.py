@@ -243,6 +243,10 @@ def _explain(problem: ErrorDetails, given: Mapping[str, Any], file: Path | None)
     else:
         cause = problem["msg"].removeprefix("Value error, ").replace("Input should", "must")
         cause += "" if cause.endswith((".", "?")) else "."
+        # In TOML, a line at the end of the file belongs to the last table.
+        unknown = re.match(r"unknown setting '(\w+)'", cause)
+        if unknown and unknown[1] in _fields(HostSettings, *_LAYERS.values()):
+            cause = f"{unknown[0]}. It belongs at the top of the file, before any [table]."
 
     variable = _PREFIX + _NESTING.join(map(_in_variable, keys))
     if os.environ.get(variable):

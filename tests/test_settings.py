@@ -103,6 +103,9 @@ def test_a_bad_variable_is_blamed_rather_than_the_file(monkeypatch):
     [
         ("[providers.", "[provider.", "unknown setting 'provider'. Did you mean 'providers'?"),
         ("burst", "brust", "providers.Deep-Seek: unknown setting 'brust'. Did you mean 'burst'?"),
+        ("burst = 4", 'lease = "9s"', "'lease'. It belongs at the top of the file"),
+        ('lease = "20s"', 'timezone = "CST"', 'not a time zone. Write it like "Asia/Shanghai".'),
+        ('lease = "20s"', 'timezone = "Shanghai"', "Did you mean 'Asia/Shanghai'?"),
         ("burst = 4", "burst = 1.5", "providers.Deep-Seek.burst: must be a whole number."),
         ('"20s"', '"soon"', "lease: 'soon' is not a duration"),
         ('"20s"', "“20s”", "(at line 1, column 9). Replace its typographic quotes"),

@@ -15,6 +15,14 @@ def turn_away(fleet, claim, seconds=None, kind="rate_limited"):
     return fleet.settle(claim, "put_back", hold=Hold(kind, seconds), usage=NOTHING_USED)
 
 
+def test_a_hold_does_not_say_its_cause_twice(fleet):
+    fleet.apply()
+    job = fleet.add()
+    hold = Hold("rate_limited", 30, "rate limited")
+    fleet.settle(fleet.claim(1)[0], "put_back", hold=hold, usage=NOTHING_USED)
+    assert fleet.why(job)["hold"].detail == "provider p is on hold: rate limited"
+
+
 def test_a_hold_keeps_the_account_and_the_job_keeps_its_place(fleet, clock):
     fleet.apply("[providers.p]\nbudget.daily = 10\ndefault_cost = 1")
     job = fleet.add("first", account="main")

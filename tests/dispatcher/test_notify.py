@@ -1,6 +1,7 @@
 import json
 import threading
 from datetime import timedelta
+from types import SimpleNamespace
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
@@ -11,6 +12,7 @@ from lowtide.admission.errors import UsageError
 from lowtide.dispatcher.delivery import GIVE_UP_AFTER, LEASE, Delivery, forget_channel
 from lowtide.dispatcher.health import read_health
 from lowtide.dispatcher.notify import NotifyChannel
+from lowtide.dispatcher.wording import explanation
 from tests.dispatcher.fake_ticktick import LoopbackServer
 from tests.support import wait_until
 
@@ -202,3 +204,12 @@ def test_a_url_that_cannot_work_is_refused_at_the_start(url, message):
     with pytest.raises(UsageError, match=message) as refusal:
         NotifyChannel(url, ["end"])
     assert "s3cret" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("summary", "lines"),
+    [("no key", ["exit status 1: no key"]), ("key", ["exit status 1: no key", "key"])],
+)
+def test_a_summary_that_the_error_quotes_is_not_repeated(summary, lines):
+    receipt = SimpleNamespace(error="exit status 1: no key", summary=summary)
+    assert explanation(receipt) == lines
