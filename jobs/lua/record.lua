@@ -44,9 +44,9 @@ do
     if job.lt_stop and not (IS_STOP[job.lt_stop] and job.lt_stop_reason) then
       job.lt_stop, job.is_corrupt = nil, true
     end
-    if not job.lane.is_stock and not rq.status_of(job.lt_state) then
-      job.lt_state, job.is_corrupt = rq.state_of(job.status), true
-    end
+    if rq.status_of(job.lt_state) then return end
+    job.lt_state = nil  -- as in a stock job that we have not met
+    if not job.lane.is_stock then job.lt_state, job.is_corrupt = rq.state_of(job.status), true end
   end
 
   -- A job by its id; false if its hash is gone or is no job.
@@ -91,7 +91,10 @@ do
   -- a stand-in takes its place, so that the job can still end with a receipt.
   function record.load_or_replace(id, lane_name, state)
     local found = load(id) or {}
-    if found.origin == lane_name and found.data and not found.is_corrupt then return found end
+    if found.origin == lane_name and found.data and not found.is_corrupt then
+      found.lt_state = found.lt_state or state
+      return found
+    end
     local fields = {
       origin = lane_name, data = "", description = "(damaged record)", created_at = rq.now(),
       lt_state = state, lt_damaged = 1,

@@ -1,6 +1,7 @@
 """Whatever is wrong with one job's record, it ends with a receipt and harms no other job."""
 
 import pytest
+from rq import Queue
 
 from lowtide.jobs.events import Ended, Tally, read_events
 from lowtide.jobs.records import fetch_with_result, list_jobs, read_log
@@ -105,3 +106,13 @@ def test_a_damaged_charge_does_not_keep_a_late_outcome_out(fleet, store):
     store.redis.hset(f"rq:job:{job}", f"lt_charge:{claim.execution_id}", "garbage")
     assert fleet.settle(claim, cost=1, tokens=1) == "succeeded"
     assert fleet.job(job).receipt.cost == 1
+
+
+@pytest.mark.parametrize("damage", [["HSET", "lt_state", "garbage"], ["HDEL", "lt_state"], ["DEL"]])
+def test_a_stock_job_that_is_damaged_in_mid_run_leaves_nothing_behind(fleet, store, damage):
+    fleet.apply()
+    job = Queue("p", store.redis).enqueue("os.getpid")
+    (claim,) = fleet.claim()
+    store.redis.execute_command(damage[0], job.key, *damage[1:])
+    assert fleet.settle(claim) == "succeeded"
+    assert fleet.leaks() == []
