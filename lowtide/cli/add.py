@@ -1,6 +1,8 @@
 """`lowtide add`"""
 
+import os
 import sys
+import time
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from lowtide.admission.errors import UsageError
+from lowtide.admission.errors import RedisUnavailable, UsageError
 from lowtide.admission.store import Store
 from lowtide.admission.textfile import BOM, decode
 from lowtide.cli.context import AsJson, connect
@@ -20,6 +22,9 @@ from lowtide.jobs.request import JobRequest
 from lowtide.jobs.why import why
 from lowtide.settings import load_settings
 from lowtide.views import job_view, plain
+
+_EXPLAIN_EVERY_S = 3.0
+_RECONNECT_EVERY_S = 0.5
 
 
 def _option(panel: str, metavar: str, help: str, *names: str) -> Any:
@@ -75,12 +80,15 @@ def add(
 
     views = [plain(job) for job in jobs]
     if not as_json:
-        _announce(store, jobs, is_batch=bool(source), wait=wait)
+        _announce(jobs, is_batch=bool(source), wait=wait)
+    explained: set[str] = set()
+    if jobs and (wait or (sys.stderr.isatty() and not as_json and not source)):
+        _explain_wait(store, jobs[0].id, explained)
     if deadline and not source:
         _warn_of_deadline(store, jobs[0])
     if wait:
         try:
-            views = [view | _await(store, view["id"], quietly=as_json) for view in views]
+            views = [view | _await(store, view["id"], explained, quietly=as_json) for view in views]
         except KeyboardInterrupt:
             complain(_still_added(jobs))
             raise
@@ -102,7 +110,16 @@ def _what_to_run(options: JobRequest, words: list[str], typed: list[str]) -> Job
         raise UsageError("Put the job's text in quotes, or put `--` before a command.")
     if texts == ["-"]:
         texts = [decode(sys.stdin.buffer.read(), Path("stdin"))[0].removeprefix(BOM)]
-    return replace(options, target=target, args=texts)
+    return replace(options, target=target, args=[_as_typed(text) for text in texts])
+
+
+def _as_typed(text: str) -> str:
+    """A terminal whose encoding is not the locale's would otherwise send question marks."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return decode(os.fsencode(text), Path("the text"))[0]
+    return text
 
 
 def _add_rows(enqueuer: Enqueuer, path: Path, defaults: JobRequest) -> list[Enqueued]:
@@ -130,7 +147,7 @@ def _add_rows(enqueuer: Enqueuer, path: Path, defaults: JobRequest) -> list[Enqu
             raise
 
 
-def _announce(store: Store, jobs: list[Enqueued], *, is_batch: bool, wait: bool) -> None:
+def _announce(jobs: list[Enqueued], *, is_batch: bool, wait: bool) -> None:
     """Only ids go to stdout, or with `wait` only results, so that a script can take them."""
     known = sum(job.duplicate for job in jobs)
     if not wait and jobs:
@@ -140,10 +157,20 @@ def _announce(store: Store, jobs: list[Enqueued], *, is_batch: bool, wait: bool)
         complain(f"Added {count_of(len(jobs) - known, 'job')}{rest}.")
     elif known:
         complain(f"That key was added before; its job is {jobs[0].state}.")
-    elif wait or sys.stderr.isatty():
-        with suppress(NoSuchJob):
-            for reason in why(store, jobs[0].id).reasons[:1]:
-                complain(f"Job {jobs[0].id} waits: {reason.detail}.")
+
+
+def _explain_wait(store: Store, job_id: str, explained: set[str]) -> None:
+    """Say what holds the job, unless that kind of reason has been given already."""
+    try:
+        causes = [(reason.code, f"{reason.detail}.") for reason in why(store, job_id).reasons]
+    except RedisUnavailable as error:
+        causes = [("redis", str(error))]
+    except NoSuchJob:
+        return
+    for code, cause in causes[:1]:
+        if code not in explained:
+            explained.add(code)
+            complain(f"Job {job_id} waits: {cause}")
 
 
 def _warn_of_deadline(store: Store, job: Enqueued) -> None:
@@ -164,12 +191,22 @@ def _still_added(jobs: list[Enqueued]) -> str:
     )
 
 
-def _await(store: Store, job_id: str, *, quietly: bool) -> dict[str, Any]:
-    result = None
-    try:
-        result = Job(job_id, store).wait()
-    except JobFailed as failure:
-        complain(str(failure))
+def _result_of(store: Store, job_id: str, explained: set[str]) -> Any:
+    while True:
+        try:
+            return Job(job_id, store).wait(_EXPLAIN_EVERY_S)
+        except JobFailed as failure:
+            complain(str(failure))
+            return None
+        except TimeoutError:
+            pass
+        except RedisUnavailable:
+            time.sleep(_RECONNECT_EVERY_S)
+        _explain_wait(store, job_id, explained)
+
+
+def _await(store: Store, job_id: str, explained: set[str], *, quietly: bool) -> dict[str, Any]:
+    result = _result_of(store, job_id, explained)
     if not quietly and isinstance(result, str):
         say(result.removesuffix("\n"))
     elif not quietly and result is not None:

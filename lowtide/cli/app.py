@@ -141,3 +141,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except LowtideError as error:
         complain(str(error))
         sys.exit(2 if isinstance(error, UsageError) else 1)
+    except OSError as error:
+        place = f": {error.filename}" if error.filename else ""
+        complain(f"{error.strerror or error}{place}. Check this folder, and the disk's free space.")
+        sys.exit(1)

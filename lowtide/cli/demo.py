@@ -89,6 +89,7 @@ class _Stage:
         self._stack = stack
         self._daemons: dict[str, subprocess.Popen[bytes]] = {}
         self._env = {k: v for k, v in os.environ.items() if not k.upper().startswith("LOWTIDE_")}
+        self._env["TZ"] = "UTC"  # as in its settings, so that all the times it shows agree
 
     def start(self, command: str) -> None:
         """Start a daemon, whose stdout and stderr go to COMMAND.out and COMMAND.log."""

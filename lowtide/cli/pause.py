@@ -70,8 +70,8 @@ def resume(
         say(f"Nothing to resume: there is no pause on {scope.label} as such.")
     for name in resumed.unlimited:
         complain(
-            f"Warning: provider {name} has no QPS limit, so its "
-            f"{count_of(resumed.released[name], 'job')} may all start at once."
+            f"Warning: provider {name} has no QPS limit, so nothing paces its "
+            f"{count_of(resumed.released[name], 'job')}."
         )
     for other in resumed.still_paused:
         complain(f"Still paused: {other.label}. Lift that with `{other.resume_command}`.")

@@ -158,6 +158,32 @@ def test_ctrl_c_in_a_wait_says_that_the_job_goes_on(lowtide, monkeypatch):
     assert job["state"] == "waiting" and f"`lowtide cancel {job['id']}`" in said
 
 
+def test_a_wait_says_each_new_reason_once_and_outlasts_redis(lowtide, project, server):
+    project.apply(SETTINGS)
+    project.write("jobs.csv", "text\na\nb\n")
+    waiting = project.start("add", "shout", "--from", "jobs.csv", "--wait", "--json")
+    wait_until(lambda: "waits: no worker serves" in waiting.output())
+    lowtide("pause", "--reason", "freeze")
+    wait_until(lambda: "freeze" in waiting.output())
+    server.kill()
+    wait_until(lambda: "unreachable" in waiting.output())
+    assert waiting.poll() is None and len(waiting.output().splitlines()) == 3
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "gb18030"])
+def test_text_in_another_encoding_than_the_locales_is_kept(lowtide, encoding):
+    text = "总结这一周的笔记".encode(encoding).decode("ascii", "surrogateescape")
+    job = lowtide("add", "shout", text, "--json")["id"]
+    assert lowtide("show", job, "--json")["title"] == "总结这一周的笔记"
+
+
+def test_a_working_directory_that_is_gone_is_no_traceback(lowtide, project, monkeypatch):
+    (gone := project.folder / "gone").mkdir()
+    monkeypatch.chdir(gone)
+    gone.rmdir()
+    assert "Check this folder" in lowtide("status", status=1)
+
+
 def test_ctrl_c_in_a_file_says_what_was_added(lowtide, project, monkeypatch):
     def add_two(self, requests, on_progress):
         on_progress(2)
