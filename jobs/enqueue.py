@@ -15,7 +15,7 @@ from lowtide.jobs.request import JobRequest
 
 _ENQUEUE = Script("jobs/enqueue")
 # Redis serves nobody else during a script, so a big batch goes in pieces.
-_MOST_JOBS_A_SCRIPT = 50
+_MOST_JOBS_A_SCRIPT = 32
 _MOST_BYTES_A_SCRIPT = 2 * 1024 * 1024
 
 

@@ -4,7 +4,7 @@
 local candidates = { wait_us = nil }
 do
   -- Bounds the clearing that one claim does. What is left makes the worker ask again at once.
-  local chores_left = 60
+  local chores_left = 20
 
   function candidates.look_again_in(wait_us)
     if wait_us and (not candidates.wait_us or wait_us < candidates.wait_us) then

@@ -12,7 +12,7 @@
 
 local MEMORY_KEY = "lowtide:claimed:" .. request.worker
 local MEMORY_MS = 3600000
-local MOST_PROMOTED = 40
+local MOST_PROMOTED = 16
 
 local answer, payloads, taken = { claims = {} }, {}, {}
 

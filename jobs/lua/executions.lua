@@ -89,6 +89,8 @@ do
     record.set(job, { lt_spent = (job.lt_spent or 0) + amount })
   end
 
+  local freed = {}
+
   -- Gives back all that the job held and charges what it used, or else its estimate.
   -- `used` has cost and tokens; `verdict` is for the breaker. Returns the charge.
   function executions.release(job, holding, used, verdict)
@@ -111,10 +113,14 @@ do
     rate.spend("tokens", lane.provider, charged.tokens - demand.tokens)
     breaker.observe(lane.provider, job.id, verdict)
 
-    lanes.unpark(lane.tenant_scope)
-    lanes.unpark(lane.provider_scope)
+    freed[lane.tenant_scope], freed[lane.provider_scope] = true, true
     for _, lock in ipairs(demand.locks) do waiting.recall(lock, 2) end
     return charged
+  end
+
+  -- Follows a script's last release, so that a long list of lanes is gone through only once.
+  function executions.unpark_freed()
+    for scope in pairs(freed) do lanes.unpark(scope) end
   end
 
   -- The charge of an execution whose end nobody saw stays open to correction, once.

@@ -74,14 +74,11 @@ do
   function lanes.size(lane) return call("ZCARD", key_of(lane)) end
   function lanes.position(lane, id) return call("ZRANK", key_of(lane), id) end
 
-  local has_parked, parked_under = once(function(scope) return call("EXISTS", PARKED .. ":" .. scope) == 1 end)
-
   local function set_parking(lane, blocker)
     local before = parking_of(lane.name)
     if before then call("SREM", PARKED .. ":" .. before.scope, lane.name) end
     if blocker then
       call("SADD", PARKED .. ":" .. blocker.scope, lane.name)
-      parked_under[blocker.scope] = true
       call("HSET", PARKED, lane.name, blocker.code .. " " .. blocker.scope)
     else
       call("HDEL", PARKED, lane.name)
@@ -126,7 +123,6 @@ do
   end
 
   function lanes.unpark(scope)
-    if not has_parked(scope) then return end
     for _, name in ipairs(call("SRANDMEMBER", PARKED .. ":" .. scope, MOST_UNPARKED)) do
       lanes.review(record.lane(name))
     end

@@ -7,7 +7,7 @@
 local reaper = { STATE = "lowtide:sweep" }
 do
   local MOMENT_MS = 1000
-  local MOST_REAPED = 30
+  local MOST_REAPED = 16
 
   function reaper.is_gap(pulse_ms)
     return now_ms - pulse_ms > math.min(2500, policy.lease_ms / 2)
@@ -28,6 +28,7 @@ do
     local expired = waiting.due(executions.LEASES, MOST_REAPED)
     if now_ms < grace_ms then return expired[1] ~= nil, false end
     for _, id in ipairs(expired) do executions.lose(id) end
+    executions.unpark_freed()
     return #expired == MOST_REAPED, true
   end
 end

@@ -111,5 +111,6 @@ return reply(function()
       states[i] = settle_late(outcome)
     end
   end
+  executions.unpark_freed()
   return states
 end)

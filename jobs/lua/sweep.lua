@@ -11,7 +11,7 @@
 
 local STATE = reaper.STATE
 local EVERY_MS = 180
-local BATCH = 40
+local BATCH, MOST_LANES = 20, 40
 local ENDED = { "succeeded", "failed", "canceled", "expired" }
 local MOST_ENDED = policy.fleet.max_ended_jobs or 100000
 
@@ -98,7 +98,7 @@ local function drop_tombstones(lane, most)
 end
 
 local function tend_lanes()
-  local names = call("ZRANGE", lanes.ALL, "(" .. (state.lane_cursor or ""), "+", "BYLEX", "LIMIT", 0, BATCH)
+  local names = call("ZRANGE", lanes.ALL, "(" .. (state.lane_cursor or ""), "+", "BYLEX", "LIMIT", 0, MOST_LANES)
   local dropped = 0
   for _, name in ipairs(names) do
     local lane = record.lane(name)
@@ -110,8 +110,8 @@ local function tend_lanes()
     end
   end
   did(dropped)
-  state.lane_cursor = #names == BATCH and names[BATCH] or ""
-  if #names < BATCH then state.laps = (state.laps or 0) + 1 else answer.is_large = true end
+  state.lane_cursor = #names == MOST_LANES and names[MOST_LANES] or ""
+  if #names < MOST_LANES then state.laps = (state.laps or 0) + 1 else answer.is_large = true end
 end
 
 local function recall_jobs_set_aside()
