@@ -39,6 +39,8 @@ _OPTIONS = {
     "appendfsync": "always",
     "save": "",
     "maxmemory-policy": "noeviction",
+    # By default, one field over 64 bytes doubles the memory that a job takes.
+    "hash-max-listpack-value": "1024",
     "pidfile": "redis.pid",
 }
 
