@@ -1,6 +1,7 @@
 """Remote jobs, which are submitted once and polled many times: what their handlers are made of."""
 
 import base64
+import inspect
 import json
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -65,6 +66,10 @@ def step(path: str, method: str, args: list[Any], kwargs: dict[str, Any]) -> dic
         remote = _instance(path)
     except Exception as error:
         return {"not_sent": f"cannot load {path}: {type(error).__name__}: {error}"}
+    try:
+        inspect.signature(getattr(remote, method)).bind(*args, **kwargs)
+    except TypeError as error:
+        return {"not_sent": f"{path}.{method} does not take these arguments: {error}"}
     try:
         if method != "cancel":
             return _describe(getattr(remote, method)(*args, **kwargs))

@@ -162,9 +162,11 @@ def test_a_deadline_ends_the_tracking_and_cancels_remotely(project, service, tid
 
 def test_a_submit_that_sent_nothing_is_retried_for_free(project, service, tide):
     job = tide.submit("ocr", "a", retries=1, backoff="10ms")
+    misfit = tide.submit("ocr", args=["a", "b"])
     project.run("worker", "--burst", env={"OCR_URL": f"http://127.0.0.1:{free_port()}"})
     assert (job.state, job.receipt.attempts, job.receipt.cost) == ("failed", 2, 0)
     assert "cannot connect" in job.receipt.error
+    assert (misfit.state, misfit.receipt.cost) == ("failed", 0)
 
 
 def test_polls_have_a_rate_of_their_own(fleet, clock):
