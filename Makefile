@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: chaos demo test test-agents test-rq test-services lint pins server
+.PHONY: bench chaos demo test test-agents test-rq test-services lint pins server
 
 demo: $(INSTALLED) server
 	@$(BIN)/lowtide demo
@@ -37,6 +37,10 @@ test-rq: $(INSTALLED) server
 # Ten minutes of faults. Two minutes, or one trial again: make chaos CHAOS_ARGS="--short --seed 7 single"
 chaos: $(INSTALLED) server
 	$(BIN)/python -m chaos $(CHAOS_ARGS)
+
+# About 12 minutes, on a machine that does nothing else. One row: make bench BENCH_ARGS=submit
+bench: $(INSTALLED) server
+	$(BIN)/python -m benchmarks $(BENCH_ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

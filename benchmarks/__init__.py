@@ -1,0 +1,1 @@
+"""Measures lowtide against its targets. docs/performance.md has the method."""

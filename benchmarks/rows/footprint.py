@@ -1,0 +1,97 @@
+"""What lowtide takes while it waits: processor time, requests and memory."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import psutil
+
+from benchmarks.figures import Figure, Finding, Target
+from benchmarks.rig import Rig, wait_until
+from benchmarks.rows.scale import block_tenants
+from lowtide import Client
+from lowtide.jobs.sweep import Sweeper
+
+_WATCHED_S = 10
+
+
+def idle(rig: Rig) -> Iterator[Finding]:
+    """An idle or paused worker"""
+    rig.reset()
+    yield from _watch(rig, "idle, 4 slots", slots=4)
+
+    rig.fill(20_000)
+    block_tenants(rig.store, rig.url, 10_000)
+    Client().pause()
+    Sweeper(rig.store).catch_up()
+    yield from _watch(rig, "paused, 1,000 slots, 10,000 tenants", slots=1000)
+
+
+def memory(rig: Rig) -> Iterator[Finding]:
+    """Memory"""
+    url = "https://example.com/documents/2027/0001.pdf"
+    yield Target("a waiting no-op job", _bytes_a_job(rig), "bytes", at_most=1000)
+    yield Figure("one that is given a URL", "bytes", [_bytes_a_job(rig, url)])
+    with rig.configured({"hash-max-listpack-value": 1024}):
+        each = _bytes_a_job(rig, url)
+    yield Target("the same, with Redis set as by `lowtide up`", each, "bytes", at_most=1000)
+
+    rig.reset()
+    rig.fill(1000, target="endless")
+    with rig.workers() as worker:
+        wait_until(lambda: rig.count("tracking") == 1000, "the jobs to be tracked")
+        time.sleep(3)  # through a round of polls
+        yield Target("a worker with 1,000 tracked jobs", _pss_mb(worker), "MB", at_most=200)
+
+    rig.reset()
+    rig.fill(200, target="sleep")
+    with rig.workers("--slots", 200) as worker:
+        wait_until(lambda: sum(map(_is_command, _family(worker))) == 200, "the commands")
+        yield Target("a worker with 200 running commands", _pss_mb(worker), "MB", at_most=200)
+
+
+def _bytes_a_job(rig: Rig, *args: str, jobs: int = 30_000) -> float:
+    rig.reset()
+    before = _info(rig, "memory")["used_memory"]
+    rig.fill(jobs, args=args)
+    return float(_info(rig, "memory")["used_memory"] - before) / jobs
+
+
+def _watch(rig: Rig, name: str, slots: int) -> Iterator[Finding]:
+    with rig.workers("--slots", slots) as worker:
+        time.sleep(1)
+        before = _counters(rig, worker)
+        time.sleep(_WATCHED_S)
+        after = _counters(rig, worker)
+    own_s, redis_s, requests = ((b - a) / _WATCHED_S for a, b in zip(before, after, strict=True))
+    yield Figure(f"{name}: Redis", "% of core", [100 * redis_s])
+    yield Target(f"{name}: the worker", 100 * own_s, "% of core", at_most=1)
+    yield Target(f"{name}: requests", requests, "a second", at_most=10)
+
+
+def _counters(rig: Rig, worker: psutil.Process) -> tuple[float, float, float]:
+    """The processor time of the worker and of Redis, and the scripts, which are all it sends."""
+    info = _info(rig, "commandstats")
+    return (
+        sum(sum(process.cpu_times()[:2]) for process in _family(worker)),
+        rig.redis_cpu_s(),
+        sum(info.get(f"cmdstat_{name}", {}).get("calls", 0) for name in ("eval", "evalsha")),
+    )
+
+
+def _info(rig: Rig, section: str) -> Any:
+    return rig.redis.info(section)
+
+
+def _family(worker: psutil.Process) -> list[psutil.Process]:
+    return [worker, *worker.children(recursive=True)]
+
+
+def _is_command(process: psutil.Process) -> bool:
+    return bool(process.name() == "sleep")
+
+
+def _pss_mb(worker: psutil.Process) -> float:
+    """Where the system knows no PSS, as macOS, the pages that no other process shares."""
+    sizes = [process.memory_full_info() for process in _family(worker) if not _is_command(process)]
+    return float(sum(getattr(size, "pss", size.uss) for size in sizes)) / 1e6

@@ -1,0 +1,101 @@
+"""What a long backlog and many blocked tenants cost."""
+
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from benchmarks.figures import Finding, Target, in_turn
+from benchmarks.rig import JOB, Rig
+from lowtide import Client
+from lowtide.admission.store import Store
+from lowtide.jobs.status import read_status
+from lowtide.jobs.sweep import Sweeper
+from lowtide.jobs.why import why
+from lowtide.jobs.worker.claims import Claimer
+from lowtide.jobs.worker.performer import GIVEN_BACK
+from lowtide.jobs.worker.settlement import settle_call, to_settlement
+from lowtide.metrics import Exporter
+
+
+class _Backlog:
+    """Jobs of ten tenants in a database of their own, so that sizes can be measured in turn."""
+
+    def __init__(self, rig: Rig, database: int, jobs: int) -> None:
+        self.url = f"{rig.url}/{database}"
+        self.store = Store.connect(self.url)
+        self._claimer = Claimer("bench")
+        rig.prepare(self.store)
+        for tenant in range(10):
+            self._last_id = rig.fill(jobs // 10, self.url, tenant=f"tenant{tenant}")[-1]
+        self._claimer.read(self.store.run(*self._claimer.call(1)))  # brings the policy
+
+    def claim(self) -> float:
+        began = time.perf_counter()
+        (claim,) = self._claimer.read(self.store.run(*self._claimer.call(1))).claims
+        taken_ms = (time.perf_counter() - began) * 1000
+        self.store.run(*settle_call([to_settlement(claim, GIVEN_BACK)]))
+        return taken_ms
+
+    def status(self) -> float:
+        return _timed(partial(read_status, self.store))
+
+    def why(self) -> float:
+        return _timed(partial(why, self.store, self._last_id))
+
+    def scrape(self) -> float:
+        return _timed(Exporter(self.store).scrape)
+
+
+def backlog(rig: Rig) -> Iterator[Finding]:
+    """With 1,000,000 waiting jobs, or 10,000 blocked tenants, against 1,000 jobs of 10 tenants"""
+    rig.reset()
+    small, long, crowded = _Backlog(rig, 1, 1000), _Backlog(rig, 2, 10**6), _Backlog(rig, 3, 1000)
+    block_tenants(crowded.store, crowded.url, 10_000)
+    Sweeper(crowded.store).catch_up()
+    cases = [(name, long, "1,000,000 jobs") for name in ("claim", "status", "why", "scrape")]
+    for name, large, size in [*cases, ("claim", crowded, "10,000 blocked tenants")]:
+        trials = {
+            f"{name}, 1,000 jobs": getattr(small, name),
+            f"{name}, {size}": getattr(large, name),
+        }
+        before, after = in_turn(100 * rig.rounds, "ms", trials).values()
+        yield from (before, after, Target(after.name, after.median / before.median, at_most=1.5))
+
+
+def blocked(rig: Rig) -> Iterator[Finding]:
+    """From submit to start, behind jobs of other tenants that were paused while they waited"""
+
+    def start() -> float:
+        began = time.monotonic()
+        job = tide.submit(**JOB | {"target": "time.monotonic", "tenant": "other"})
+        return float(job.wait(60) - began) * 1000
+
+    for name, jobs, tenants in [("100,000 jobs", 100_000, 0), ("10,000 tenants", 0, 10_000)]:
+        rig.reset()
+        tide = Client()
+        with rig.workers("--isolation", "thread"):
+            start()
+            tide.pause()
+            rig.fill(jobs)
+            tide.pause(tenant="acme")
+            block_tenants(rig.store, rig.url, tenants)
+            tide.resume()
+            yield from in_turn(1, "ms", {f"behind {name}, at the resume": start}).values()
+            yield from in_turn(10 * rig.rounds, "ms", {f"behind {name}, later": start}).values()
+
+
+def block_tenants(store: Store, url: str, count: int) -> None:
+    """Give each a job, then pause it as redis-cli would."""
+    tenants = [f"blocked{number}" for number in range(count)]
+    with Client(url) as tide:
+        tide.submit_many([{"tenant": tenant} for tenant in tenants], **JOB)
+    with store.redis.pipeline(transaction=False) as pipeline:
+        for tenant in tenants:
+            pipeline.set(f"lowtide:pause:tenant:{tenant}", "unpaid")
+        pipeline.execute()
+
+
+def _timed(action: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    action()
+    return (time.perf_counter() - began) * 1000
