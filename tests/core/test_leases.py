@@ -1,9 +1,11 @@
 import pytest
 
+from lowtide.admission.store import Store
 from lowtide.jobs import control
 from lowtide.jobs.events import Ended, read_events
 from lowtide.jobs.records import fetch_with_result
 from lowtide.jobs.sweep import Sweeper
+from tests.core.fleet import Fleet
 
 
 def receipts(store):
@@ -108,6 +110,23 @@ def test_after_an_outage_nobody_reaps_for_one_lease(fleet, clock):
     fleet.pass_time(14.5)
     assert fleet.job(job).state == "running"
     fleet.pass_time(0.5)
+    assert fleet.job(job).state == "unknown"
+
+
+def test_after_a_restart_even_a_new_process_reaps_nothing_for_one_lease(start_redis, clock):
+    server = start_redis("--appendonly", "yes")
+    fleet = Fleet(Store.connect(server.url, clock), clock)
+    fleet.apply('lease = "1m"\n[providers.p]')
+    job = fleet.add()
+    fleet.claim()
+    fleet.pass_time(1)
+    server.kill()
+    server.start()
+    clock.advance(minutes=5)
+    fleet.sweeper = Sweeper(fleet.store)
+    fleet.pass_time(20)
+    assert fleet.job(job).state == "running"
+    fleet.pass_time(40)
     assert fleet.job(job).state == "unknown"
 
 
