@@ -33,7 +33,7 @@ class Contestant:
         if not installed.exists() or installed.read_text() != pins.read_text():
             print(f"Installing {self.name} in {home} ...", file=sys.stderr)
             subprocess.run([sys.executable, "-m", "venv", "--clear", home], check=True)
-            pip = [home / "bin/pip", "install", "--quiet", "--disable-pip-version-check"]
+            pip = [f"{home}/bin/pip", "install", "--quiet", "--disable-pip-version-check"]
             subprocess.run([*pip, "--no-deps", "--requirement", pins], check=True)
             shutil.copy(pins, installed)
         return home / "bin"

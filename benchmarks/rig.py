@@ -103,6 +103,13 @@ class Rig:
                 ids += [job.id for job in tide.submit_many([{}] * left, **JOB | options)]
         return ids
 
+    def ms_to_start(self, tide: Client, tenant: str = "acme") -> float:
+        """From the call of `submit` to the job's first instruction."""
+        began = time.monotonic()
+        job = tide.submit("time.monotonic", provider="paid", tenant=tenant, tokens=100)
+        time.sleep(0.01)  # asking for the result at once would get in the job's way
+        return float(job.wait(60) - began) * 1000
+
     def redis_cpu_s(self) -> float:
         info: Any = self.redis.info("cpu")
         return float(info["used_cpu_user"] + info["used_cpu_sys"])

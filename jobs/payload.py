@@ -59,7 +59,7 @@ def decode(payload: bytes) -> Call:
     try:
         # RQ compresses the payload whenever it saves the job.
         text = payload if payload.startswith(b"[") else zlib.decompress(payload)
-        function, _, args, kwargs = json.loads(text)
+        function, _, args, kwargs = json.loads(text.decode())
     except (zlib.error, TypeError, RecursionError) as error:
         raise ValueError(error) from None
     if not (isinstance(function, str) and isinstance(args, list) and isinstance(kwargs, dict)):

@@ -37,7 +37,9 @@ class Receipt:
 
 def one_line(text: str, length: int = SUMMARY_LENGTH) -> str:
     """Text without control codes or line breaks, cut between characters as people see them."""
-    plain = " ".join(_CONTROLS.sub("", _ESCAPES.sub("", text)).split())
+    if not text.isprintable():
+        text = _CONTROLS.sub("", _ESCAPES.sub("", text))
+    plain = " ".join(text.split())
     if len(plain) <= length:
         return plain
     cut = length - 1

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any, NamedTuple, cast
 
 from lowtide.admission.errors import LowtideError, UsageError, did_you_mean
@@ -43,6 +44,7 @@ class Lane(NamedTuple):
     is_stock: bool = True
 
     @classmethod
+    @lru_cache(maxsize=1024)
     def parse(cls, name: str) -> "Lane":
         match name.split("."):
             case [provider, account, tenant, priority, *peak] if priority.lstrip("-").isdecimal():

@@ -56,10 +56,7 @@ def latency(rig: Rig) -> Iterator[Finding]:
 
     def start() -> float:
         time.sleep(_IDLE_GAP_S)
-        began = time.monotonic()
-        job = tide.submit(**JOB | {"target": "time.monotonic"})
-        time.sleep(0.01)  # asking for the result at once would get in the job's way
-        return float(job.wait(10) - began) * 1000
+        return rig.ms_to_start(tide)
 
     for isolation in ("thread", "process"):
         with rig.workers("--isolation", isolation):

@@ -64,15 +64,10 @@ def backlog(rig: Rig) -> Iterator[Finding]:
 
 def blocked(rig: Rig) -> Iterator[Finding]:
     """From submit to start, behind jobs of other tenants that were paused while they waited"""
-
-    def start() -> float:
-        began = time.monotonic()
-        job = tide.submit(**JOB | {"target": "time.monotonic", "tenant": "other"})
-        return float(job.wait(60) - began) * 1000
-
     for name, jobs, tenants in [("100,000 jobs", 100_000, 0), ("10,000 tenants", 0, 10_000)]:
         rig.reset()
         tide = Client()
+        start = partial(rig.ms_to_start, tide, tenant="other")
         with rig.workers("--isolation", "thread"):
             start()
             tide.pause()

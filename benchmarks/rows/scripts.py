@@ -81,6 +81,6 @@ def _slow_log(rig: Rig) -> Iterator[list[tuple[str, float]]]:
     files = Path(lowtide.__file__).parent.glob("jobs/lua/*.lua")
     names = {Script(f"jobs/{file.stem}").sha: file.name for file in files}
     for entry in entries:
-        command, script, *_ = *entry["command"].decode(errors="replace").split(), ""
-        if command.startswith("EVAL"):
-            times_ms.append((names.get(script, "its first load"), entry["duration"] / 1000))
+        words = entry["command"].decode(errors="replace").split()
+        if words[0].startswith("EVAL"):
+            times_ms.append((names.get(words[1], "a first load"), entry["duration"] / 1000))

@@ -41,7 +41,10 @@ def processes(rig: Rig) -> Iterator[Finding]:
 
 def commands(rig: Rig) -> Iterator[Finding]:
     """No-op commands"""
-    trials = {"lowtide, 4 at once": partial(_supervised, rig), "subprocess.run loop": _bare}
+    trials = {
+        "lowtide, 4 at once": lambda: _supervised(rig),
+        "subprocess.run loop": lambda: _bare(),
+    }
     ours, bare = in_turn(rig.rounds, "jobs/s", trials).values()
     yield from (ours, bare)
     yield Target("against the bare loop", ours.median / bare.median, at_least=0.5)

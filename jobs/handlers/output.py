@@ -27,8 +27,9 @@ class Stream:
         self._keep(shown)
 
     def close(self) -> None:
-        self._keep(self._secrets.mask_bytes(self._held_back))
-        self._held_back = b""
+        if self._held_back:
+            self._keep(self._secrets.mask_bytes(self._held_back))
+            self._held_back = b""
 
     def excerpt(self) -> str:
         return self.head[:EXCERPT_BYTES].decode(errors="replace").strip()

@@ -24,7 +24,7 @@ from lowtide.jobs.handlers.environment import (
 )
 from lowtide.jobs.handlers.function import Children
 from lowtide.jobs.handlers.launch import Launch, not_started
-from lowtide.jobs.handlers.secrets import Secrets
+from lowtide.jobs.handlers.secrets import NO_SECRETS, Secrets
 from lowtide.jobs.handlers.settings import (
     AgentHandler,
     CommandHandler,
@@ -122,7 +122,8 @@ class Runner:
             if execution.cancellation.requested:
                 return Outcome("canceled", usage=NOTHING_USED)
             environment = {**self._environment, **variables}
-            outcome = run(Launch(execution, environment, Secrets(variables), workspace))
+            secrets = Secrets(variables) if variables else NO_SECRETS
+            outcome = run(Launch(execution, environment, secrets, workspace))
         if workspace.kept:
             return replace(outcome, details={**outcome.details, "workspace": workspace.path})
         return outcome
@@ -132,7 +133,7 @@ class Runner:
         workspace = Workspace(self._directory, scratch="")
         try:
             return self._children.run(
-                function, Launch(execution, dict(os.environ), Secrets({}), workspace)
+                function, Launch(execution, dict(os.environ), NO_SECRETS, workspace)
             )
         except NotStarted as error:
             return not_started(str(error))
@@ -141,7 +142,8 @@ class Runner:
         match handler:
             case FunctionHandler(function=function):
                 if threads := self._threads_for(handler):
-                    return threads.run(function, execution, Secrets(self._variables(handler)))
+                    secrets = Secrets(self._variables(handler)) if handler.env else NO_SECRETS
+                    return threads.run(function, execution, secrets)
                 return self.in_workspace(handler, execution, partial(self._children.run, function))
             case CommandHandler(argv=(program, *words)):
                 argv = [self._program(program), *words]

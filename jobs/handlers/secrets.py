@@ -39,7 +39,7 @@ class Secrets:
 
     def mask_json(self, document: str) -> str:
         """Mask within the values, so that the document stays JSON."""
-        if not any(secret in document for secret in self._texts):
+        if not self._texts or not any(secret in document for secret in self._texts):
             return document
         return json.dumps(self._mask_value(json.loads(document)))
 
@@ -70,3 +70,6 @@ class Secrets:
         if isinstance(value, str):
             return self.mask(value)
         return MASK if value is not None and json.dumps(value) in self._texts else value
+
+
+NO_SECRETS = Secrets({})

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from lowtide.admission.errors import UsageError
 from lowtide.jobs.execution import Execution
-from lowtide.jobs.handlers.settings import BaseHandler, ProcessHandler
+from lowtide.jobs.handlers.settings import BaseHandler, FunctionHandler, ProcessHandler
 
 KEPT_FOR = timedelta(days=7)
 _LEAST_FREE_BYTES = 1024 * 1024
@@ -70,7 +70,8 @@ class Workspaces:
         self._in_use.add(name)
         try:
             if handler.workspace is None:
-                yield from self._fresh(Workspace(path, f"{path}.own"), handler.kind == "function")
+                may_reuse = isinstance(handler, FunctionHandler)
+                yield from self._fresh(Workspace(path, f"{path}.own"), may_reuse)
             else:
                 check_workspace(handler, self._private_paths)
                 os.makedirs(self._root, exist_ok=True)

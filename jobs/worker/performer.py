@@ -64,11 +64,11 @@ class Performer:
             outcome = self._excuse(claim, handler, execution, outcome)
 
         settlement = to_settlement(claim, outcome) | extra
-        failures = int(claim.job.get("lt_failures", 0))
-        may_retry = failures < int(claim.job.get("lt_retries", handler.retries))
-        if outcome.state == "failed" and may_retry and not outcome.needs_person:
-            first_ms = int(claim.job.get("lt_backoff", to_ms(handler.backoff)))
-            settlement["retry_in_ms"] = backoff_ms(first_ms, failures)
+        if outcome.state == "failed" and not outcome.needs_person:
+            failures = int(claim.job.get("lt_failures", 0))
+            if failures < int(claim.job.get("lt_retries", handler.retries)):
+                first_ms = int(claim.job.get("lt_backoff", to_ms(handler.backoff)))
+                settlement["retry_in_ms"] = backoff_ms(first_ms, failures)
         return settlement
 
     def _excuse(

@@ -21,6 +21,7 @@ LONGEST_HOLD_S = 31 * 86_400
 # Only a person mends the last two, so they are asked about less often.
 HOLD_S = {"rate_limited": 60, "out_of_credit": 3600, "bad_credentials": 3600}
 
+_NOT_REPORTED = Usage()
 _SETTLE = Script("jobs/settle")
 
 Settlement = dict[str, Any]
@@ -47,7 +48,7 @@ def to_settlement(claim: Claim, outcome: Outcome) -> Settlement:
             settlement["return_value"] = encode_result(str(outcome.result_json).encode())
     elif report := outcome.traceback or outcome.error:
         settlement["exc_string"] = encode_result(zlib.compress(report.encode(errors="replace")))
-    if outcome.usage != Usage():
+    if outcome.usage != _NOT_REPORTED:
         price = claim.policy.provider(Lane.parse(claim.job.get("origin", "")).provider).price
         cost = cost_of(outcome.usage, price, in_peak="lt_peak_price" in claim.job)
         settlement["cost"] = None if cost is None else to_micros(min(cost, MOST_MONEY))
