@@ -1,6 +1,7 @@
 """The base of every settings model, and the field types that they share."""
 
-from datetime import timedelta
+import re
+from datetime import date, timedelta
 from decimal import Decimal
 from difflib import get_close_matches
 from typing import Annotated, Any
@@ -12,6 +13,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     PlainSerializer,
+    StringConstraints,
     model_validator,
 )
 
@@ -37,7 +39,34 @@ def _check_positive(duration: timedelta) -> timedelta:
     return duration
 
 
+def _check_variable(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        # Not echoed: what stands here by mistake is often the secret itself.
+        raise UsageError('give the name of a variable, like "API_KEY", and not its value.')
+    return name
+
+
+def kind_among(what: str, *kinds: str) -> BeforeValidator:
+    """For a union of models, whose own error for a wrong `kind` would offer no help."""
+
+    def check(given: Any) -> Any:
+        if isinstance(given, dict) and "kind" not in given:
+            raise UsageError(f"a {what} needs a `kind`: one of {', '.join(kinds)}.")
+        if isinstance(given, dict) and (kind := given["kind"]) not in kinds:
+            raise UsageError(f"{kind!r:.80} is no kind of {what}. {did_you_mean(str(kind), kinds)}")
+        return given
+
+    return BeforeValidator(check)
+
+
+# For a list, where people write a single item bare.
+ONE_OR_MANY = BeforeValidator(
+    lambda given: [given] if isinstance(given, str | int | date) else given
+)
+
 Name = Annotated[str, AfterValidator(check_name)]
+Variable = Annotated[str, AfterValidator(_check_variable)]
+Url = Annotated[str, StringConstraints(pattern=r"^https?://")]
 ZoneName = Annotated[str, AfterValidator(_check_zone)]
 Money = Annotated[Decimal, BeforeValidator(parse_money)]
 Duration = Annotated[

@@ -13,7 +13,7 @@ from zoneinfo import ZoneInfo
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from lowtide.admission.errors import UsageError, did_you_mean
-from lowtide.admission.model import Duration, Model, ZoneName
+from lowtide.admission.model import ONE_OR_MANY, Duration, Model, ZoneName
 from lowtide.admission.peaks_syntax import MINUTES_IN_DAY, parse_dates, parse_window
 from lowtide.admission.presets import PRESETS
 from lowtide.admission.units import format_duration, from_ms, to_ms
@@ -44,21 +44,15 @@ def _check_preset(name: str) -> str:
     return name
 
 
-def _listed(given: Any) -> Any:
-    return [given] if isinstance(given, str | date) else given
-
-
 class PeakRules(Model):
     """When a provider is dear. `windows` and `except` add to those of the preset, if any."""
 
     preset: Annotated[str, AfterValidator(_check_preset)] | None = None
     timezone: ZoneName | None = None
-    windows: Annotated[
-        tuple[Annotated[str, AfterValidator(_check_window)], ...], BeforeValidator(_listed)
-    ] = ()
-    excepted: Annotated[
-        tuple[Annotated[str, BeforeValidator(_check_dates)], ...], BeforeValidator(_listed)
-    ] = Field(default=(), alias="except")
+    windows: Annotated[tuple[Annotated[str, AfterValidator(_check_window)], ...], ONE_OR_MANY] = ()
+    excepted: Annotated[tuple[Annotated[str, BeforeValidator(_check_dates)], ...], ONE_OR_MANY] = (
+        Field(default=(), alias="except")
+    )
     margin: Duration = timedelta(0)
 
     @model_validator(mode="after")

@@ -38,7 +38,7 @@ _REDIS_RETRY_S = 1.0
 _STOP_WITHIN_S = 2.0
 _LISTEN_EVERY_S = 0.2
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 def zone_of(source: TodoSettings, timezone: str | None) -> tzinfo:
@@ -183,13 +183,13 @@ class _Outage:
     def began(self, loop: str, error: RedisUnavailable) -> None:
         with self._lock:
             if not self._affected:
-                log.warning("%s The dispatcher waits for it.", error)
+                logger.warning("%s The dispatcher waits for it.", error)
             self._affected.add(loop)
 
     def ended(self, loop: str) -> None:
         with self._lock:
             if self._affected == {loop}:
-                log.info("Redis is back.")
+                logger.info("Redis is back.")
             self._affected.discard(loop)
 
 
@@ -211,7 +211,9 @@ class _Loop:
             except Exception as error:
                 if repr(error) != last_error:  # one that persists is said once
                     is_expected = isinstance(error, LowtideError)
-                    log.error("%s", error if is_expected else self.name, exc_info=not is_expected)
+                    logger.error(
+                        "%s", error if is_expected else self.name, exc_info=not is_expected
+                    )
                 wait_s, last_error = self._retry_s, repr(error)
             outage.ended(self.name)
 

@@ -34,7 +34,7 @@ _COLLECT = Script("dispatcher/collect")
 _TAKE = Script("dispatcher/take_message")
 _SETTLE = Script("dispatcher/settle_message")
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 Message = dict[str, Any]  # JSON; it waits in Redis, so it holds no secret
 
@@ -111,7 +111,7 @@ class Delivery:
         except RedisUnavailable:
             raise
         except Exception:  # one odd event must not block all that follow it
-            log.exception("%s: event %s could not be put in words", self.name, event.id)
+            logger.exception("%s: event %s could not be put in words", self.name, event.id)
             return None
 
     def _try_next(self) -> bool:
@@ -121,7 +121,7 @@ class Delivery:
             return False
         message_id, tries = taken["id"], taken["tries"]
         if taken["age_ms"] > to_ms(GIVE_UP_AFTER):
-            log.error("%s: gave up on a receipt after seven days", self.name)
+            logger.error("%s: gave up on a receipt after seven days", self.name)
             self._settle(message_id)
             return True
         try:
@@ -131,7 +131,9 @@ class Delivery:
             is_expected = isinstance(error, LowtideError)
             reason = one_line(str(error), 300) if is_expected else type(error).__name__
             if self._failures_in_a_row == 0:
-                log.warning("%s: %s Will try again.", self.name, reason, exc_info=not is_expected)
+                logger.warning(
+                    "%s: %s Will try again.", self.name, reason, exc_info=not is_expected
+                )
             self._failures_in_a_row += 1
             wait = min(FIRST_BACKOFF * 2 ** min(tries, 20), LONGEST_BACKOFF)
             self._settle(message_id, wait_ms=to_ms(wait), tries=tries + 1, error=reason)

@@ -31,7 +31,7 @@ REMEMBER_ABSENT_WHERE_LAGGING = timedelta(days=30)
 # For this long, a job's key would stop a second enqueue even though its record is gone.
 _TRUST_KEY_FOR = timedelta(days=29)
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 class Overtaken(Exception):
@@ -211,7 +211,9 @@ class Follower:
                 ledger.put(replace(entry, state="running"))  # or whatever the next poll finds
             else:
                 ledger.put(replace(entry, state=job.state, fingerprint=case.task.fingerprint))
-                log.info("%s: queued %s as job %s", self._name, one_line(case.task.title), job.id)
+                logger.info(
+                    "%s: queued %s as job %s", self._name, one_line(case.task.title), job.id
+                )
         return refusal
 
     def _request(self, task: Task, entry: Entry) -> JobRequest:

@@ -20,7 +20,7 @@ _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _TONE_OF_STATE = {"succeeded": "success", "failed": "failure"}
 _WECOM_MOST_BYTES = 2048
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 def notify_channels(settings: ReceiptSettings) -> list["NotifyChannel"]:
@@ -114,7 +114,7 @@ def _service_for(url: str, scheme: str, name: str) -> Any:
         and not service.secure
         and getattr(service, "mode", "") != "cloud"
     ):
-        log.warning("%s is plain HTTP. Write %ss:// to encrypt it.", name, scheme)
+        logger.warning("%s is plain HTTP. Write %ss:// to encrypt it.", name, scheme)
     return service
 
 

@@ -28,7 +28,7 @@ _TRIES_WHEN_OVERTAKEN = 5
 _BEGIN = Script("dispatcher/begin_poll")
 _END = Script("dispatcher/end_poll")
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -88,7 +88,7 @@ class Poller:
             except LowtideError as error:
                 ending = {"error": one_line(str(error), 500)}
             except Exception as error:
-                log.exception("source %r: unexpected error", self.name)
+                logger.exception("source %r: unexpected error", self.name)
                 ending = {"error": one_line(f"unexpected {error!r}")}
             self._store.run(_END, {"keys": self._keys, "poll": uuid4().hex, **ending})
             if ending["error"]:

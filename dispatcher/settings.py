@@ -3,19 +3,28 @@
 import os
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BeforeValidator,
     Field,
     StringConstraints,
     ValidationInfo,
     model_validator,
 )
 
-from lowtide.admission.errors import UsageError, did_you_mean
-from lowtide.admission.model import Duration, Model, Name, PositiveDuration, ZoneName
+from lowtide.admission.errors import UsageError
+from lowtide.admission.model import (
+    ONE_OR_MANY,
+    Duration,
+    Model,
+    Name,
+    PositiveDuration,
+    Url,
+    Variable,
+    ZoneName,
+    kind_among,
+)
 from lowtide.dispatcher.router.settings import RouterSettings
 from lowtide.dispatcher.router.triage.settings import TriageSettings
 
@@ -27,10 +36,6 @@ _API_OF_REGION = {
 
 def _beside_settings(path: Path, info: ValidationInfo) -> Path:
     return Path(os.path.abspath(Path((info.context or {}).get("base", ""), path.expanduser())))
-
-
-def _one_or_many(given: Any) -> Any:
-    return [given] if isinstance(given, str) else given
 
 
 FilePath = Annotated[Path, AfterValidator(_beside_settings)]
@@ -48,7 +53,7 @@ class TodoSettings(Model):
     """What all to-do sources have in common."""
 
     handler: Name
-    handlers: Annotated[tuple[Name, ...], BeforeValidator(_one_or_many)] = ()  # picked by tag
+    handlers: Annotated[tuple[Name, ...], ONE_OR_MANY] = ()  # picked by tag
     run: bool = False
     undated: Literal["run", "list"] = "run"
     serial: bool = False
@@ -96,8 +101,8 @@ class TickTickList(Model):
 class TickTickSettings(TodoSettings):
     kind: Literal["ticktick"]
     region: Literal["dida365", "ticktick"] = "dida365"
-    base_url: Annotated[str, StringConstraints(pattern=r"^https?://")] | None = None
-    token_env: Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+    base_url: Url | None = None
+    token_env: Variable
     inbox: TickTickList
     outbox: TickTickList | None = None
 
@@ -114,23 +119,17 @@ class TickTickSettings(TodoSettings):
         return f"inbox of ${self.token_env}" if given.is_builtin_inbox else given.id
 
 
-def _check_kind(given: Any) -> Any:
-    kinds = ("file", "ticktick")
-    if isinstance(given, dict) and (kind := given.get("kind", "")) not in kinds:
-        problem = f"{kind!r} is no kind of source" if kind else "a source needs a `kind`"
-        raise UsageError(f"{problem}. {did_you_mean(str(kind), kinds)}")
-    return given
-
-
 SourceSettings = Annotated[
-    FileSettings | TickTickSettings, Field(discriminator="kind"), BeforeValidator(_check_kind)
+    FileSettings | TickTickSettings,
+    Field(discriminator="kind"),
+    kind_among("source", "file", "ticktick"),
 ]
 
 
 class ReceiptSettings(Model):
     # Apprise URLs. `${NAME}` is filled in by the dispatcher, so no other process needs the secret.
-    notify: Annotated[tuple[str, ...], BeforeValidator(_one_or_many)] = Field((), repr=False)
-    on: Annotated[tuple[Literal["start", "end"], ...], BeforeValidator(_one_or_many)] = ("end",)
+    notify: Annotated[tuple[str, ...], ONE_OR_MANY] = Field((), repr=False)
+    on: Annotated[tuple[Literal["start", "end"], ...], ONE_OR_MANY] = ("end",)
 
 
 class DispatcherSettings(Model):

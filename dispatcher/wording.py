@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from decimal import Decimal
 
-from lowtide.admission.units import format_duration
+from lowtide.admission.units import format_duration, format_money
 from lowtide.jobs.events import Ended, Event, Tally
 from lowtide.jobs.receipt import Receipt, one_line
 
@@ -31,14 +31,10 @@ def is_quiet(event: Event) -> bool:
 def outcome(receipt: Receipt) -> str:
     """The state, with what a person must know about it: "failed (needs you)"."""
     remarks = [
-        *(["needs you"] if needs_person(receipt) else []),
+        *(["needs you"] if receipt.needs_person else []),
         *([f"was reported as {receipt.corrects}"] if receipt.corrects else []),
     ]
     return f"{receipt.state} ({'; '.join(remarks)})" if remarks else receipt.state
-
-
-def needs_person(receipt: Receipt) -> bool:
-    return receipt.needs_person or receipt.state == "unknown"
 
 
 def explanation(receipt: Receipt) -> list[str]:
@@ -63,7 +59,7 @@ def tally(batch: Tally) -> str:
 
 
 def _cost(amount: Decimal | None) -> list[str]:
-    return [] if amount is None else [f"cost {amount.normalize():f}"]
+    return [] if amount is None else [f"cost {format_money(amount)}"]
 
 
 def verdicts(counts: Mapping[str, int]) -> str:

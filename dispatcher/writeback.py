@@ -106,10 +106,10 @@ def _proposals(receipt: Receipt) -> list[Proposal]:
         (one_line(text, 500), f'Proposed by "{title}".')
         for text in receipt.details.get("follow_ups", [])
     ]
-    if wording.needs_person(receipt):
+    if receipt.needs_person:
         why = " - ".join([receipt.state, *wording.explanation(receipt)])
         wanted.insert(0, (f"Needs you: {title}", why))
     return [
         Proposal(title, note, f"(job {receipt.job_id}, {receipt.attempts}.{number})")
-        for number, (title, note) in enumerate(wanted, start=not wording.needs_person(receipt))
+        for number, (title, note) in enumerate(wanted, start=not receipt.needs_person)
     ]

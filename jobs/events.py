@@ -53,26 +53,12 @@ def read_events(store: Store, after: str = BEGINNING, count: int = 100) -> list[
     return [_to_event(event_id.decode(), decode_fields(fields)) for event_id, fields in entries]
 
 
-def latest_event_id(store: Store) -> str:
-    with store.errors():
-        entries = cast(StreamEntries, store.redis.xrevrange(_EVENTS, count=1))
-    return entries[0][0].decode() if entries else BEGINNING
-
-
 class Cursor:
     """A stored reading position. Events that it has not passed are kept for their seven days."""
 
     def __init__(self, store: Store, name: str) -> None:
         self._store = store
         self._name = name
-
-    def position(self, start: str | None = None) -> str:
-        """A new cursor begins at `start`, or else after the latest event."""
-        with self._store.errors():
-            if (stored := self._store.redis.hget(_CURSORS, self._name)) is not None:
-                return cast(bytes, stored).decode()
-            self._store.redis.hsetnx(_CURSORS, self._name, start or latest_event_id(self._store))
-        return self.position(start)
 
     def advance(self, event_id: str) -> None:
         with self._store.errors():

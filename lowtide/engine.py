@@ -3,13 +3,15 @@
 import signal
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Literal
 
+from lowtide.admission.errors import LowtideError
 from lowtide.admission.store import Store
 from lowtide.jobs.handlers.runner import Runner
 from lowtide.jobs.stock.performer import StockOptions, in_children
 from lowtide.jobs.worker.engine import Engine
+from lowtide.server import make_home
 from lowtide.settings import Settings
 
 
@@ -23,6 +25,8 @@ def make_engine(
     name: str | None = None,
     stock: StockOptions | None = None,
 ) -> Engine:
+    with suppress(LowtideError):  # jobs that need the folder will say so
+        make_home(settings.home)
     private_paths = [*settings.private_paths, *filter(None, [store.socket_path])]
     runner = Runner(home=settings.home, isolation=isolation, private_paths=private_paths)
     return Engine(

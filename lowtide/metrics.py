@@ -32,7 +32,7 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 MOST_SCOPES = 100  # accounts and tenants in one metric
 
 _VERDICTS = [verdict for verdict in VERDICTS if verdict not in ("new", "scoring")]
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 Value = float | Decimal | datetime | None  # None: no series
 Row = tuple[Any, ...]  # the labels, then the value
@@ -52,7 +52,7 @@ class Exporter(Collector):
             funnel = read_funnel(self._store)
         except RedisUnavailable as error:
             if self._is_up:
-                _log.warning("%s", error)
+                logger.warning("%s", error)
             self._is_up = False
             # An empty backlog would look like good news, so nothing else is reported.
             yield _redis_up(False)

@@ -19,7 +19,7 @@ def is_pausable(scope: Scope) -> bool:
 
 
 def check_provider(store: Store, local: FleetPolicy, scope: Scope) -> None:
-    """Pausing a misspelt provider would leave the real one running."""
+    """A pause for a misspelt provider would stop nothing, and a worker for one would idle."""
     if scope.provider and (applied := read_applied(store).policy):
         known = {*applied.provider_names, *local.provider_names}
         if scope.provider not in known:

@@ -31,7 +31,7 @@ MOST_EARLIER_TURNS = 5
 _IDLE_S = 0.2
 _SHORTEST_WAIT, _LONGEST_WAIT = timedelta(seconds=0.2), timedelta(seconds=10)
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 class Router:
@@ -80,7 +80,9 @@ class Router:
             is_expected = isinstance(error, LowtideError)
             problem = one_line(str(error) if is_expected else repr(error), 500)
             if problem != entry.state.waits_for:
-                log.warning("message %s waits: %s", message.id, problem, exc_info=not is_expected)
+                logger.warning(
+                    "message %s waits: %s", message.id, problem, exc_info=not is_expected
+                )
             state = replace(state, waits_for=problem)
 
         # The longer it has waited, the less a moment matters.

@@ -4,24 +4,26 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from datetime import timedelta
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, StringConstraints, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from lowtide.admission.errors import UsageError, did_you_mean
-from lowtide.admission.model import Duration, Model, Name, PositiveDuration
-from lowtide.dispatcher.router.triage.settings import Phrase, Phrases, listed
+from lowtide.admission.model import (
+    ONE_OR_MANY,
+    Duration,
+    Model,
+    Name,
+    PositiveDuration,
+    Url,
+    Variable,
+    kind_among,
+)
+from lowtide.dispatcher.router.triage.settings import Phrase, Phrases
 from lowtide.jobs.handlers.settings import AgentHandler, Handler
 
 ANYONE = "*"
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
-
-
-def _check_variable(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-        # Not echoed: what stands here by mistake is often the secret itself.
-        raise UsageError('give the name of a variable, like "HOOK_SECRET", and not its value.')
-    return name
 
 
 def read_secret(variable: str) -> str:
@@ -30,10 +32,8 @@ def read_secret(variable: str) -> str:
     raise UsageError(f"the variable {variable} is not set. Export it.")
 
 
-Variable = Annotated[str, AfterValidator(_check_variable)]
-Url = Annotated[str, StringConstraints(pattern=r"^https?://")]
 Id = Annotated[Phrase, BeforeValidator(lambda given: str(given) if type(given) is int else given)]
-Ids = Annotated[tuple[Id, ...], BeforeValidator(listed)]
+Ids = Annotated[tuple[Id, ...], ONE_OR_MANY]
 Priority = Annotated[int, Field(ge=-1000, le=1000)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Proactive = Literal["off", "observe", "auto"]
@@ -182,17 +182,11 @@ class MailSettings(BaseChannel):
         return not names.isdisjoint(map(str.lower, ids))
 
 
-def _check_kind(given: Any) -> Any:
-    kinds = ("github", "slack", "feishu", "lark", "webhook", "mail")
-    if isinstance(given, dict) and (kind := given.get("kind", "")) not in kinds:
-        problem = f"{kind!r} is no kind of channel" if kind else "a channel needs a `kind`"
-        raise UsageError(f"{problem}. {did_you_mean(str(kind), kinds)}")
-    return given
-
-
 HookSettings = GitHubSettings | SlackSettings | FeishuSettings | WebhookSettings
 ChannelSettings = Annotated[
-    HookSettings | MailSettings, Field(discriminator="kind"), BeforeValidator(_check_kind)
+    HookSettings | MailSettings,
+    Field(discriminator="kind"),
+    kind_among("channel", "github", "slack", "feishu", "lark", "webhook", "mail"),
 ]
 
 

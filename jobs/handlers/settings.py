@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 from datetime import timedelta
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -16,18 +15,8 @@ from pydantic import (
 )
 
 from lowtide.admission.errors import UsageError, did_you_mean
-from lowtide.admission.model import Model, Money, Name, PositiveDuration
+from lowtide.admission.model import Model, Money, Name, PositiveDuration, Variable, kind_among
 from lowtide.admission.units import DEFAULT
-
-
-def _check_variable(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-        # Not echoed: what stands here by mistake is often the secret itself.
-        raise UsageError(
-            'list only the names of variables, like env = ["DEEPSEEK_API_KEY"]. '
-            "Their values come from the worker's environment."
-        )
-    return name
 
 
 def _check_word(word: str) -> str:
@@ -52,9 +41,7 @@ def _check_path(given: str) -> str:
 DottedPath = Annotated[str, AfterValidator(_check_path)]
 Word = Annotated[str, AfterValidator(_check_word)]
 Words = Annotated[tuple[Word, ...], BeforeValidator(_check_list)]
-Variables = Annotated[
-    tuple[Annotated[str, AfterValidator(_check_variable)], ...], BeforeValidator(_check_list)
-]
+Variables = Annotated[tuple[Variable, ...], BeforeValidator(_check_list)]
 AgentName = Literal["dsh", "claude", "codex"]
 
 
@@ -163,21 +150,14 @@ class AgentHandler(ProcessHandler):
         return name
 
 
-_AnyHandler = CommandHandler | FunctionHandler | AgentHandler | RemoteHandler | PoolHandler
+def _python_is_function(given: Any) -> Any:
+    is_python = isinstance(given, dict) and given.get("kind") == "python"
+    return {**given, "kind": "function"} if is_python else given
 
 
-def _check_kind(given: Any) -> Any:
-    if not isinstance(given, dict):
-        return given
-    kinds = [model.model_fields["kind"].default for model in get_args(_AnyHandler)]
-    kind = given.get("kind")
-    if kind == "python":
-        return {**given, "kind": "function"}
-    if kind is None:
-        raise UsageError(f"the handler needs a `kind`: one of {', '.join(kinds)}.")
-    if kind not in kinds:
-        raise UsageError(f"unknown kind {kind!r:.80}. {did_you_mean(str(kind), kinds)}")
-    return given
-
-
-Handler = Annotated[_AnyHandler, Field(discriminator="kind"), BeforeValidator(_check_kind)]
+Handler = Annotated[
+    CommandHandler | FunctionHandler | AgentHandler | RemoteHandler | PoolHandler,
+    Field(discriminator="kind"),
+    kind_among("handler", "command", "function", "agent", "remote", "pool"),
+    BeforeValidator(_python_is_function),
+]

@@ -17,7 +17,7 @@ from lowtide.dispatcher.wording import verdicts
 from lowtide.jobs.receipt import Receipt
 from lowtide.settings import Settings, load_settings
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 def dispatch(
@@ -35,7 +35,7 @@ def dispatch(
         sources = count_of(len(settings.dispatcher.sources), "source")
         channels = count_of(len(settings.dispatcher.receipts.notify), "notification channel")
         routed = count_of(len(settings.dispatcher.router.channels), "router channel")
-        log.info("dispatching for %s, %s and %s", sources, routed, channels)
+        logger.info("dispatching for %s, %s and %s", sources, routed, channels)
         dispatcher.run(stop)
 
 

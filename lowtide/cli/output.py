@@ -71,7 +71,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[Cell]]) -> "Table":
     for index in range(columns):
         is_numeric = any(isinstance(row[index], int) for row in rows)
         grid.add_column(
-            headers[index] if headers else "",
+            headers[index].upper() if headers else "",
             justify="right" if is_numeric else "left",
             style="dim" if not headers and index == 0 else "",
             no_wrap=index < columns - 1,

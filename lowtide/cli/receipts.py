@@ -10,6 +10,7 @@ from lowtide.dispatcher.delivery import DeliveryError, forget_channel
 from lowtide.dispatcher.health import read_health
 from lowtide.dispatcher.notify import notify_channels
 from lowtide.settings import load_settings
+from lowtide.views import plain
 
 receipts = typer.Typer()
 
@@ -21,17 +22,7 @@ def overview(context: typer.Context, as_json: AsJson = False) -> None:
         return
     channels = read_health(connect()).channels
     if as_json:
-        print_json(
-            [
-                {
-                    "name": c.name,
-                    "undelivered": c.undelivered,
-                    "oldest_age": None if c.oldest_age is None else c.oldest_age.total_seconds(),
-                    "error": c.error,
-                }
-                for c in channels
-            ]
-        )
+        print_json(plain(channels))
     elif not channels:
         say("No dispatcher has served a channel yet.")
     else:

@@ -10,7 +10,7 @@ from lowtide.cli.context import connect, on_stop_signals
 from lowtide.settings import load_settings
 from lowtide.web.settings import DEFAULT_LISTEN
 
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 def serve(
@@ -25,6 +25,6 @@ def serve(
     settings, stopped = load_settings(), threading.Event()
     on_stop_signals(stopped.set)
     with WebServer(settings, connect(settings), listen=listen) as web:
-        _log.info("Status page: %s", web.link)
-        _log.info("Metrics: %s/metrics", web.url)
+        logger.info("Status page: %s", web.link)
+        logger.info("Metrics: %s/metrics", web.url)
         stopped.wait()

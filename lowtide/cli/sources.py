@@ -4,10 +4,9 @@ import json
 import signal
 import sys
 from contextlib import closing
-from dataclasses import asdict
 from datetime import UTC
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from pydantic import ValidationError
@@ -18,13 +17,14 @@ from lowtide.cli.context import AsJson, connect
 from lowtide.cli.output import STATE_STYLES, print_json, render, say, table, when
 from lowtide.dispatcher import binding
 from lowtide.dispatcher.daemon import zone_of
-from lowtide.dispatcher.health import SourceHealth, read_health
+from lowtide.dispatcher.health import read_health
 from lowtide.dispatcher.selftest import SelfTest
 from lowtide.dispatcher.settings import SourceSettings, TickTickSettings
 from lowtide.dispatcher.snapshot import read_snapshot
 from lowtide.dispatcher.sources import open_source
 from lowtide.dispatcher.wording import verdicts
 from lowtide.settings import Settings, load_settings
+from lowtide.views import plain
 
 _STYLES = STATE_STYLES | {"held": "red", "closed": "dim", "later": "dim"}
 
@@ -46,7 +46,7 @@ def overview(context: typer.Context, as_json: AsJson = False) -> None:
     store = connect()
     polled, now = read_health(store).sources, store.now()
     if as_json:
-        print_json([_to_json(source) for source in polled])
+        print_json(plain(polled))
     elif not polled:
         say("No source has been polled. Run `lowtide up` or `lowtide dispatch`.")
     else:
@@ -72,7 +72,7 @@ def show(name: SourceName, as_json: AsJson = False) -> None:
         raise UsageError(f"No source {name!r} has been polled. {did_you_mean(name, polled)}")
     rows, now = read_snapshot(store, name), store.now()
     if as_json:
-        print_json(_to_json(source) | {"tasks": [asdict(row) for row in rows]})
+        print_json(plain(source) | {"tasks": plain(rows)})
         return
     if source.error:
         say(f"The poll at {when(source.last_poll, now)} failed: {source.error}")
@@ -166,11 +166,3 @@ def _account(token_env: str, region: Region, base_url: str | None) -> TickTickSe
         raise UsageError(
             "--token-env takes a variable's name, not the token, and --base-url an http(s) URL."
         ) from None
-
-
-def _to_json(source: SourceHealth) -> dict[str, Any]:
-    return asdict(source) | {
-        "interval": source.interval.total_seconds(),
-        "last_poll": source.last_poll.isoformat(),
-        "last_success": source.last_success and source.last_success.isoformat(),
-    }

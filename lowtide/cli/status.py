@@ -15,6 +15,7 @@ from lowtide.admission.units import format_duration, format_money
 from lowtide.cli.context import AsJson, connect_swept
 from lowtide.cli.output import Cell, complain, count_of, print_json, render, say, table, when
 from lowtide.dispatcher.health import DispatcherHealth, SourceHealth, read_health
+from lowtide.dispatcher.wording import verdicts
 from lowtide.jobs.status import RUNNABLE, ProviderStatus, Spending, Status, read_status
 from lowtide.jobs.sweep import sweep_if_nobody_does
 from lowtide.views import status_view
@@ -148,8 +149,7 @@ def _spending(row: Spending) -> list[Cell]:
 
 
 def _source(source: SourceHealth, now: datetime) -> list[Cell]:
-    counts = ", ".join(f"{count} {verdict}" for verdict, count in source.counts.items())
-    lines = [f"{when(source.last_poll, now)}: {source.error or counts or 'no tasks'}"]
+    lines = [f"{when(source.last_poll, now)}: {source.error or verdicts(source.counts)}"]
     if source.error:
         lines.append(f"last success: {when(source.last_success, now) or 'never'}")
     return [

@@ -1,18 +1,17 @@
 """`lowtide worker`"""
 
 import logging
-from collections.abc import Sequence
+from contextlib import suppress
 from typing import Annotated, Literal
 
 import typer
 
-from lowtide.admission.errors import RedisUnavailable, UsageError, did_you_mean
-from lowtide.admission.store import Store
-from lowtide.admission.units import check_name
+from lowtide.admission.errors import RedisUnavailable
+from lowtide.admission.scope import Scope
 from lowtide.cli.context import connect
 from lowtide.engine import make_engine, stopping_on_signals
-from lowtide.jobs.policy import read_applied
-from lowtide.settings import Settings, load_settings
+from lowtide.scopes import check_provider
+from lowtide.settings import load_settings
 
 DEFAULT_SLOTS = 4
 
@@ -36,21 +35,11 @@ def worker(
     """Run jobs. SIGTERM or Ctrl-C lets the running ones finish; a second one stops them."""
     settings = load_settings()
     store = connect(settings)
-    _check_providers(store, settings, providers or [])
+    for scope in [Scope.of(provider) for provider in providers or []]:
+        with suppress(RedisUnavailable):  # the worker waits that out
+            check_provider(store, settings.policy, scope)
     if quiet:
         logging.getLogger("lowtide").setLevel(logging.WARNING)
     engine = make_engine(settings, store, providers=providers, slots=slots, isolation=isolation)
     with stopping_on_signals(engine):
         engine.run(burst=burst)
-
-
-def _check_providers(store: Store, settings: Settings, names: Sequence[str]) -> None:
-    for name in names:
-        check_name(name, "provider")
-    try:
-        applied = read_applied(store).policy if names else None
-    except RedisUnavailable:
-        return  # the worker waits that out
-    known = {*applied.provider_names, *settings.policy.provider_names} if applied else set(names)
-    for name in sorted(set(names) - known):
-        raise UsageError(f"There is no provider {name!r}. {did_you_mean(name, known)}")

@@ -16,7 +16,7 @@ from lowtide.web.settings import WebSettings
 TOKEN_FILE = "web-token"
 
 _TOKEN = re.compile(r"[!-~]{16,512}")
-_log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -86,5 +86,5 @@ def _keep_in(file: Path) -> str:
         file.chmod(0o600)
         file.write_text(f"{token}\n", encoding="ascii")
     except (OSError, LowtideError) as error:
-        _log.warning("The page's token cannot be kept, and lasts for this run only: %s", error)
+        logger.warning("The page's token cannot be kept, and lasts for this run only: %s", error)
     return token

@@ -100,7 +100,7 @@ def test_a_key_outlives_the_result_by_weeks(fleet, store, clock):
 def test_only_so_many_ended_jobs_are_kept_and_no_unread_event_is_dropped(fleet, store):
     fleet.apply("max_ended_jobs = 10\n[providers.p]")
     cursor = Cursor(store, "slow")
-    cursor.position()
+    cursor.advance("0-0")
     fleet.add_many(300)
     fleet.drain()
     fleet.sweeper.catch_up()

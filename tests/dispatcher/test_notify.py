@@ -57,7 +57,7 @@ def test_each_end_is_told_once_and_a_batch_gets_a_tally(todo, hook):
     success, failure, tally = hook.received
     assert success["message"].startswith("did 整理 📝\ntook 0s, cost 0.25, job ")
     assert (failure["type"], failure["message"].split("\n")[0]) == ("failure", "it broke")
-    assert tally["message"] == "1 succeeded, 1 failed, cost 0.5"
+    assert tally["message"] == "1 succeeded, 1 failed, cost 0.50"
 
 
 def test_a_notice_at_launch_is_optional(todo, hook):

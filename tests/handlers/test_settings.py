@@ -36,7 +36,7 @@ def test_a_workspace_is_relative_to_the_settings_and_gives_the_lock():
         ({"argv": ["a"]}, "needs a `kind`"),
         ({"kind": "command", "argv": "a b"}, "one item for each word"),
         ({"kind": "command", "argv": []}, "name a program"),
-        ({"kind": "command", "argv": ["a"], "env": ["KEY=1"]}, "only the names"),
+        ({"kind": "command", "argv": ["a"], "env": ["KEY=1"]}, "name of a variable"),
         ({"kind": "function", "function": "ocr"}, "not a dotted path"),
         ({"kind": "agent", "agent": "claud"}, "Did you mean 'claude'"),
     ],

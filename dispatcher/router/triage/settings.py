@@ -1,22 +1,18 @@
 """The `[triage]` settings."""
 
 from datetime import timedelta
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, StringConstraints, model_validator
+from pydantic import Field, StringConstraints, model_validator
 
 from lowtide.admission.errors import UsageError
-from lowtide.admission.model import Duration, Model, Name
+from lowtide.admission.model import ONE_OR_MANY, Duration, Model, Name
 
 ScorerName = Literal["rules", "model", "llm"]
 
 
-def listed(given: Any) -> Any:
-    return [given] if isinstance(given, str | int) else given
-
-
 Phrase = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
-Phrases = Annotated[tuple[Phrase, ...], BeforeValidator(listed)]
+Phrases = Annotated[tuple[Phrase, ...], ONE_OR_MANY]
 
 
 class Words(Model):

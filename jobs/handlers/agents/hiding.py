@@ -15,10 +15,6 @@ from pathlib import Path
 _STAND_IN_ID = "65534"
 
 
-def agents_are_shut_off() -> bool:
-    return why_agents_are_exposed() is None
-
-
 @cache
 def why_agents_are_exposed() -> str | None:
     """Why this host cannot hide anything from agents, or None if it can. Tried once a process."""
