@@ -133,3 +133,7 @@ def format_money(amount: Decimal) -> str:
     """At least two decimals, and as many more as the amount has."""
     whole, _, decimals = f"{amount:f}".partition(".")
     return f"{whole}.{decimals.rstrip('0'):0<2}"
+
+
+def count_of(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

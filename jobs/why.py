@@ -6,7 +6,7 @@ from datetime import datetime
 from lowtide.admission.reasons import Reason, by_weight, explain
 from lowtide.admission.script import Script
 from lowtide.admission.store import Store
-from lowtide.admission.units import from_ms
+from lowtide.admission.units import count_of, from_ms
 from lowtide.jobs.fleet import WorkerInfo, explain_no_worker
 from lowtide.jobs.records import JobRecord, NoSuchJob, to_record
 
@@ -39,8 +39,7 @@ def why(store: Store, job_id: str) -> Why:
     if no_worker := explain_no_worker(workers, job.provider):
         reasons.append(no_worker)
     if ahead := reply["ahead"]:
-        jobs = "1 job is" if ahead == 1 else f"{ahead:,} jobs are"
-        reasons.append(Reason("behind", f"{jobs} ahead of it in its lane"))
+        reasons.append(Reason("behind", f"it is behind {count_of(ahead, 'job')} in its lane"))
     elif not reasons and all(w.busy >= w.slots for w in workers if w.serves(job.provider)):
         reasons.append(Reason("behind", "every worker's slots are taken"))
     earliest = from_ms(reply["earliest_ms"]) if "earliest_ms" in reply else None

@@ -15,11 +15,15 @@ return reply(function()
   end
   call("DEL", policy.KEY)
 
-  for field, value in pairs(request.fields) do call("HSET", policy.KEY, field, value) end
+  for field, value in pairs(request.fields) do
+    call("HSET", policy.KEY, field, value)
+  end
   for index, provider in ipairs(request.tables) do
     call("SET", "lowtide:policy:peak:" .. provider, ARGV[3 + index])
   end
-  for _, provider in ipairs(request.providers) do call("SADD", "lowtide:providers", provider) end
+  for _, provider in ipairs(request.providers) do
+    call("SADD", "lowtide:providers", provider)
+  end
   call("SET", "lowtide:format", FORMAT)
 
   if request.changes and request.fields.revision ~= policy.revision then

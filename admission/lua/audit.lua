@@ -2,6 +2,22 @@
 -- include admission/base
 
 local function audit(action, scope, by, reason)
-  call("XADD", "lowtide:audit", "MAXLEN", "~", 10000, "*",
-    "at", now_ms, "action", action, "scope", scope, "by", by, "reason", reason or "")
+  call(
+    "XADD",
+    "lowtide:audit",
+    "MAXLEN",
+    "~",
+    10000,
+    "*",
+    "at",
+    now_ms,
+    "action",
+    action,
+    "scope",
+    scope,
+    "by",
+    by,
+    "reason",
+    reason or ""
+  )
 end

@@ -22,7 +22,9 @@ end
 
 local function to_map(flat)
   local map = {}
-  for i = 1, #flat, 2 do map[flat[i]] = flat[i + 1] end
+  for i = 1, #flat, 2 do
+    map[flat[i]] = flat[i + 1]
+  end
   return map
 end
 
@@ -36,7 +38,8 @@ local function once(compute)
       answers[name] = answer
     end
     return answer
-  end, answers
+  end,
+    answers
 end
 
 -- Lua prints only 14 digits of a number, and a time in microseconds has 16. Printing one is also
@@ -60,7 +63,9 @@ end
 -- those happen even if the body fails.
 local function reply(body)
   local ok, answer, raw = pcall(body)
-  for _, write in pairs(at_end) do write() end
+  for _, write in pairs(at_end) do
+    write()
+  end
   if not ok then error(answer, 0) end
   if not raw then return cjson.encode(answer) end
   table.insert(raw, 1, cjson.encode(answer))

@@ -6,14 +6,12 @@ local breaker = {}
 do
   local KEY = "lowtide:breakers"
 
-  local function settings_of(provider)
-    return policy.limits("provider:" .. provider).breaker
-  end
+  local function settings_of(provider) return policy.limits("provider:" .. provider).breaker end
 
   -- {recent = "..x." with x for a failure} while closed; {until_ms, probe = job id} while open.
-  local state_of, states = once(function(provider)
-    return cjson.decode(call("HGET", KEY, provider) or "{}")
-  end)
+  local state_of, states = once(
+    function(provider) return cjson.decode(call("HGET", KEY, provider) or "{}") end
+  )
 
   local function save(provider, state)
     states[provider] = state
@@ -37,7 +35,9 @@ do
     local state = position and state_of(provider)
     if position == "open" or (position == "half_open" and state.probe) then
       blockers[#blockers + 1] = {
-        code = "breaker", scope = "provider:" .. provider, probe = state.probe,
+        code = "breaker",
+        scope = "provider:" .. provider,
+        probe = state.probe,
         wait_us = position == "open" and state.until_ms * 1000 - now_us or nil,
       }
     end
@@ -70,7 +70,9 @@ do
         wake_workers()
       end
     elseif settings and not state.until_ms and (verdict == "succeeded" or verdict == "failed") then
-      local recent = ((state.recent or "") .. (verdict == "failed" and "x" or ".")):sub(-settings.window)
+      local recent = ((state.recent or "") .. (verdict == "failed" and "x" or ".")):sub(
+        -settings.window
+      )
       local _, failures = recent:gsub("x", "")
       if #recent >= settings.min_jobs and failures / #recent >= settings.failure_rate then
         open(provider, failures .. " of the last " .. #recent .. " jobs failed")

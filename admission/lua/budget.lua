@@ -39,15 +39,16 @@ do
     }
   end)
 
-  function budget.today()
-    return current("daily").name
-  end
+  function budget.today() return current("daily").name end
 
   budget.ledger = once(function(period) return "lowtide:spent:" .. current(period).name end)
 
   function budget.describe(scope, period)
     return {
-      code = "budget", scope = scope, period = period, limit = policy.limits(scope)[period],
+      code = "budget",
+      scope = scope,
+      period = period,
+      limit = policy.limits(scope)[period],
       spent = counts.get(budget.ledger(period), scope),
       reserved = counts.get("lowtide:reserved", scope),
     }
@@ -79,21 +80,23 @@ do
     end
   end
 
-  function budget.reserve(scope, amount)
-    counts.add("lowtide:reserved", scope, amount)
-  end
+  function budget.reserve(scope, amount) counts.add("lowtide:reserved", scope, amount) end
 
   local open_ledgers = once(function(day)
     local ledgers = { "lowtide:spent:" .. day, "lowtide:spent:" .. day:sub(1, 7) }
     for _, ledger in ipairs(ledgers) do
       -- The counter itself is written last, so make the key now in order to give it an expiry.
-      if call("HSETNX", ledger, "opened", digits(now_ms)) == 1 then call("PEXPIRE", ledger, KEPT_MS) end
+      if call("HSETNX", ledger, "opened", digits(now_ms)) == 1 then
+        call("PEXPIRE", ledger, KEPT_MS)
+      end
     end
     return ledgers
   end)
 
   function budget.charge(scope, amount, day)
     if amount == 0 then return end
-    for _, ledger in ipairs(open_ledgers(day)) do counts.add(ledger, scope, amount) end
+    for _, ledger in ipairs(open_ledgers(day)) do
+      counts.add(ledger, scope, amount)
+    end
   end
 end

@@ -5,13 +5,11 @@
 
 local concurrency = {}
 
-function concurrency.active(scope)
-  return counts.get("lowtide:active", scope)
-end
+function concurrency.active(scope) return counts.get("lowtide:active", scope) end
 
-concurrency.limit = once(function(scope)
-  return scope:find("^lock:") and 1 or policy.limits(scope).concurrency
-end)
+concurrency.limit = once(
+  function(scope) return scope:find("^lock:") and 1 or policy.limits(scope).concurrency end
+)
 
 function concurrency.is_full(scope)
   local limit = concurrency.limit(scope)
@@ -20,13 +18,12 @@ end
 
 function concurrency.check(blockers, scope)
   if concurrency.is_full(scope) then
-    blockers[#blockers + 1] = { code = "concurrency", scope = scope, limit = concurrency.limit(scope) }
+    blockers[#blockers + 1] =
+      { code = "concurrency", scope = scope, limit = concurrency.limit(scope) }
   end
 end
 
-function concurrency.take(scope)
-  counts.add("lowtide:active", scope, 1)
-end
+function concurrency.take(scope) counts.add("lowtide:active", scope, 1) end
 
 function concurrency.release(scope)
   if concurrency.is_full(scope) then wake_workers() end

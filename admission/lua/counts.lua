@@ -36,10 +36,14 @@ do
   function counts.all(key)
     local known, all = stored[key] or begin(stored, key), {}
     if not is_whole[key] then
-      for field, count in pairs(to_map(call("HGETALL", key))) do known[field] = tonumber(count) end
+      for field, count in pairs(to_map(call("HGETALL", key))) do
+        known[field] = tonumber(count)
+      end
       is_whole[key] = true
     end
-    for field in pairs(changes[key] or {}) do known[field] = known[field] or 0 end
+    for field in pairs(changes[key] or {}) do
+      known[field] = known[field] or 0
+    end
     for field in pairs(known) do
       local count = counts.get(key, field)
       if count > 0 then all[field] = count end

@@ -14,18 +14,23 @@ do
   local find, found = once(read)
   hold.find = find
 
-  function hold.check(blockers, scope)
-    blockers[#blockers + 1] = find(scope) or nil
-  end
+  function hold.check(blockers, scope) blockers[#blockers + 1] = find(scope) or nil end
 
   -- A hold only lengthens.
   function hold.place(scope, cause, duration_ms, by, reason)
     local current, until_ms = find(scope), now_ms + duration_ms
     if duration_ms <= 0 or (current and current.until_ms >= until_ms) then return end
-    call("HSET", hold.KEY, scope, cjson.encode({
-      cause = cause, reason = reason, until_ms = until_ms,
-      since_ms = current and current.since_ms or now_ms,
-    }))
+    call(
+      "HSET",
+      hold.KEY,
+      scope,
+      cjson.encode({
+        cause = cause,
+        reason = reason,
+        until_ms = until_ms,
+        since_ms = current and current.since_ms or now_ms,
+      })
+    )
     found[scope] = nil
     audit("hold", scope, by, reason)
   end
@@ -38,9 +43,7 @@ do
     return true
   end
 
-  function hold.sample(count)
-    return call("HRANDFIELD", hold.KEY, count)
-  end
+  function hold.sample(count) return call("HRANDFIELD", hold.KEY, count) end
 
   function hold.forget_ended()
     for _, scope in ipairs(hold.sample(20)) do

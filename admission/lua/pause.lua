@@ -4,9 +4,7 @@
 
 local pause = { KNOWN = "lowtide:pauses", SUSPENDED = ARGV[3] .. ":suspended" }
 
-function pause.key(scope)
-  return scope == "global" and "lowtide:pause" or "lowtide:pause:" .. scope
-end
+function pause.key(scope) return scope == "global" and "lowtide:pause" or "lowtide:pause:" .. scope end
 
 function pause.read(scope)
   local key = pause.key(scope)
@@ -19,7 +17,8 @@ function pause.read(scope)
   if ttl_ms == -2 then return nil end
   local text = key == pause.SUSPENDED and "rq suspend" or redis.pcall("GETRANGE", key, 0, 999)
   return {
-    code = "paused", scope = scope,
+    code = "paused",
+    scope = scope,
     reason = type(text) == "string" and text or "",
     wait_us = ttl_ms >= 0 and (ttl_ms + 1) * 1000 or nil,
   }
@@ -27,9 +26,7 @@ end
 
 pause.find = once(pause.read)
 
-function pause.check(blockers, scope)
-  blockers[#blockers + 1] = pause.find(scope) or nil
-end
+function pause.check(blockers, scope) blockers[#blockers + 1] = pause.find(scope) or nil end
 
 -- Adds who and when, if they are known of this very pause.
 function pause.describe(found)
@@ -54,6 +51,8 @@ end
 -- One step through the keyspace, to find pauses that no waiting job has run into.
 function pause.scan(cursor, count)
   local step, scopes = call("SCAN", cursor, "MATCH", "lowtide:pause:*", "COUNT", count), {}
-  for i, key in ipairs(step[2]) do scopes[i] = key:sub(#"lowtide:pause:" + 1) end
+  for i, key in ipairs(step[2]) do
+    scopes[i] = key:sub(#"lowtide:pause:" + 1)
+  end
   return step[1], scopes
 end

@@ -75,16 +75,17 @@ do
 
   local blocker_of = once(function(provider)
     local table_ = table_of(provider)
-    if not table_ or table_.problem or not next_peak_within_margin(table_, now_ms) then return nil end
+    if not table_ or table_.problem or not next_peak_within_margin(table_, now_ms) then
+      return nil
+    end
     local opening_ms = peak.next_opening(provider, now_ms)
     return {
-      code = "peak", scope = "provider:" .. provider,
+      code = "peak",
+      scope = "provider:" .. provider,
       cause = peak.is_now(provider) and "peak" or "margin",
       wait_us = opening_ms and opening_ms * 1000 - now_us,
     }
   end)
 
-  function peak.check(blockers, provider)
-    blockers[#blockers + 1] = blocker_of(provider) or nil
-  end
+  function peak.check(blockers, provider) blockers[#blockers + 1] = blocker_of(provider) or nil end
 end

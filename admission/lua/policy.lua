@@ -34,9 +34,11 @@ do
   end)
 
   -- The limits of a scope. An account or tenant that is not listed has those of "*".
-  policy.limits = once(function(scope)
-    return policy.entry(scope) or policy.entry((scope:gsub("[^:]+$", "*"))) or NO_LIMITS
-  end)
+  policy.limits = once(
+    function(scope)
+      return policy.entry(scope) or policy.entry((scope:gsub("[^:]+$", "*"))) or NO_LIMITS
+    end
+  )
 
   -- A worker may opt out of failing closed.
   policy.is_waived = policy.problem and request.fail_open

@@ -41,7 +41,10 @@ do
     local lacking = bucket and math.min(amount * UNIT, bucket.full) - bucket.level
     if lacking and lacking > 0 then
       blockers[#blockers + 1] = {
-        code = kind, scope = "provider:" .. provider, limit = bucket.per_second, needed = amount,
+        code = kind,
+        scope = "provider:" .. provider,
+        limit = bucket.per_second,
+        needed = amount,
         wait_us = bucket.at_us - now_us + math.ceil(lacking / bucket.per_second),
       }
     end

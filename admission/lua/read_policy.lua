@@ -6,7 +6,10 @@
 return reply(function()
   local document = not policy.problem and call("HGET", policy.KEY, "document")
   return {
-    problem = policy.problem, revision = policy.revision, document = document or nil,
-    extend_at_ms = policy.fleet.extend_at_ms, now_ms = now_ms,
+    problem = policy.problem,
+    revision = policy.revision,
+    document = document or nil,
+    extend_at_ms = policy.fleet.extend_at_ms,
+    now_ms = now_ms,
   }
 end)

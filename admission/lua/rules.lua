@@ -15,7 +15,9 @@ local rules = {}
 
 function rules.who(provider, account, tenant)
   return {
-    provider = provider, account = account, tenant = tenant,
+    provider = provider,
+    account = account,
+    tenant = tenant,
     provider_scope = "provider:" .. provider,
     account_scope = "account:" .. provider .. ":" .. account,
     tenant_scope = "tenant:" .. tenant,
@@ -55,10 +57,15 @@ end
 
 function rules.check_job(blockers, demand)
   if demand.unknown_handler then
-    blockers[1 + #blockers] =
-      { code = "no_policy", scope = "handler:" .. demand.unknown_handler, cause = "unknown_handler" }
+    blockers[1 + #blockers] = {
+      code = "no_policy",
+      scope = "handler:" .. demand.unknown_handler,
+      cause = "unknown_handler",
+    }
   end
-  for _, lock in ipairs(demand.locks) do concurrency.check(blockers, lock) end
+  for _, lock in ipairs(demand.locks) do
+    concurrency.check(blockers, lock)
+  end
   return blockers
 end
 
@@ -85,7 +92,9 @@ end
 
 -- Takes what a job holds for as long as it is under way.
 function rules.occupy(who, demand)
-  for _, scope in ipairs(capped_scopes(who, demand)) do concurrency.take(scope) end
+  for _, scope in ipairs(capped_scopes(who, demand)) do
+    concurrency.take(scope)
+  end
   budget.reserve(who.provider_scope, demand.cost or 0)
   budget.reserve(who.tenant_scope, demand.cost or 0)
 end
@@ -98,7 +107,9 @@ function rules.admit(who, demand, job_id)
 end
 
 function rules.release(who, demand)
-  for _, scope in ipairs(capped_scopes(who, demand)) do concurrency.release(scope) end
+  for _, scope in ipairs(capped_scopes(who, demand)) do
+    concurrency.release(scope)
+  end
   budget.reserve(who.provider_scope, -(demand.cost or 0))
   budget.reserve(who.tenant_scope, -(demand.cost or 0))
 end

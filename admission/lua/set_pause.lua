@@ -14,8 +14,11 @@ return reply(function()
   if request.duration_ms then call("PEXPIRE", key, request.duration_ms) end
 
   local found = pause.read(request.scope)
-  local is_repeat = before and before.reason == found.reason and before.by == request.by
-    and not before.wait_us and not found.wait_us
+  local is_repeat = before
+    and before.reason == found.reason
+    and before.by == request.by
+    and not before.wait_us
+    and not found.wait_us
   if not is_repeat then pause.remember(found, request.by, before and before.since_ms) end
   return { pause = pause.describe(found), now_ms = now_ms }
 end)

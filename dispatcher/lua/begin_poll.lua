@@ -8,19 +8,29 @@ return reply(function()
   local keys = request.keys
   local places = to_map(call("HGETALL", request.sources))
   local bound_to = places[request.name]
-  if bound_to and bound_to ~= "" and bound_to ~= request.place then return {bound_to = bound_to} end
+  if bound_to and bound_to ~= "" and bound_to ~= request.place then
+    return { bound_to = bound_to }
+  end
 
   local health = to_map(call("HGETALL", keys.health))
   local since_ms = now_ms - (tonumber(health.poll_ms) or 0)
   if not request.force and health.poller ~= request.poller and since_ms < request.interval_ms then
-    return {skip = true}
+    return { skip = true }
   end
 
   call("HSETNX", request.sources, request.name, "")
-  call("HSET", keys.health, "poll_ms", digits(now_ms), "poller", request.poller,
-    "interval_ms", digits(request.interval_ms))
+  call(
+    "HSET",
+    keys.health,
+    "poll_ms",
+    digits(now_ms),
+    "poller",
+    request.poller,
+    "interval_ms",
+    digits(request.interval_ms)
+  )
   for name, place in pairs(places) do
-    if place == request.place and name ~= request.name then return {known_as = name} end
+    if place == request.place and name ~= request.name then return { known_as = name } end
   end
   return {
     version = call("GET", keys.version) or "",

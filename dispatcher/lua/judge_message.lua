@@ -7,7 +7,8 @@
 
 return reply(function()
   local keys, id = request.keys, request.id
-  local revision, state, keep_ms = unpack(call("HMGET", keys.message, "revision", "state", "keep_ms"))
+  local revision, state, keep_ms =
+    unpack(call("HMGET", keys.message, "revision", "state", "keep_ms"))
   if tonumber(revision) ~= request.revision then return state == request.state end
   -- A mere look leaves the revision alone, so it cannot get in the way of a person's verdict.
   if state ~= request.state then

@@ -13,8 +13,12 @@ return reply(function()
 
   call("SET", keys.version, request.new_version)
   call("HSET", request.sources, request.name, request.place)
-  for job_id, entry in pairs(request.put) do call("HSET", keys.ledger, job_id, entry) end
-  for _, job_id in ipairs(request.forget) do call("HDEL", keys.ledger, job_id) end
+  for job_id, entry in pairs(request.put) do
+    call("HSET", keys.ledger, job_id, entry)
+  end
+  for _, job_id in ipairs(request.forget) do
+    call("HDEL", keys.ledger, job_id)
+  end
   if request.new_jobs > 0 then call("HINCRBY", keys.health, "attempts", request.new_jobs) end
   return true
 end)

@@ -33,7 +33,12 @@ do
     if job.state ~= "waiting" then
       return lanes.remove(job)
     elseif job.lt_damaged then
-      return ending.finish_waiting(job, "failed", "its record in Redis was deleted or damaged", true)
+      return ending.finish_waiting(
+        job,
+        "failed",
+        "its record in Redis was deleted or damaged",
+        true
+      )
     elseif job.status == "canceled" then
       return ending.finish_waiting(job, "canceled", "canceled through RQ")
     elseif job.lt_deadline and job.lt_deadline <= now_ms then
@@ -95,7 +100,10 @@ do
   local had_gates = once(function(provider) return next(lanes.gates(provider)) end)
 
   function candidates.best(provider, with_stock)
-    local stock = with_stock and had_stock_jobs(provider) and rq.head(provider) and record.lane(provider)
+    local stock = with_stock
+      and had_stock_jobs(provider)
+      and rq.head(provider)
+      and record.lane(provider)
     if not stock and not had_gates(provider) then return nil end
     local gates = lanes.gates(provider)
     if not stock and not next(gates) then return nil end
@@ -103,13 +111,17 @@ do
 
     local best
     for name, gate in pairs(gates) do
-      if gate.jobs.ready and not is_blocked(rules.check_account({}, gate.lane, gate.lane.allow_peak)) then
+      if
+        gate.jobs.ready and not is_blocked(rules.check_account({}, gate.lane, gate.lane.allow_peak))
+      then
         best = candidates.better(best, best_in_gate(name))
       end
     end
     if stock and not is_blocked(rules.check_account({}, stock, false)) then
       best = candidates.better(best, best_of_stock(stock))
     end
-    if best and not is_blocked(rules.check_tokens({}, best.job.lane, best.demand)) then return best end
+    if best and not is_blocked(rules.check_tokens({}, best.job.lane, best.demand)) then
+      return best
+    end
   end
 end

@@ -21,15 +21,14 @@ local function hand_over(id, execution)
   local is_stock = job.lane and job.lane.is_stock
   taken[#taken + 1] = { id, execution }
   table.insert(answer.claims, {
-    execution = execution, job = record.export(job),
+    execution = execution,
+    job = record.export(job),
     log_size = tonumber(redis.pcall("STRLEN", record.log_key(id))) or 0,
   })
   payloads[#payloads + 1] = is_stock and call("HGETALL", rq.key("job", id)) or job.data or ""
 end
 
-local function next_execution()
-  return request.execution .. "-" .. #taken
-end
+local function next_execution() return request.execution .. "-" .. #taken end
 
 -- Polls go on through pauses and peaks. Only a rate of their own holds them.
 local function claim_polls(provider)
@@ -57,7 +56,10 @@ local function claim_jobs(providers)
     local best
     for _, provider in ipairs(providers) do
       if best and request.in_order and best.job.lane.is_stock then break end
-      best = candidates.better(best, candidates.best(provider, request.providers or lanes.has_stock(provider)))
+      best = candidates.better(
+        best,
+        candidates.best(provider, request.providers or lanes.has_stock(provider))
+      )
     end
     if not best then return end
     executions.start(best.job, best.demand, next_execution(), request.worker)
@@ -75,7 +77,9 @@ local function claim()
     if not request.skip[provider] then providers[#providers + 1] = provider end
   end
   if request.revision then
-    for _, provider in ipairs(providers) do claim_polls(provider) end
+    for _, provider in ipairs(providers) do
+      claim_polls(provider)
+    end
   end
   answer.problem = policy.problem
   if policy.problem and not policy.is_waived then return end
@@ -92,13 +96,21 @@ return reply(function()
   if request.number == last.number then
     -- Give the same claims again, even if they were none: nobody may await this copy's reply.
     answer.is_repeat = true
-    for _, pair in ipairs(last.taken) do hand_over(pair[1], pair[2]) end
+    for _, pair in ipairs(last.taken) do
+      hand_over(pair[1], pair[2])
+    end
     return answer, payloads
   end
 
   -- If the claim fails half way, the same request finds what it took.
   at_end.memory = function()
-    call("SET", MEMORY_KEY, cjson.encode({ number = request.number, taken = taken }), "PX", MEMORY_MS)
+    call(
+      "SET",
+      MEMORY_KEY,
+      cjson.encode({ number = request.number, taken = taken }),
+      "PX",
+      MEMORY_MS
+    )
   end
   claim()
   return answer, payloads

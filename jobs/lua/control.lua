@@ -34,7 +34,9 @@ function actions.retry(job)
 end
 
 function actions.resolve(job)
-  if job.state ~= "unknown" and not (job.state == "failed" and job.lt_needs_person) then return false end
+  if job.state ~= "unknown" and not (job.state == "failed" and job.lt_needs_person) then
+    return false
+  end
   local outcome = { corrects = job.state, details = job.lt_details, summary = job.lt_summary }
   outcome[request.state == "succeeded" and "summary" or "error"] = request.reason
   ending.reopen(job)
@@ -54,6 +56,8 @@ return reply(function()
   local job = record.load(request.id)
   if not job then return false end
   local is_done = job.lt_token == request.token or actions[request.action](job)
-  if is_done and call("EXISTS", rq.key("job", job.id)) == 1 then record.set(job, { lt_token = request.token }) end
+  if is_done and call("EXISTS", rq.key("job", job.id)) == 1 then
+    record.set(job, { lt_token = request.token })
+  end
   return { job = record.export(job), is_done = is_done }
 end)

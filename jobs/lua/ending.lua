@@ -24,12 +24,15 @@ do
     if not job.lane.is_stock then return ending.RETENTION_MS end
     local ttl_s = job.state == "succeeded" and (outcome.result_ttl_s or tonumber(job.result_ttl))
       or job.state ~= "succeeded" and tonumber(job.failure_ttl)
-      or STOCK_TTL_S[job.state] or STOCK_TTL_S.failed
+      or STOCK_TTL_S[job.state]
+      or STOCK_TTL_S.failed
     return ttl_s >= 0 and ttl_s * 1000 or nil
   end
 
   function ending.persist(job)
-    for _, key in ipairs(keys_of(job)) do call("PERSIST", key) end
+    for _, key in ipairs(keys_of(job)) do
+      call("PERSIST", key)
+    end
   end
 
   -- Undoes an end, for a job that gets another run or another outcome.
@@ -39,9 +42,16 @@ do
     ending.persist(job)
     if job.lt_key then call("PERSIST", ending.key_of(job.lt_key)) end
     record.set(job, {
-      lt_summary = false, lt_error = false, lt_details = false, lt_needs_person = false,
-      lt_ended = false, ended_at = false, lt_lost = false, lt_corrects = false,
-      lt_stop = false, lt_stop_reason = false,
+      lt_summary = false,
+      lt_error = false,
+      lt_details = false,
+      lt_needs_person = false,
+      lt_ended = false,
+      ended_at = false,
+      lt_lost = false,
+      lt_corrects = false,
+      lt_stop = false,
+      lt_stop_reason = false,
     })
   end
 
@@ -49,24 +59,40 @@ do
   -- `verdict` is the status by which its dependents should judge it.
   function ending.owe_aftercare(job, verdict, ms)
     if not job.rate_limit_key and not rq.has_dependents(job.id) then return end
-    call("SADD", ending.AFTERCARE, cjson.encode({
-      id = job.id, queue = job.lane.name, verdict = verdict, status = job.status,
-      kept_ms = ms and math.max(ms, 1) or nil,
-      rate_limit_key = job.rate_limit_key, rate_limit_concurrency = job.rate_limit_concurrency,
-    }))
+    call(
+      "SADD",
+      ending.AFTERCARE,
+      cjson.encode({
+        id = job.id,
+        queue = job.lane.name,
+        verdict = verdict,
+        status = job.status,
+        kept_ms = ms and math.max(ms, 1) or nil,
+        rate_limit_key = job.rate_limit_key,
+        rate_limit_concurrency = job.rate_limit_concurrency,
+      })
+    )
   end
 
   -- `outcome` may have summary, error, details, needs_person, corrects, and RQ's encoded result.
   function ending.finish(job, state, outcome)
     local needs_person, batch = state == "unknown" or outcome.needs_person, job.lt_batch
     record.move(job, state, {
-      ended_at = rq.now(), lt_ended = now_ms, lt_summary = outcome.summary or false,
-      lt_error = outcome.error or false, lt_details = outcome.details or false,
-      lt_needs_person = needs_person and 1 or false, lt_corrects = outcome.corrects or false,
-      lt_due = false, lt_batch = false, status = outcome.rq_status,
+      ended_at = rq.now(),
+      lt_ended = now_ms,
+      lt_summary = outcome.summary or false,
+      lt_error = outcome.error or false,
+      lt_details = outcome.details or false,
+      lt_needs_person = needs_person and 1 or false,
+      lt_corrects = outcome.corrects or false,
+      lt_due = false,
+      lt_batch = false,
+      status = outcome.rq_status,
     })
     -- A late outcome may yet put an unknown job back, and must find that it was canceled.
-    if job.lt_stop and state ~= "unknown" then record.set(job, { lt_stop = false, lt_stop_reason = false }) end
+    if job.lt_stop and state ~= "unknown" then
+      record.set(job, { lt_stop = false, lt_stop_reason = false })
+    end
     rq.add_result(job, outcome.rq_result or state, outcome)
     if needs_person then call("ZADD", ending.NEEDS_PERSON, now_us, job.id) end
     stats.count(job.lane.provider, "ended:" .. state)
@@ -77,7 +103,9 @@ do
     ending.owe_aftercare(job, job.status, state ~= "unknown" and ms)
     if ms ~= 0 then rq.register(job.lane.name, job.id, outcome.rq_registry or state, ms) end
     if ms then
-      for _, key in ipairs(keys_of(job)) do call("PEXPIRE", key, digits(ms)) end
+      for _, key in ipairs(keys_of(job)) do
+        call("PEXPIRE", key, digits(ms))
+      end
     end
     if job.lt_key then
       local key = ending.key_of(job.lt_key)
@@ -99,7 +127,10 @@ do
   function ending.run_again(job)
     ending.reopen(job)
     waiting.enter(job, {
-      lt_failures = false, lt_losses = false, lt_put_backs = false, lt_remote = false,
+      lt_failures = false,
+      lt_losses = false,
+      lt_put_backs = false,
+      lt_remote = false,
       lt_started = false,
       lt_deadline = job.lt_deadline and job.lt_deadline > now_ms and job.lt_deadline or false,
     })

@@ -21,11 +21,15 @@ local function store(wanted, payload)
   local lane = record.lane(wanted.lane)
   local due_ms, peak_from = wanted.due_ms or now_ms + (wanted.delay_ms or 0), fields.lt_peak_from
   -- If no cheap hour comes in time, waiting would gain nothing.
-  if peak_from and (peak.next_opening(lane.provider, math.max(due_ms, now_ms)) or math.huge) > peak_from then
+  if
+    peak_from
+    and (peak.next_opening(lane.provider, math.max(due_ms, now_ms)) or math.huge) > peak_from
+  then
     lane, fields.lt_peak_from = record.lane(wanted.lane .. ".peak"), nil
   end
   if wanted.deadline_in_ms then fields.lt_deadline = now_ms + wanted.deadline_in_ms end
-  fields.origin, fields.data, fields.created_at, fields.lt_batch = lane.name, payload, rq.now(), request.batch
+  fields.origin, fields.data, fields.created_at, fields.lt_batch =
+    lane.name, payload, rq.now(), request.batch
 
   local job = record.create(wanted.id, lane.name)
   waiting.enter(job, fields, false, due_ms)
@@ -67,7 +71,12 @@ return reply(function()
     end
   end
   local most = policy.fleet.max_backlog
-  if most and request.size and call("ZCARD", record.index("waiting")) + request.size > most and not is_repeat() then
+  if
+    most
+    and request.size
+    and call("ZCARD", record.index("waiting")) + request.size > most
+    and not is_repeat()
+  then
     return { backlog_full = most }
   end
   if request.check_only then return { jobs = {} } end
@@ -78,7 +87,11 @@ return reply(function()
     local job = record.load(known and known.id or wanted.id)
     if job or known then
       local id = job and job.id or known.id
-      answers[i] = { id, job and job.state or known.state or "unknown", id ~= wanted.id or wanted.is_named or false }
+      answers[i] = {
+        id,
+        job and job.state or known.state or "unknown",
+        id ~= wanted.id or wanted.is_named or false,
+      }
     else
       store(wanted, ARGV[3 + i])
       answers[i], stored = { wanted.id, "waiting", false }, stored + 1

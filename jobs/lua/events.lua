@@ -8,8 +8,19 @@ do
   local FIELDS_OF = {
     started = { "origin", "description", "lt_attempts", "lt_origin" },
     ended = {
-      "origin", "description", "lt_attempts", "lt_origin", "lt_state", "lt_handler", "lt_summary",
-      "lt_error", "lt_started", "lt_ended", "lt_spent", "lt_needs_person", "lt_corrects",
+      "origin",
+      "description",
+      "lt_attempts",
+      "lt_origin",
+      "lt_state",
+      "lt_handler",
+      "lt_summary",
+      "lt_error",
+      "lt_started",
+      "lt_ended",
+      "lt_spent",
+      "lt_needs_person",
+      "lt_corrects",
       "lt_details",
     },
   }
@@ -30,8 +41,18 @@ do
     local size, open, is_filling = unpack(call("HMGET", key, "size", "open", "is_filling"))
     if is_filling or (tonumber(open) or 0) > 0 then return end
     if (tonumber(size) or 0) > 1 then
-      call("XADD", events.KEY, "*", "kind", "tally", "at", now_ms, "id", batch,
-        unpack(call("HGETALL", key)))
+      call(
+        "XADD",
+        events.KEY,
+        "*",
+        "kind",
+        "tally",
+        "at",
+        now_ms,
+        "id",
+        batch,
+        unpack(call("HGETALL", key))
+      )
     end
     call("DEL", key)
   end
@@ -41,7 +62,9 @@ do
     if call("EXISTS", events.batch_key(batch)) == 0 then return nil end
     local changes = {}
     at_end["batch " .. batch] = function()
-      for field, change in pairs(changes) do call("HINCRBY", events.batch_key(batch), field, digits(change)) end
+      for field, change in pairs(changes) do
+        call("HINCRBY", events.batch_key(batch), field, digits(change))
+      end
       events.tally(batch)
     end
     return changes
@@ -56,7 +79,7 @@ do
 
   -- Drops events after seven days, or sooner if they are many and every cursor has passed them.
   function events.trim(most_kept)
-    local real_now_ms = call("TIME")[1] * 1000  -- stream ids never follow a test's clock
+    local real_now_ms = call("TIME")[1] * 1000 -- stream ids never follow a test's clock
     local expired_ms = digits(real_now_ms - KEPT_MS)
     if call("XRANGE", events.KEY, "-", expired_ms, "COUNT", 1)[1] then
       call("XTRIM", events.KEY, "MINID", "~", expired_ms, "LIMIT", 5000)

@@ -25,9 +25,15 @@ do
 
   local function hold_for(job, demand, execution, worker)
     local holding = {
-      lane = job.lane.name, demand = demand, launch = execution, fence = execution,
-      worker = worker, day = budget.today(),
-      idempotent = job.lt_idempotent == "1" or (not job.lt_idempotent and record.handler(job).idempotent) or nil,
+      lane = job.lane.name,
+      demand = demand,
+      launch = execution,
+      fence = execution,
+      worker = worker,
+      day = budget.today(),
+      idempotent = job.lt_idempotent == "1"
+        or (not job.lt_idempotent and record.handler(job).idempotent)
+        or nil,
     }
     rq.begin_execution(job.lane.name, job.id, execution, worker)
     return holding
@@ -44,8 +50,12 @@ do
     save(job.id, hold_for(job, demand, execution, worker))
     executions.lease(job.id)
     record.move(job, "running", {
-      started_at = rq.now(), worker_name = worker, lt_started = now_ms, lt_execution = execution,
-      lt_attempts = (job.lt_attempts or 0) + 1, lt_lost = false,
+      started_at = rq.now(),
+      worker_name = worker,
+      lt_started = now_ms,
+      lt_execution = execution,
+      lt_attempts = (job.lt_attempts or 0) + 1,
+      lt_lost = false,
       lt_peak_price = peak.is_now(lane.provider) and 1,
     })
     stats.count(lane.provider, "launched")
@@ -96,7 +106,8 @@ do
   function executions.release(job, holding, used, verdict)
     local lane, demand = job.lane, holding.demand
     local charged = {
-      cost = used.cost or demand.cost, tokens = used.tokens or demand.tokens,
+      cost = used.cost or demand.cost,
+      tokens = used.tokens or demand.tokens,
       day = policy.problem and holding.day or budget.today(),
     }
     call("HDEL", HOLDINGS, job.id)
@@ -114,13 +125,17 @@ do
     breaker.observe(lane.provider, job.id, verdict)
 
     freed[lane.tenant_scope], freed[lane.provider_scope] = true, true
-    for _, lock in ipairs(demand.locks) do waiting.recall(lock, 2) end
+    for _, lock in ipairs(demand.locks) do
+      waiting.recall(lock, 2)
+    end
     return charged
   end
 
   -- Follows a script's last release, so that a long list of lanes is gone through only once.
   function executions.unpark_freed()
-    for scope in pairs(freed) do lanes.unpark(scope) end
+    for scope in pairs(freed) do
+      lanes.unpark(scope)
+    end
   end
 
   -- The charge of an execution whose end nobody saw stays open to correction, once.
@@ -134,7 +149,7 @@ do
     if not job[charge_field(execution)] then return false end
     local _, charged = pcall(cjson.decode, job[charge_field(execution)])
     record.set(job, { [charge_field(execution)] = false })
-    if type(charged) ~= "table" or not charged.tokens then return true end  -- damaged, so it stands
+    if type(charged) ~= "table" or not charged.tokens then return true end -- damaged, so it stands
     if used.cost then charge(job, used.cost - (charged.cost or 0), charged.day) end
     if used.tokens then rate.spend("tokens", job.lane.provider, used.tokens - charged.tokens) end
     lanes.unpark(job.lane.tenant_scope)
@@ -155,7 +170,8 @@ do
   function executions.lose(id)
     local holding = executions.find(id)
     if not holding then return call("ZREM", executions.LEASES, id) end
-    local job = record.load_or_replace(id, holding.lane, holding.is_tracked and "tracking" or "running")
+    local job =
+      record.load_or_replace(id, holding.lane, holding.is_tracked and "tracking" or "running")
     if job.state == "tracking" then return executions.track(job, holding, 0) end
 
     executions.leave_open(job, holding.fence, executions.release(job, holding, {}, "lost"))

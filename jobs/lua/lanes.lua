@@ -159,7 +159,11 @@ do
     if parking_of(lane.name) then return lanes.review(lane) end
     -- A ready lane is judged when its turn comes.
     local id, seq = lanes.head(lane)
-    if id then make_ready(lane, seq) else unready(lane) end
+    if id then
+      make_ready(lane, seq)
+    else
+      unready(lane)
+    end
   end
 
   -- The ready lane that goes first in a gate. A rank is stale if the tenant was served through
@@ -179,9 +183,7 @@ do
     return name and record.lane(name)
   end
 
-  function lanes.oldest_us(gate)
-    return tonumber(lowest(oldest_key(gate))[2])
-  end
+  function lanes.oldest_us(gate) return tonumber(lowest(oldest_key(gate))[2]) end
 
   function lanes.forget(lane)
     call("ZREM", lanes.ALL, lane.name)
@@ -192,7 +194,5 @@ do
 
   -- Whether the queue named after a provider is ours to serve. RQ's own queue "default" is left
   -- alone unless the policy or the worker names it.
-  function lanes.has_stock(provider)
-    return policy.limits("provider:" .. provider).is_listed
-  end
+  function lanes.has_stock(provider) return policy.limits("provider:" .. provider).is_listed end
 end

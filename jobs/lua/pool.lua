@@ -13,7 +13,9 @@ return reply(function()
     local handler, provider, account = unpack(member)
     local blockers = rules.check_provider({}, provider)
     local is_shut = false
-    for _, blocker in ipairs(rules.check_account(blockers, rules.who(provider, account, "default"), true)) do
+    for _, blocker in
+      ipairs(rules.check_account(blockers, rules.who(provider, account, "default"), true))
+    do
       is_shut = is_shut or IS_SHUT[blocker.code] and blocker.scope ~= "global" or false
     end
     members[i] = { is_shut, counts.get(record.POOLED, handler) }

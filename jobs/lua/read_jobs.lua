@@ -11,7 +11,9 @@ local function add(id, state)
   local job = record.load(id)
   if not job or (state and job.state ~= state) then return end
   local fields = record.export(job)
-  if request.with_result and job.state == "succeeded" then fields.return_value = rq.return_value(id) end
+  if request.with_result and job.state == "succeeded" then
+    fields.return_value = rq.return_value(id)
+  end
   answer.jobs[#answer.jobs + 1] = fields
 end
 
@@ -19,20 +21,25 @@ local function read_page()
   local is_state = request.index ~= "needs_person"
   local key = is_state and record.index(request.index) or ending.NEEDS_PERSON
   local before = request.before and "(" .. request.before or "+inf"
-  local page = call("ZRANGE", key, before, "-inf", "BYSCORE", "REV", "LIMIT", 0, request.count, "WITHSCORES")
+  local page =
+    call("ZRANGE", key, before, "-inf", "BYSCORE", "REV", "LIMIT", 0, request.count, "WITHSCORES")
   if #page == 2 * request.count then
     -- Jobs that ended in one script share a score, and a page must not end among them.
     answer.before = page[#page]
     page = call("ZRANGE", key, before, answer.before, "BYSCORE", "REV", "WITHSCORES")
   end
-  for i = 1, #page, 2 do add(page[i], is_state and request.index) end
+  for i = 1, #page, 2 do
+    add(page[i], is_state and request.index)
+  end
 end
 
 local function read_stock_page()
   for _, provider in ipairs(call("SMEMBERS", "lowtide:providers")) do
     if lanes.has_stock(provider) then
       local ids, is_whole = rq.waiting_ids(provider, request.before or 0, request.count)
-      for _, id in ipairs(ids) do add(id, "waiting") end
+      for _, id in ipairs(ids) do
+        add(id, "waiting")
+      end
       if not is_whole then answer.before = (request.before or 0) + request.count end
     end
   end
@@ -40,7 +47,9 @@ end
 
 return reply(function()
   if request.ids then
-    for _, id in ipairs(request.ids) do add(id) end
+    for _, id in ipairs(request.ids) do
+      add(id)
+    end
   elseif request.index == "stock" then
     read_stock_page()
   else

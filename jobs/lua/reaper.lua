@@ -10,9 +10,7 @@ do
   local MOMENT_MS = 1000
   local MOST_REAPED = 16
 
-  function reaper.is_gap(pulse_ms)
-    return now_ms - pulse_ms > math.min(2500, policy.lease_ms / 2)
-  end
+  function reaper.is_gap(pulse_ms) return now_ms - pulse_ms > math.min(2500, policy.lease_ms / 2) end
 
   -- When Redis started, if it has since we last looked. An ACL may keep that from us.
   local function restarted_ms(state)
@@ -29,7 +27,8 @@ do
     local grace_ms = tonumber(state.grace_ms) or 0
     if reaper.is_gap(tonumber(state.pulse_ms) or 0) then
       state.resumed_ms = now_ms
-      grace_ms = math.max(grace_ms, now_ms + MOMENT_MS, (restarted_ms(state) or 0) + policy.lease_ms)
+      grace_ms =
+        math.max(grace_ms, now_ms + MOMENT_MS, (restarted_ms(state) or 0) + policy.lease_ms)
     end
     local resumed_ms = tonumber(state.resumed_ms) or 0
     if last_sweep_ms and last_sweep_ms < resumed_ms then
@@ -39,7 +38,9 @@ do
 
     local expired = waiting.due(executions.LEASES, MOST_REAPED)
     if now_ms < grace_ms then return expired[1] ~= nil, false end
-    for _, id in ipairs(expired) do executions.lose(id) end
+    for _, id in ipairs(expired) do
+      executions.lose(id)
+    end
     executions.unpark_freed()
     return #expired == MOST_REAPED, true
   end

@@ -8,12 +8,29 @@
 local record = { POOLED = "lowtide:pooled" }
 do
   local NUMBERS = {
-    "lt_seq", "lt_attempts", "lt_failures", "lt_losses", "lt_put_backs", "lt_cost", "lt_tokens",
-    "lt_due", "lt_deadline", "lt_peak_from", "lt_started", "lt_spent",
+    "lt_seq",
+    "lt_attempts",
+    "lt_failures",
+    "lt_losses",
+    "lt_put_backs",
+    "lt_cost",
+    "lt_tokens",
+    "lt_due",
+    "lt_deadline",
+    "lt_peak_from",
+    "lt_started",
+    "lt_spent",
   }
   -- What a receipt needs to find its way, and the counts to stay right.
   local SALVAGED = {
-    "description", "lt_origin", "lt_batch", "lt_key", "lt_handler", "lt_pool", "lt_attempts", "lt_spent",
+    "description",
+    "lt_origin",
+    "lt_batch",
+    "lt_key",
+    "lt_handler",
+    "lt_pool",
+    "lt_attempts",
+    "lt_spent",
   }
   local IS_STOP = { canceled = true, expired = true }
   local IS_ACTIVE = { running = true, tracking = true }
@@ -38,15 +55,18 @@ do
       if job[field] then
         local number = tonumber(job[field])
         local is_finite = number and number - number == 0
-        job[field], job.is_corrupt = is_finite and math.floor(number) or nil, job.is_corrupt or not is_finite
+        job[field], job.is_corrupt =
+          is_finite and math.floor(number) or nil, job.is_corrupt or not is_finite
       end
     end
     if job.lt_stop and not (IS_STOP[job.lt_stop] and job.lt_stop_reason) then
       job.lt_stop, job.is_corrupt = nil, true
     end
     if rq.status_of(job.lt_state) then return end
-    job.lt_state = nil  -- as in a stock job that we have not met
-    if not job.lane.is_stock then job.lt_state, job.is_corrupt = rq.state_of(job.status), true end
+    job.lt_state = nil -- as in a stock job that we have not met
+    if not job.lane.is_stock then
+      job.lt_state, job.is_corrupt = rq.state_of(job.status), true
+    end
   end
 
   -- A job by its id; false if its hash is gone or is no job.
@@ -96,10 +116,16 @@ do
       return found
     end
     local fields = {
-      origin = lane_name, data = "", description = "(damaged record)", created_at = rq.now(),
-      lt_state = state, lt_damaged = 1,
+      origin = lane_name,
+      data = "",
+      description = "(damaged record)",
+      created_at = rq.now(),
+      lt_state = state,
+      lt_damaged = 1,
     }
-    for _, field in ipairs(SALVAGED) do fields[field] = found[field] or fields[field] end
+    for _, field in ipairs(SALVAGED) do
+      fields[field] = found[field] or fields[field]
+    end
     call("DEL", rq.key("job", id))
     local job = record.create(id, lane_name)
     record.set(job, fields)
@@ -119,7 +145,12 @@ do
     end
     -- Waiting stock jobs come and go unseen, so they are listed from their queue instead.
     if state ~= "waiting" or not job.lane.is_stock then
-      call("ZADD", record.index(state), digits(state == "waiting" and fields.lt_seq or now_us), job.id)
+      call(
+        "ZADD",
+        record.index(state),
+        digits(state == "waiting" and fields.lt_seq or now_us),
+        job.id
+      )
     end
     fields.lt_state, fields.status = state, fields.status or rq.status_of(state)
     record.set(job, fields)
@@ -148,13 +179,20 @@ do
     return demand
   end
 
-  local is_exported = once(function(field) return field:sub(1, 3) == "lt_" and field ~= "lt_seq" end)
+  local is_exported = once(
+    function(field) return field:sub(1, 3) == "lt_" and field ~= "lt_seq" end
+  )
 
   -- For Python: the text fields, without the payload.
   function record.export(job)
     local fields = {
-      id = job.id, state = job.state, origin = job.origin, status = job.status,
-      description = job.description, created_at = job.created_at, worker_name = job.worker_name,
+      id = job.id,
+      state = job.state,
+      origin = job.origin,
+      status = job.status,
+      description = job.description,
+      created_at = job.created_at,
+      worker_name = job.worker_name,
     }
     for field, value in pairs(job) do
       if is_exported(field) then fields[field] = value end

@@ -15,7 +15,10 @@ local function count_released(provider)
   local function is_released(lane)
     return (kind ~= "account" or lane.account == account) and not pause.read(lane.account_scope)
   end
-  local count = lanes.has_stock(provider) and is_released(record.lane(provider)) and rq.length(provider) or 0
+  local count = lanes.has_stock(provider)
+      and is_released(record.lane(provider))
+      and rq.length(provider)
+    or 0
   for _, gate in pairs(lanes.gates(provider)) do
     for code, jobs in pairs(is_released(gate.lane) and gate.jobs or {}) do
       if code ~= "paused" and code ~= "delayed" then count = count + jobs end
@@ -52,11 +55,15 @@ return reply(function()
   local providers = is_narrow and { name } or call("SMEMBERS", "lowtide:providers")
   if pause.read("global") then table.insert(answer.still_paused, "global") end
   for _, provider in ipairs(providers) do
-    if pause.read("provider:" .. provider) then table.insert(answer.still_paused, "provider:" .. provider) end
+    if pause.read("provider:" .. provider) then
+      table.insert(answer.still_paused, "provider:" .. provider)
+    end
     local count = answer.lifted[1] and count_released(provider) or 0
     if count > 0 then
       answer.released[provider] = count
-      if not policy.limits("provider:" .. provider).qps then table.insert(answer.unlimited, provider) end
+      if not policy.limits("provider:" .. provider).qps then
+        table.insert(answer.unlimited, provider)
+      end
     end
   end
   return answer

@@ -10,18 +10,30 @@ do
 
   -- RQ's Job.fetch raises on a status that it does not know.
   local STATUS_OF = {
-    waiting = "queued", running = "started", tracking = "started", succeeded = "finished",
-    failed = "failed", canceled = "canceled", expired = "canceled", unknown = "stopped",
+    waiting = "queued",
+    running = "started",
+    tracking = "started",
+    succeeded = "finished",
+    failed = "failed",
+    canceled = "canceled",
+    expired = "canceled",
+    unknown = "stopped",
   }
   local STATE_OF = {
-    started = "running", finished = "succeeded", failed = "failed", stopped = "canceled",
+    started = "running",
+    finished = "succeeded",
+    failed = "failed",
+    stopped = "canceled",
     canceled = "canceled",
   }
   local RESULT_TYPE = { succeeded = 1, failed = 2, retried = 4, out_of_retries = 5 }
   local STOPPED = 3
   -- An unknown job is in no registry, which keeps it from `rq requeue --all`.
   local REGISTRY_OF = {
-    succeeded = "finished", failed = "failed", canceled = "canceled", expired = "canceled",
+    succeeded = "finished",
+    failed = "failed",
+    canceled = "canceled",
+    expired = "canceled",
   }
 
   function rq.key(kind, name) return PREFIX .. kind .. ":" .. name end
@@ -42,8 +54,16 @@ do
     if not now_text then
       local year, month, day = calendar.date(math.floor(now_ms / calendar.DAY_MS))
       local seconds = math.floor(now_ms % calendar.DAY_MS / 1000)
-      now_text = string.format("%04d-%02d-%02dT%02d:%02d:%02d.%06dZ", year, month, day,
-        seconds / 3600, seconds / 60 % 60, seconds % 60, now_us % 1000000)
+      now_text = string.format(
+        "%04d-%02d-%02dT%02d:%02d:%02d.%06dZ",
+        year,
+        month,
+        day,
+        seconds / 3600,
+        seconds / 60 % 60,
+        seconds % 60,
+        now_us % 1000000
+      )
     end
     return now_text
   end
@@ -51,8 +71,9 @@ do
   local seconds = once(function(ms) return string.format("%.3f", ms / 1000) end)
 
   function rq.parse_us(text)
-    local year, month, day, hour, minute, second =
-      (text or ""):match("^(%d+)-(%d+)-(%d+)T(%d+):(%d+):([%d.]+)Z")
+    local year, month, day, hour, minute, second = (text or ""):match(
+      "^(%d+)-(%d+)-(%d+)T(%d+):(%d+):([%d.]+)Z"
+    )
     if not tonumber(second) then return nil end
     local days = calendar.day_number(tonumber(year), tonumber(month), tonumber(day))
     return math.floor((days * 86400 + hour * 3600 + minute * 60) * 1000000 + second * 1000000 + 0.5)
@@ -62,8 +83,13 @@ do
 
   function rq.remove_queue(queue)
     call("SREM", PREFIX .. "queues", rq.key("queue", queue))
-    call("UNLINK", rq.key("queue", queue), rq.key("finished", queue), rq.key("failed", queue),
-      rq.key("canceled", queue))
+    call(
+      "UNLINK",
+      rq.key("queue", queue),
+      rq.key("finished", queue),
+      rq.key("failed", queue),
+      rq.key("canceled", queue)
+    )
   end
 
   function rq.length(queue) return call("LLEN", rq.key("queue", queue)) end
@@ -92,7 +118,16 @@ do
   end
 
   function rq.has_due(queue)
-    return call("ZRANGE", rq.key("scheduled", queue), 0, math.floor(now_ms / 1000), "BYSCORE", "LIMIT", 0, 1)[1]
+    return call(
+      "ZRANGE",
+      rq.key("scheduled", queue),
+      0,
+      math.floor(now_ms / 1000),
+      "BYSCORE",
+      "LIMIT",
+      0,
+      1
+    )[1]
   end
 
   function rq.has_ready(queue) return call("EXISTS", rq.key("ready", queue)) == 1 end
@@ -106,7 +141,9 @@ do
     local is_last = #ids < count
     for _, registry in ipairs({ "scheduled", "deferred" }) do
       local page = call("ZRANGE", rq.key(registry, queue), skipped, skipped + count - 1)
-      for _, id in ipairs(page) do ids[#ids + 1] = id end
+      for _, id in ipairs(page) do
+        ids[#ids + 1] = id
+      end
       is_last = is_last and #page < count
     end
     return ids, is_last
@@ -117,8 +154,20 @@ do
     local name = id .. ":" .. execution
     call("ZADD", rq.key("wip", queue), "+inf", name)
     rq.write_over("ZADD", rq.key("executions", id), "+inf", execution)
-    call("HSET", rq.key("execution", name), "id", execution, "job_id", id, "worker_name", worker,
-      "created_at", seconds(now_ms), "last_heartbeat", seconds(now_ms))
+    call(
+      "HSET",
+      rq.key("execution", name),
+      "id",
+      execution,
+      "job_id",
+      id,
+      "worker_name",
+      worker,
+      "created_at",
+      seconds(now_ms),
+      "last_heartbeat",
+      seconds(now_ms)
+    )
     call("SADD", rq.key("worker", worker .. ":executions"), name)
   end
 
@@ -131,11 +180,14 @@ do
 
   -- `encoded` has the return value and the traceback as RQ stores them.
   function rq.add_result(job, kind, encoded)
-    local fields = { "type", digits(RESULT_TYPE[kind] or STOPPED), "execution_ended_at", seconds(now_ms) }
+    local fields =
+      { "type", digits(RESULT_TYPE[kind] or STOPPED), "execution_ended_at", seconds(now_ms) }
     for name, value in pairs({
-      worker_name = job.worker_name, execution_id = job.lt_execution,
+      worker_name = job.worker_name,
+      execution_id = job.lt_execution,
       execution_started_at = job.lt_started and seconds(job.lt_started),
-      return_value = encoded.return_value, exc_string = encoded.exc_string,
+      return_value = encoded.return_value,
+      exc_string = encoded.exc_string,
     }) do
       add_pair(fields, name, value)
     end
@@ -183,13 +235,15 @@ do
   function rq.save_worker(name, queues, record, kept_ms)
     local key = rq.key("worker", name)
     call("HSETNX", key, "birth", rq.now())
-    for field, value in pairs(record) do call("HSET", key, field, value) end
+    for field, value in pairs(record) do
+      call("HSET", key, field, value)
+    end
     call("HSET", key, "last_heartbeat", rq.now(), "queues", table.concat(queues, ","))
     call("PEXPIRE", key, kept_ms)
     call("SADD", PREFIX .. "workers", key)
     for _, queue in ipairs(queues) do
       call("SADD", rq.key("workers", queue), key)
-      rq.add_queue(queue)  -- `rq info` finds workers through their queues
+      rq.add_queue(queue) -- `rq info` finds workers through their queues
     end
   end
 
@@ -200,6 +254,8 @@ do
       call("EXPIRE", key, 60)
     end
     call("SREM", PREFIX .. "workers", key)
-    for _, queue in ipairs(queues) do call("SREM", rq.key("workers", queue), key) end
+    for _, queue in ipairs(queues) do
+      call("SREM", rq.key("workers", queue), key)
+    end
   end
 end

@@ -14,8 +14,13 @@ local MOST_PUT_BACKS = 20
 local function place_hold(job, wish)
   local lane = job.lane
   local is_account = wish.scope == "account" or (not wish.scope and lane.account ~= "default")
-  hold.place(is_account and lane.account_scope or lane.provider_scope, wish.kind, wish.duration_ms,
-    "job " .. job.id, wish.reason)
+  hold.place(
+    is_account and lane.account_scope or lane.provider_scope,
+    wish.kind,
+    wish.duration_ms,
+    "job " .. job.id,
+    wish.reason
+  )
 end
 
 local function put_back(job, outcome)
@@ -26,15 +31,19 @@ local function put_back(job, outcome)
     return ending.finish(job, "failed", outcome)
   end
   waiting.enter(job, {
-    lt_put_backs = put_backs > 0 and put_backs, lt_attempts = math.max(0, (job.lt_attempts or 1) - 1),
-    lt_started = false, started_at = false, lt_error = outcome.error,
+    lt_put_backs = put_backs > 0 and put_backs,
+    lt_attempts = math.max(0, (job.lt_attempts or 1) - 1),
+    lt_started = false,
+    started_at = false,
+    lt_error = outcome.error,
   }, true)
 end
 
 local function retry(job, outcome)
   if outcome.rq_fields then record.set(job, outcome.rq_fields) end
   if outcome.rq_result then rq.add_result(job, outcome.rq_result, outcome) end
-  local fields = { lt_failures = (job.lt_failures or 0) + 1, lt_error = outcome.error, lt_remote = false }
+  local fields =
+    { lt_failures = (job.lt_failures or 0) + 1, lt_error = outcome.error, lt_remote = false }
   waiting.enter(job, fields, outcome.at_front, now_ms + outcome.retry_in_ms)
   if job.lane.is_stock then
     ending.owe_aftercare(job, outcome.state == "succeeded" and "finished" or job.status)
@@ -48,7 +57,11 @@ local function conclude(job, outcome)
     outcome.error = job.lt_stop_reason .. (outcome.remark or "")
     ending.finish(job, job.lt_stop, outcome)
   elseif goes_on and job.lt_damaged then
-    ending.finish(job, "failed", { error = "its record in Redis was deleted or damaged", needs_person = true })
+    ending.finish(
+      job,
+      "failed",
+      { error = "its record in Redis was deleted or damaged", needs_person = true }
+    )
   elseif state == "put_back" then
     put_back(job, outcome)
   elseif outcome.retry_in_ms then
@@ -59,7 +72,11 @@ local function conclude(job, outcome)
 end
 
 local function settle_in_time(holding, outcome)
-  local job = record.load_or_replace(outcome.job, holding.lane, holding.is_tracked and "tracking" or "running")
+  local job = record.load_or_replace(
+    outcome.job,
+    holding.lane,
+    holding.is_tracked and "tracking" or "running"
+  )
   if outcome.hold then place_hold(job, outcome.hold) end
   if outcome.state == "tracking" or (outcome.state == "put_back" and holding.is_tracked) then
     record.set(job, { lt_remote = outcome.remote })
@@ -82,12 +99,17 @@ end
 local function settle_late(outcome)
   local job = record.load(outcome.job)
   if not job then return "absent" end
-  local is_undecided = job.lt_lost == outcome.execution and (job.state == "unknown" or job.state == "waiting")
+  local is_undecided = job.lt_lost == outcome.execution
+    and (job.state == "unknown" or job.state == "waiting")
   local is_remote = is_undecided and outcome.state == "tracking"
   if not is_remote and not executions.correct(job, outcome.execution, outcome) then return false end
   if not is_undecided then return false end
 
-  if job.state == "waiting" then waiting.leave(job) else outcome.corrects = job.state end
+  if job.state == "waiting" then
+    waiting.leave(job)
+  else
+    outcome.corrects = job.state
+  end
   local stop = { lt_stop = job.lt_stop, lt_stop_reason = job.lt_stop_reason }
   ending.reopen(job)
   record.set(job, stop)

@@ -10,14 +10,15 @@ stats.label = once(tostring)
 
 function stats.key(provider) return "lowtide:stats:" .. provider end
 
-function stats.count(provider, name)
-  counts.add(stats.key(provider), name, 1)
-end
+function stats.count(provider, name) counts.add(stats.key(provider), name, 1) end
 
 function stats.time(provider, name, duration_ms)
   local bucket = "+Inf"
   for _, bound in ipairs(stats.BOUNDS_S) do
-    if duration_ms <= bound * 1000 then bucket = stats.label(bound) break end
+    if duration_ms <= bound * 1000 then
+      bucket = stats.label(bound)
+      break
+    end
   end
   stats.count(provider, name .. ":" .. bucket)
   counts.add(stats.key(provider), name .. ":sum_ms", math.max(0, math.floor(duration_ms)))

@@ -29,7 +29,8 @@ local function describe_gate(provider, name, gate)
   end
   local shut_ms = tonumber(call("HGET", "lowtide:shut:" .. provider, name)) or 0
   return {
-    jobs = gate.jobs, blockers = describe_all(blockers),
+    jobs = gate.jobs,
+    blockers = describe_all(blockers),
     since_ms = since_us and math.max(math.floor(since_us / 1000), shut_ms),
   }
 end
@@ -43,7 +44,9 @@ local function describe_provider(provider)
     local stock, head_id = record.lane(provider), rq.head(provider)
     local head = head_id and record.load(head_id)
     gates[#gates + 1] = describe_gate(provider, stock.gate, {
-      lane = stock, first = stock, since_us = head and rq.parse_us(head.enqueued_at) or now_us,
+      lane = stock,
+      first = stock,
+      since_us = head and rq.parse_us(head.enqueued_at) or now_us,
       jobs = { ready = rq.length(provider), delayed = rq.count_scheduled(provider) },
     })
   end
@@ -53,37 +56,59 @@ local function describe_provider(provider)
   peak.check(peak_blockers, provider)
   local limits = policy.limits(scope)
   return {
-    name = provider, blockers = blockers, peak_blocker = peak_blockers[1], gates = gates,
-    is_listed = limits.is_listed, qps = limits.qps, concurrency = limits.concurrency,
-    active = concurrency.active(scope), tracking = concurrency.active("tracking:" .. provider),
-    peak = peak.describe(provider), breaker = breaker.position(provider),
-    spending = spending(scope), stats = counts.all(stats.key(provider)),
+    name = provider,
+    blockers = blockers,
+    peak_blocker = peak_blockers[1],
+    gates = gates,
+    is_listed = limits.is_listed,
+    qps = limits.qps,
+    concurrency = limits.concurrency,
+    active = concurrency.active(scope),
+    tracking = concurrency.active("tracking:" .. provider),
+    peak = peak.describe(provider),
+    breaker = breaker.position(provider),
+    spending = spending(scope),
+    stats = counts.all(stats.key(provider)),
   }
 end
 
 local function find_pauses(providers)
   local scopes, pauses = { global = true }, {}
-  for _, provider in ipairs(providers) do scopes["provider:" .. provider] = true end
-  for _, scope in ipairs(select(2, pause.scan(0, 200))) do scopes[scope] = true end
+  for _, provider in ipairs(providers) do
+    scopes["provider:" .. provider] = true
+  end
+  for _, scope in ipairs(select(2, pause.scan(0, 200))) do
+    scopes[scope] = true
+  end
   local known = call("HSCAN", pause.KNOWN, 0, "COUNT", MOST_LISTED)[2]
-  for i = 1, math.min(#known, 2 * MOST_LISTED), 2 do scopes[known[i]] = true end
-  for scope in pairs(scopes) do pauses[#pauses + 1] = pause.find(scope) or nil end
+  for i = 1, math.min(#known, 2 * MOST_LISTED), 2 do
+    scopes[known[i]] = true
+  end
+  for scope in pairs(scopes) do
+    pauses[#pauses + 1] = pause.find(scope) or nil
+  end
   return describe_all(pauses)
 end
 
 -- Tenants that have a budget: those that the policy lists, and some that "*" covers.
 local function tenant_spending()
   local scopes, found = {}, {}
-  for _, tenant in ipairs(policy.fleet.budgeted_tenants or {}) do scopes["tenant:" .. tenant] = true end
+  for _, tenant in ipairs(policy.fleet.budgeted_tenants or {}) do
+    scopes["tenant:" .. tenant] = true
+  end
   if scopes["tenant:*"] then
     scopes["tenant:*"] = nil
     for _, key in ipairs({ budget.ledger("monthly"), "lowtide:reserved" }) do
       local fields = call("HSCAN", key, 0, "MATCH", "tenant:*", "COUNT", MOST_LISTED)[2]
-      for i = 1, math.min(#fields, 2 * MOST_LISTED), 2 do scopes[fields[i]] = true end
+      for i = 1, math.min(#fields, 2 * MOST_LISTED), 2 do
+        scopes[fields[i]] = true
+      end
     end
   end
   for scope in pairs(scopes) do
-    for _, period in ipairs(spending(scope)) do found[#found + 1] = period.limit and period or nil end
+    for _, period in ipairs(spending(scope)) do
+      found[#found + 1] = period.limit and period or nil
+    end
   end
   return found
 end
@@ -91,11 +116,20 @@ end
 return reply(function()
   local providers = call("SMEMBERS", "lowtide:providers")
   local answer = {
-    now_ms = now_ms, problem = policy.problem, providers = {}, holds = {}, jobs = {},
-    pauses = find_pauses(providers), workers = fleet.read(), tenant_spending = tenant_spending(),
-    needs_person = call("ZCARD", ending.NEEDS_PERSON), bounds_s = stats.BOUNDS_S,
+    now_ms = now_ms,
+    problem = policy.problem,
+    providers = {},
+    holds = {},
+    jobs = {},
+    pauses = find_pauses(providers),
+    workers = fleet.read(),
+    tenant_spending = tenant_spending(),
+    needs_person = call("ZCARD", ending.NEEDS_PERSON),
+    bounds_s = stats.BOUNDS_S,
   }
-  for i, provider in ipairs(providers) do answer.providers[i] = describe_provider(provider) end
+  for i, provider in ipairs(providers) do
+    answer.providers[i] = describe_provider(provider)
+  end
   for _, scope in ipairs(hold.sample(MOST_LISTED)) do
     answer.holds[#answer.holds + 1] = hold.find(scope) or nil
   end

@@ -59,14 +59,20 @@ end
 
 local function follow_pauses(providers)
   pause.notice("global")
-  for _, provider in ipairs(providers) do pause.notice("provider:" .. provider) end
+  for _, provider in ipairs(providers) do
+    pause.notice("provider:" .. provider)
+  end
   local scopes
   state.key_cursor, scopes = pause.scan(state.key_cursor or 0, 100)
-  for _, scope in ipairs(scopes) do pause.notice(scope) end
+  for _, scope in ipairs(scopes) do
+    pause.notice(scope)
+  end
 
   local step = call("HSCAN", pause.KNOWN, state.pause_cursor or 0, "COUNT", 500)
   local known, keys, lifted = step[2], {}, 0
-  for i = 1, #known, 2 do keys[#keys + 1] = pause.key(known[i]) end
+  for i = 1, #known, 2 do
+    keys[#keys + 1] = pause.key(known[i])
+  end
   if keys[1] and call("EXISTS", unpack(keys)) < #keys then
     for i = 1, #known, 2 do
       if lifted < BATCH and not pause.read(known[i]) then
@@ -88,7 +94,9 @@ local function drop_tombstones(lane, most)
   for dropped = 0, most - 1 do
     local id = rq.head(lane.name)
     local job = id and record.load(id)
-    if not id or (job and job.state == "waiting" and job.origin == lane.name and not job.lt_due) then
+    if
+      not id or (job and job.state == "waiting" and job.origin == lane.name and not job.lt_due)
+    then
       return dropped
     end
     rq.pop(lane.name)
@@ -98,20 +106,36 @@ local function drop_tombstones(lane, most)
 end
 
 local function tend_lanes()
-  local names = call("ZRANGE", lanes.ALL, "(" .. (state.lane_cursor or ""), "+", "BYLEX", "LIMIT", 0, MOST_LANES)
+  local names = call(
+    "ZRANGE",
+    lanes.ALL,
+    "(" .. (state.lane_cursor or ""),
+    "+",
+    "BYLEX",
+    "LIMIT",
+    0,
+    MOST_LANES
+  )
   local dropped = 0
   for _, name in ipairs(names) do
     local lane = record.lane(name)
     lanes.review(lane)
     dropped = dropped + drop_tombstones(lane, 2 * BATCH - dropped)
-    if lanes.size(lane) == 0 and rq.length(name) == 0
-      and not rq.trim_registries(name, { "finished", "failed", "canceled" }, BATCH) then
+    if
+      lanes.size(lane) == 0
+      and rq.length(name) == 0
+      and not rq.trim_registries(name, { "finished", "failed", "canceled" }, BATCH)
+    then
       lanes.forget(lane)
     end
   end
   did(dropped)
   state.lane_cursor = #names == MOST_LANES and names[MOST_LANES] or ""
-  if #names < MOST_LANES then state.laps = (state.laps or 0) + 1 else answer.is_large = true end
+  if #names < MOST_LANES then
+    state.laps = (state.laps or 0) + 1
+  else
+    answer.is_large = true
+  end
 end
 
 local function recall_jobs_set_aside()
@@ -134,13 +158,29 @@ local function note_shut_gates(provider)
   if not next(gates) then
     call("DEL", "lowtide:shut:" .. provider)
     local is_gone = not policy.problem and not policy.entry("provider:" .. provider)
-    if is_gone and concurrency.active("provider:" .. provider) == 0
-      and not call("ZRANGE", lanes.ALL, "[" .. provider .. ".", "(" .. provider .. "/", "BYLEX", "LIMIT", 0, 1)[1] then
+    if
+      is_gone
+      and concurrency.active("provider:" .. provider) == 0
+      and not call(
+        "ZRANGE",
+        lanes.ALL,
+        "[" .. provider .. ".",
+        "(" .. provider .. "/",
+        "BYLEX",
+        "LIMIT",
+        0,
+        1
+      )[1]
+    then
       call("SREM", "lowtide:providers", provider)
     end
   end
   for name, gate in pairs(gates) do
-    for _, blocker in ipairs(rules.check_account(rules.check_provider({}, provider), gate.lane, gate.lane.allow_peak)) do
+    for _, blocker in
+      ipairs(
+        rules.check_account(rules.check_provider({}, provider), gate.lane, gate.lane.allow_peak)
+      )
+    do
       if blocker.code == "paused" then pause.notice(blocker.scope) end
       if blocker.code ~= "rate" and blocker.code ~= "concurrency" then
         call("HSET", "lowtide:shut:" .. provider, name, now_ms)
@@ -163,14 +203,20 @@ return reply(function()
     follow_pauses(providers)
     tend_lanes()
     recall_jobs_set_aside()
-    for _, provider in ipairs(providers) do note_shut_gates(provider) end
+    for _, provider in ipairs(providers) do
+      note_shut_gates(provider)
+    end
     hold.forget_ended()
     if may_reap then
-      for _, worker in ipairs(select(2, fleet.read())) do fleet.remove(worker) end
+      for _, worker in ipairs(select(2, fleet.read())) do
+        fleet.remove(worker)
+      end
     end
   end
 
-  for field, value in pairs(state) do call("HSET", STATE, field, value) end
+  for field, value in pairs(state) do
+    call("HSET", STATE, field, value)
+  end
   answer.laps = tonumber(state.laps) or 0
   answer.must_extend = policy.fleet.extend_at_ms and policy.fleet.extend_at_ms <= now_ms
   return answer

@@ -3,7 +3,9 @@
 -- include jobs/lanes
 
 local waiting = {
-  DELAYED = "lowtide:delayed", DEADLINES = "lowtide:deadlines", PEAK_FROM = "lowtide:peak_from",
+  DELAYED = "lowtide:delayed",
+  DEADLINES = "lowtide:deadlines",
+  PEAK_FROM = "lowtide:peak_from",
   ASIDES = "lowtide:asides",
 }
 do
@@ -42,7 +44,11 @@ do
     if not keep_place and not due_ms then fields.enqueued_at = rq.now() end
     record.move(job, "waiting", fields)
 
-    if due_ms then rq.schedule(lane.name, job.id, due_ms) else rq.push(lane.name, job.id, keep_place) end
+    if due_ms then
+      rq.schedule(lane.name, job.id, due_ms)
+    else
+      rq.push(lane.name, job.id, keep_place)
+    end
     if lane.is_stock then return wake_workers() end
 
     lanes.register(lane.name)
@@ -83,7 +89,11 @@ do
   function waiting.set_aside(job, scope)
     lanes.remove(job)
     record.set(job, { lt_aside = scope })
-    lanes.count(job.lane, aside_code(scope), call("ZADD", aside_key(scope), job.lt_seq, entry_of(job)))
+    lanes.count(
+      job.lane,
+      aside_code(scope),
+      call("ZADD", aside_key(scope), job.lt_seq, entry_of(job))
+    )
     call("SADD", waiting.ASIDES, scope)
   end
 

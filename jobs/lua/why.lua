@@ -8,7 +8,8 @@
 local function count_ahead(job)
   local lane = job.lane
   if not lane.is_stock then return lanes.position(lane, job.id) or 0 end
-  return job.status == "queued" and (rq.position(lane.name, job.id) or rq.length(lane.name) - 1) or 0
+  return job.status == "queued" and (rq.position(lane.name, job.id) or rq.length(lane.name) - 1)
+    or 0
 end
 
 local function head_of(lane)
@@ -19,8 +20,12 @@ end
 -- Jobs of other lanes go first if their turn comes first, and that one may be short of tokens.
 local function check_tokens_of_those_ahead(blockers, lane)
   for name, gate in pairs(lanes.gates(lane.provider)) do
-    local first = not rules.check_account({}, gate.lane, gate.lane.allow_peak)[1] and lanes.peek(name)
-    local head = first and first ~= lane and lanes.rank(first) <= lanes.rank(lane) and head_of(first)
+    local first = not rules.check_account({}, gate.lane, gate.lane.allow_peak)[1]
+      and lanes.peek(name)
+    local head = first
+      and first ~= lane
+      and lanes.rank(first) <= lanes.rank(lane)
+      and head_of(first)
     if head and not rules.check_tenant({}, first, record.demand(head))[1] then
       local found = rules.check_tokens({}, first, record.demand(head))[1]
       if found then
@@ -45,7 +50,9 @@ local function find_blockers(job, ahead)
   if #blockers == count then check_tokens_of_those_ahead(blockers, lane) end
 
   local due_ms = job.lt_due
-  if lane.is_stock then due_ms = job.status == "scheduled" and (rq.due_at_s(lane.name, job.id) or 0) * 1000 end
+  if lane.is_stock then
+    due_ms = job.status == "scheduled" and (rq.due_at_s(lane.name, job.id) or 0) * 1000
+  end
   if due_ms and due_ms > now_ms then
     table.insert(blockers, { code = "delayed", wait_us = due_ms * 1000 - now_us })
   elseif lane.is_stock and job.status ~= "queued" then
@@ -60,12 +67,17 @@ local function earliest_ms(job, blockers, ahead)
   for _, blocker in ipairs(blockers) do
     if blocker.code == "peak" then
       if job.lt_peak_from then
-        blocker.wait_us = math.min(blocker.wait_us or math.huge, math.max(0, job.lt_peak_from * 1000 - now_us))
+        blocker.wait_us =
+          math.min(blocker.wait_us or math.huge, math.max(0, job.lt_peak_from * 1000 - now_us))
       end
     elseif blocker.wait_us then
       at_ms = math.max(at_ms, now_ms + math.ceil(blocker.wait_us / 1000))
-    elseif blocker.code == "paused" or blocker.code == "no_policy"
-      or blocker.cause == "never_fits" or blocker.cause == "no_estimate" then
+    elseif
+      blocker.code == "paused"
+      or blocker.code == "no_policy"
+      or blocker.cause == "never_fits"
+      or blocker.cause == "no_estimate"
+    then
       return nil
     end
   end

@@ -1,6 +1,5 @@
 """The worker's loop. It alone talks to Redis, with all that is due in one round trip."""
 
-import logging
 import math
 import queue
 import secrets
@@ -13,13 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from lowtide.admission.errors import LowtideError, RedisUnavailable
-from lowtide.admission.reasons import APPLY, POLICY_PROBLEMS
 from lowtide.admission.store import Call, Store, Unconfirmed
 from lowtide.jobs.handlers.runner import Runner
 from lowtide.jobs.policy import FleetPolicy
 from lowtide.jobs.stock.performer import StockOptions
 from lowtide.jobs.sweep import Sweeper
 from lowtide.jobs.worker.claims import Claim, Claimer
+from lowtide.jobs.worker.journal import Journal
 from lowtide.jobs.worker.listener import WAKE, Listener
 from lowtide.jobs.worker.outbox import Errand, Outbox, ship_logs
 from lowtide.jobs.worker.performer import GIVEN_BACK, Performer
@@ -27,9 +26,6 @@ from lowtide.jobs.worker.presence import Presence
 from lowtide.jobs.worker.settlement import Settlement, to_settlement
 from lowtide.jobs.worker.slots import Slots
 from lowtide.jobs.worker.spool import Spool
-
-logger = logging.getLogger("lowtide.worker")
-_outcomes = logger.getChild("outcomes")
 
 LOOK_EVERY_S = 0.5  # redis-cli and stock producers wake nobody
 SHORTLY_S = 5.0  # how long a burst waits for a token or a delay
@@ -75,6 +71,7 @@ class Engine:
         self._presence = Presence(self.name, self._providers, self._slots)
         self._listener = Listener(store, self.name, self._news.put)
         self._sweeper = Sweeper(store)
+        self._journal = Journal(self._providers)
 
         self._claim_at = self._heartbeat_at = self._sweep_at = self._tidy_at = 0.0
         self._claimed, self._most_jobs = 0, math.inf
@@ -83,7 +80,6 @@ class Engine:
         self._is_draining = False
         self._is_aborting = False
         self._outage: LowtideError | None = None
-        self._warnings: dict[str, str | None] = {}
 
     def stop(self, *, now: bool = False) -> None:
         """Claim no more, and let running jobs finish unless `now`. Safe in a signal handler."""
@@ -102,8 +98,7 @@ class Engine:
         `order` is told each provider that was served, and gives the order to ask in next.
         """
         self._most_jobs, self._order = max_jobs or math.inf, order
-        served = ", ".join(self._providers or ["all providers"])
-        logger.info("Worker %s serves %s with %d slots", self.name, served, self._slots.size)
+        self._journal.began(self.name, self._slots.size)
         self._listener.start()
         try:
             self._loop(burst, math.inf if max_idle_s is None else max_idle_s)
@@ -115,8 +110,7 @@ class Engine:
             if not self._outage:
                 with suppress(LowtideError):
                     self._store.run_together([self._heartbeat(is_leaving=True)])
-        if self._outbox:
-            logger.warning("%d outcomes wait on disk for the next worker here", len(self._outbox))
+        self._journal.left(len(self._outbox))
         return self._claimed
 
     def _loop(self, burst: bool, max_idle_s: float) -> None:
@@ -193,14 +187,11 @@ class Engine:
         name = command.get("command")
         if name in ("shutdown", "abort") and not self._is_draining:
             self._is_draining, self._heartbeat_at = True, 0
-            if self._slots.busy:
-                logger.info("Stopping after %d running jobs", len(self._slots.busy))
+            self._journal.draining(len(self._slots.busy))
         self._is_aborting |= name == "abort"
+        named_job = command.get("job_id") if name in ("stop-job", "stop-execution") else None
         for claim in self._slots.busy.values():
-            is_named = name in ("stop-job", "stop-execution") and claim.job_id == command.get(
-                "job_id"
-            )
-            if is_named or name in ("abort", "kill-horse"):
+            if claim.job_id == named_job or name in ("abort", "kill-horse"):
                 claim.cancellation.request()
 
     def _wanted(self) -> int:
@@ -243,17 +234,15 @@ class Engine:
         if outage:
             self._outbox.spool()
         elif self._outage:
-            logger.info("Redis is back")
             self._listener.reconnect()
         self._outage = outage
-        self._warn("redis", f"{outage} Nothing starts until then." if outage else None)
+        self._journal.outage(outage)
 
     def _unable(self) -> dict[str, str]:
         unable = self._performer.unable(self._claimer.policy)
         if self._providers:
             unable = {name: lack for name, lack in unable.items() if name in self._providers}
-        lacks = "; ".join(f"Not serving {name}: {lack}" for name, lack in unable.items())
-        self._warn("lacks", lacks)
+        self._journal.lacks(unable)
         return unable
 
     def _heartbeat(self, *, is_leaving: bool = False) -> Call:
@@ -286,7 +275,7 @@ class Engine:
             self._slots.start(claim)
         for claim in answer.claims:
             if not claim.is_poll:
-                logger.info("%s started: %s", claim.job_id, claim.job.get("description", ""))
+                self._journal.started(claim)
                 self._claimed += 1
             if self._order:
                 self._providers = self._order(claim.job.get("origin", ""))
@@ -295,20 +284,8 @@ class Engine:
         # Looking when the heartbeat is due makes one round trip of the two.
         self._claim_at = min(time.monotonic() + wait_s, self._heartbeat_at)
         self._is_out_of_work = not answer.claims and wait_s > SHORTLY_S and self._news.empty()
-        problem = answer.problem and POLICY_PROBLEMS[answer.problem]
-        unknown = set(self._providers or ()) - set(self._claimer.policy.provider_names)
-        if unknown and not problem:
-            problem = f"the applied one has no provider {', '.join(sorted(unknown))}"
-        self._warn("policy", problem and f"No policy: {problem}. Run `{APPLY}`.")
+        self._journal.policy(answer.problem, self._claimer.policy)
 
     def _note_settled(self, claim: Claim, settlement: Settlement, state: str) -> None:
         self._presence.count(claim, settlement["state"])
-        if state != "tracking" or not claim.is_poll:
-            said = settlement.get("error") or settlement.get("summary")
-            _outcomes.info("%s %s%s", claim.job_id, state, f": {said}" if said else "")
-
-    def _warn(self, topic: str, message: str | None) -> None:
-        """Says a thing once, and again only when it has changed."""
-        if message and message != self._warnings.get(topic):
-            logger.warning("%s", message)
-        self._warnings[topic] = message
+        self._journal.settled(claim, settlement, state)

@@ -20,6 +20,7 @@ from lowtide.jobs.worker.tracking import advance
 
 GIVEN_BACK = Outcome("put_back", usage=NOTHING_USED)
 
+_TOO_SLOW = "its worker could not launch it within a second of asking, and gave it back"
 _RECHECK_S = 2.0
 
 
@@ -42,7 +43,7 @@ class Performer:
 
     def perform(self, claim: Claim) -> Settlement:
         if claim.is_stale and not claim.is_poll:
-            return to_settlement(claim, GIVEN_BACK)
+            return to_settlement(claim, replace(GIVEN_BACK, error=_TOO_SLOW))
         if not isinstance(claim.payload, bytes):
             return perform_stock(claim, claim.payload, self._stock)
         try:

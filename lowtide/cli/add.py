@@ -13,8 +13,9 @@ import typer
 from lowtide.admission.errors import RedisUnavailable, UsageError
 from lowtide.admission.store import Store
 from lowtide.admission.textfile import BOM, decode
+from lowtide.admission.units import count_of
 from lowtide.cli.context import AsJson, connect
-from lowtide.cli.output import complain, count_of, print_json, say
+from lowtide.cli.output import complain, print_json, say
 from lowtide.client import Job, JobFailed
 from lowtide.jobs.enqueue import BadRequest, Enqueued, Enqueuer
 from lowtide.jobs.records import NoSuchJob, fetch

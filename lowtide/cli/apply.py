@@ -6,8 +6,9 @@ import typer
 
 from lowtide.admission import peaks
 from lowtide.admission.errors import UsageError
+from lowtide.admission.units import count_of
 from lowtide.cli.context import AsJson, connect
-from lowtide.cli.output import complain, count_of, print_json, say
+from lowtide.cli.output import complain, print_json, say
 from lowtide.jobs import policy
 from lowtide.settings import FILE_NAME, load_settings
 

@@ -9,8 +9,9 @@ from typing import Annotated
 import typer
 
 from lowtide.admission.store import Store
+from lowtide.admission.units import count_of
 from lowtide.cli.context import connect, on_stop_signals
-from lowtide.cli.output import complain, count_of, say
+from lowtide.cli.output import complain, say
 from lowtide.dispatcher.daemon import Dispatcher
 from lowtide.dispatcher.health import read_health
 from lowtide.dispatcher.wording import verdicts

@@ -2,8 +2,9 @@
 
 import typer
 
+from lowtide.admission.units import count_of
 from lowtide.cli.context import AsJson
-from lowtide.cli.output import Cell, count_of, print_json, render, say, table
+from lowtide.cli.output import Cell, print_json, render, say, table
 from lowtide.settings import load_settings
 from lowtide.views import plain
 

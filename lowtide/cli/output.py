@@ -46,10 +46,6 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2 if sys.stdout.isatty() else None), flush=True)
 
 
-def count_of(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def when(moment: datetime | None, now: datetime) -> str:
     """In this host's zone, with the distance from now: "18:00 (in 2h 5m)"."""
     if moment is None:

@@ -7,9 +7,9 @@ import typer
 from lowtide.admission import pause as pausing
 from lowtide.admission.audit import read_audit
 from lowtide.admission.scope import Scope
-from lowtide.admission.units import parse_duration
+from lowtide.admission.units import count_of, parse_duration
 from lowtide.cli.context import AsJson, connect
-from lowtide.cli.output import complain, count_of, print_json, render, say, table, when
+from lowtide.cli.output import complain, print_json, render, say, table, when
 from lowtide.jobs import resume as resuming
 from lowtide.jobs.status import read_status
 from lowtide.scopes import check_provider

@@ -11,9 +11,9 @@ import typer
 from lowtide.admission import peaks
 from lowtide.admission.errors import RedisUnavailable, UsageError, did_you_mean
 from lowtide.admission.presets import PRESETS
-from lowtide.admission.units import format_duration, format_money, parse_moment
+from lowtide.admission.units import count_of, format_duration, format_money, parse_moment
 from lowtide.cli.context import AsJson, connect
-from lowtide.cli.output import Cell, complain, count_of, print_json, render, say, table
+from lowtide.cli.output import Cell, complain, print_json, render, say, table
 from lowtide.forecast import Forecast, forecast, price_ratio
 from lowtide.jobs.policy import FleetPolicy, read_applied
 from lowtide.jobs.records import JobRecord, list_jobs

@@ -11,9 +11,9 @@ import typer
 from lowtide.admission.errors import RedisUnavailable
 from lowtide.admission.reasons import APPLY, POLICY_PROBLEMS
 from lowtide.admission.store import Store
-from lowtide.admission.units import format_duration, format_money
+from lowtide.admission.units import count_of, format_duration, format_money
 from lowtide.cli.context import AsJson, connect_swept
-from lowtide.cli.output import Cell, complain, count_of, print_json, render, say, table, when
+from lowtide.cli.output import Cell, complain, print_json, render, say, table, when
 from lowtide.dispatcher.health import DispatcherHealth, SourceHealth, read_health
 from lowtide.dispatcher.wording import verdicts
 from lowtide.jobs.status import RUNNABLE, ProviderStatus, Spending, Status, read_status

@@ -12,9 +12,10 @@ from typing import Annotated
 import typer
 
 from lowtide.admission.errors import UsageError, missing_extra
+from lowtide.admission.units import count_of
 from lowtide.cli import verdicts
 from lowtide.cli.context import AsJson, connect
-from lowtide.cli.output import complain, count_of, print_json, render, say, table
+from lowtide.cli.output import complain, print_json, render, say, table
 from lowtide.dispatcher.router.triage import llm
 from lowtide.dispatcher.router.triage.choice import Scorers
 from lowtide.dispatcher.router.triage.evaluation import Evaluation, Figures

@@ -10,8 +10,9 @@ from pathlib import Path
 from lowtide.admission import peaks
 from lowtide.admission.errors import RedisUnavailable
 from lowtide.admission.store import Store
+from lowtide.admission.units import count_of
 from lowtide.cli.dispatch import make_dispatcher
-from lowtide.cli.output import are_logs_json, count_of, say
+from lowtide.cli.output import are_logs_json, say
 from lowtide.cli.worker import DEFAULT_SLOTS, Slots
 from lowtide.dispatcher import wording
 from lowtide.dispatcher.daemon import Dispatcher, Step
