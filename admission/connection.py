@@ -63,6 +63,8 @@ def open_url(url: str) -> Server:
 
 def _read_options(url: str) -> tuple[dict[str, Any], int]:
     given = parse_url(url)  # type: ignore[no-untyped-call]
+    if "path" not in given and not re.fullmatch(r"/?\d*/?", urlsplit(url).path):
+        raise ValueError  # redis-py would quietly take database 0
     replicas = given.pop("wait_for_replicas", "0")
     if not replicas.isdecimal():
         raise UsageError("In the Redis URL, write a count, like wait_for_replicas=1.")

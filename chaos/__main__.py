@@ -84,7 +84,7 @@ def unfenced(run: Run) -> Verdict:
             storm.alone("freeze worker long")
 
     return run_trial(
-        run.network, run.folder, run.seed, rounds, jobs_per_s=4, make_job=long_idempotent_job
+        run.network, run.folder, run.seed, rounds, jobs_per_s=5, make_job=long_idempotent_job
     )
 
 

@@ -46,6 +46,8 @@ class Network:
         self._disks: list[Path] = []
         if self.is_isolated:
             self.hub.run(*_ADD_BRIDGE)
+            # Or else it takes that of a cable, and unplugging one host would cut off the others.
+            self.hub.run("ip", "link", "set", "hub", "address", "02:00:00:00:00:01")
             self.hub.join("hub")
 
     def add_host(self) -> "Host":

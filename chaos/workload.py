@@ -76,7 +76,7 @@ def mixed_job(random: Random, name: str) -> JobRequest:
 def long_idempotent_job(random: Random, name: str) -> JobRequest:
     """Still in its second run when a worker that was away comes back with its first."""
     return JobRequest(
-        target="function", args=[name, random.uniform(2, 4)], provider="bulk", idempotent=True
+        target="function", args=[name, random.uniform(3.5, 4.5)], provider="bulk", idempotent=True
     )
 
 
@@ -134,10 +134,11 @@ class Producer:
         """Sent only once, since RQ would run it twice. Without a reply it is not accepted."""
         name = f"stock{time.time_ns()}"
         queue = Queue("bulk", self._fleet.store.redis, serializer=JSONSerializer)
-        request = JobRequest(target="work.paid_call", provider="bulk", title=name)
+        function = "work.paid_call"
+        request = JobRequest(target=function, provider="bulk", title=name)
         sent_at, seconds = time.time(), _length_s(self._random)
         with suppress(RedisError):
-            job = queue.enqueue(request.target, name, seconds, description=name, result_ttl=3600)
+            job = queue.enqueue(function, name, seconds, description=name, result_ttl=3600)
             self._history.orders[name] = Order(request, sent_at, job.id)
 
     def _cancel_one(self) -> None:

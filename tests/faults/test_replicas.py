@@ -164,6 +164,7 @@ def test_a_sentinel_url_is_read_whole():
         ("redis+sentinel://:secret@one:port/main", "not valid"),
         ("redis+sentinel://:secret@one/main/first", "not valid"),
         ("unix+sentinel://:secret@one/main", "not valid"),
+        ("redis://:secret@one/abc", "not valid"),
         ("redis://ann:123/secret@one", "%2F"),
         ("redis+sentinel://:1?secret@one/main", "%3F"),
         ("redis://:secret@one?wait_for_replicas=yes", "write a count"),
