@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from benchmarks.figures import Figure, Finding, number
 
 _WIDTH, _LINE = 720, 26
-_LABELS, _LONGEST_BAR = 190, 460
+_LABELS, _LONGEST_BAR = 210, 440
 
 
 def draw(panels: Mapping[str, Sequence[Finding]]) -> str:
