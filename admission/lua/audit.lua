@@ -2,22 +2,6 @@
 -- include admission/base
 
 local function audit(action, scope, by, reason)
-  call(
-    "XADD",
-    "lowtide:audit",
-    "MAXLEN",
-    "~",
-    10000,
-    "*",
-    "at",
-    now_ms,
-    "action",
-    action,
-    "scope",
-    scope,
-    "by",
-    by,
-    "reason",
-    reason or ""
-  )
+  local entry = { at = now_ms, action = action, scope = scope, by = by, reason = reason or "" }
+  call("XADD", "lowtide:audit", "MAXLEN", "~", 10000, "*", from_map(entry))
 end

@@ -28,18 +28,28 @@ local function to_map(flat)
   return map
 end
 
+-- Fields and their values, as the arguments of a command.
+local function from_map(map)
+  local flat = {}
+  for field, value in pairs(map) do
+    flat[#flat + 1] = field
+    flat[#flat + 1] = value
+  end
+  return unpack(flat)
+end
+
 -- Remembers a function's answers for the rest of this script, in which nobody else can write.
 local function once(compute)
   local answers = {}
-  return function(name)
+  local function recall(name)
     local answer = answers[name]
     if answer == nil then
       answer = compute(name) or false
       answers[name] = answer
     end
     return answer
-  end,
-    answers
+  end
+  return recall, answers
 end
 
 -- Lua prints only 14 digits of a number, and a time in microseconds has 16. Printing one is also

@@ -20,17 +20,9 @@ do
   function hold.place(scope, cause, duration_ms, by, reason)
     local current, until_ms = find(scope), now_ms + duration_ms
     if duration_ms <= 0 or (current and current.until_ms >= until_ms) then return end
-    call(
-      "HSET",
-      hold.KEY,
-      scope,
-      cjson.encode({
-        cause = cause,
-        reason = reason,
-        until_ms = until_ms,
-        since_ms = current and current.since_ms or now_ms,
-      })
-    )
+    local since_ms = current and current.since_ms or now_ms
+    local held = { cause = cause, reason = reason, until_ms = until_ms, since_ms = since_ms }
+    call("HSET", hold.KEY, scope, cjson.encode(held))
     found[scope] = nil
     audit("hold", scope, by, reason)
   end

@@ -1,7 +1,7 @@
 -- Every rule, grouped by how many jobs one refusal speaks for. The claim, `why` and `status` all
 -- ask here, so they cannot disagree. No check writes; each adds blockers to a list.
 --
--- `who` names a provider, an account and a tenant, with their scopes.
+-- `who` names a provider, an account and a tenant, with their scopes, and may have allow_peak.
 -- `demand` is a job's estimated cost and tokens, and the locks that it needs.
 -- include admission/breaker
 -- include admission/budget
@@ -37,11 +37,11 @@ function rules.check_provider(blockers, provider)
   return blockers
 end
 
-function rules.check_account(blockers, who, allow_peak)
+function rules.check_account(blockers, who)
   pause.check(blockers, who.account_scope)
   if not policy.problem then policy.check(blockers, who.account_scope) end
   hold.check(blockers, who.account_scope)
-  if not allow_peak then peak.check(blockers, who.provider) end
+  if not who.allow_peak then peak.check(blockers, who.provider) end
   concurrency.check(blockers, who.account_scope)
   return blockers
 end

@@ -19,16 +19,9 @@ return reply(function()
   end
 
   call("HSETNX", request.sources, request.name, "")
-  call(
-    "HSET",
-    keys.health,
-    "poll_ms",
-    digits(now_ms),
-    "poller",
-    request.poller,
-    "interval_ms",
-    digits(request.interval_ms)
-  )
+  local poll =
+    { poll_ms = digits(now_ms), poller = request.poller, interval_ms = digits(request.interval_ms) }
+  call("HSET", keys.health, from_map(poll))
   for name, place in pairs(places) do
     if place == request.place and name ~= request.name then return { known_as = name } end
   end

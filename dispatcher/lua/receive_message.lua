@@ -8,20 +8,14 @@
 return reply(function()
   local keys, id = request.keys, request.id
   if call("EXISTS", keys.message) == 1 then return false end
-  call(
-    "HSET",
-    keys.message,
-    "message",
-    request.message,
-    "state",
-    request.state,
-    "revision",
-    0,
-    "received_ms",
-    digits(now_ms),
-    "keep_ms",
-    digits(request.keep_ms)
-  )
+  local entry = {
+    message = request.message,
+    state = request.state,
+    revision = 0,
+    received_ms = digits(now_ms),
+    keep_ms = digits(request.keep_ms),
+  }
+  call("HSET", keys.message, from_map(entry))
   local place = call("INCR", keys.sequence)
   call("ZADD", keys.due, place, id) -- earlier than any time, and in the order of arrival
   call("ZADD", keys.thread, place, id)

@@ -111,13 +111,11 @@ do
 
     local best
     for name, gate in pairs(gates) do
-      if
-        gate.jobs.ready and not is_blocked(rules.check_account({}, gate.lane, gate.lane.allow_peak))
-      then
+      if gate.jobs.ready and not is_blocked(rules.check_account({}, gate.lane)) then
         best = candidates.better(best, best_in_gate(name))
       end
     end
-    if stock and not is_blocked(rules.check_account({}, stock, false)) then
+    if stock and not is_blocked(rules.check_account({}, stock)) then
       best = candidates.better(best, best_of_stock(stock))
     end
     if best and not is_blocked(rules.check_tokens({}, best.job.lane, best.demand)) then

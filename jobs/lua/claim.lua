@@ -104,13 +104,8 @@ return reply(function()
 
   -- If the claim fails half way, the same request finds what it took.
   at_end.memory = function()
-    call(
-      "SET",
-      MEMORY_KEY,
-      cjson.encode({ number = request.number, taken = taken }),
-      "PX",
-      MEMORY_MS
-    )
+    local memory = cjson.encode({ number = request.number, taken = taken })
+    call("SET", MEMORY_KEY, memory, "PX", MEMORY_MS)
   end
   claim()
   return answer, payloads

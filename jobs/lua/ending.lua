@@ -59,19 +59,16 @@ do
   -- `verdict` is the status by which its dependents should judge it.
   function ending.owe_aftercare(job, verdict, ms)
     if not job.rate_limit_key and not rq.has_dependents(job.id) then return end
-    call(
-      "SADD",
-      ending.AFTERCARE,
-      cjson.encode({
-        id = job.id,
-        queue = job.lane.name,
-        verdict = verdict,
-        status = job.status,
-        kept_ms = ms and math.max(ms, 1) or nil,
-        rate_limit_key = job.rate_limit_key,
-        rate_limit_concurrency = job.rate_limit_concurrency,
-      })
-    )
+    local note = {
+      id = job.id,
+      queue = job.lane.name,
+      verdict = verdict,
+      status = job.status,
+      kept_ms = ms and math.max(ms, 1) or nil,
+      rate_limit_key = job.rate_limit_key,
+      rate_limit_concurrency = job.rate_limit_concurrency,
+    }
+    call("SADD", ending.AFTERCARE, cjson.encode(note))
   end
 
   -- `outcome` may have summary, error, details, needs_person, corrects, and RQ's encoded result.

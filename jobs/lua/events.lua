@@ -41,18 +41,9 @@ do
     local size, open, is_filling = unpack(call("HMGET", key, "size", "open", "is_filling"))
     if is_filling or (tonumber(open) or 0) > 0 then return end
     if (tonumber(size) or 0) > 1 then
-      call(
-        "XADD",
-        events.KEY,
-        "*",
-        "kind",
-        "tally",
-        "at",
-        now_ms,
-        "id",
-        batch,
-        unpack(call("HGETALL", key))
-      )
+      local tally = to_map(call("HGETALL", key))
+      tally.kind, tally.at, tally.id = "tally", now_ms, batch
+      call("XADD", events.KEY, "*", from_map(tally))
     end
     call("DEL", key)
   end

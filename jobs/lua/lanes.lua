@@ -185,6 +185,11 @@ do
 
   function lanes.oldest_us(gate) return tonumber(lowest(oldest_key(gate))[2]) end
 
+  -- The names of the known lanes in a range, which is written as for ZRANGEBYLEX.
+  function lanes.named(from, to, most)
+    return call("ZRANGE", lanes.ALL, from, to, "BYLEX", "LIMIT", 0, most)
+  end
+
   function lanes.forget(lane)
     call("ZREM", lanes.ALL, lane.name)
     call("HDEL", TURNS, turn_field(lane))

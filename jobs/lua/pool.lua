@@ -11,11 +11,8 @@ return reply(function()
   local members = {}
   for i, member in ipairs(request.members) do
     local handler, provider, account = unpack(member)
-    local blockers = rules.check_provider({}, provider)
-    local is_shut = false
-    for _, blocker in
-      ipairs(rules.check_account(blockers, rules.who(provider, account, "default"), true))
-    do
+    local who, is_shut = rules.who(provider, account, "default"), false
+    for _, blocker in ipairs(rules.check_account(rules.check_provider({}, provider), who)) do
       is_shut = is_shut or IS_SHUT[blocker.code] and blocker.scope ~= "global" or false
     end
     members[i] = { is_shut, counts.get(record.POOLED, handler) }

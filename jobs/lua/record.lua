@@ -145,12 +145,8 @@ do
     end
     -- Waiting stock jobs come and go unseen, so they are listed from their queue instead.
     if state ~= "waiting" or not job.lane.is_stock then
-      call(
-        "ZADD",
-        record.index(state),
-        digits(state == "waiting" and fields.lt_seq or now_us),
-        job.id
-      )
+      local since_us = state == "waiting" and fields.lt_seq or now_us
+      call("ZADD", record.index(state), digits(since_us), job.id)
     end
     fields.lt_state, fields.status = state, fields.status or rq.status_of(state)
     record.set(job, fields)

@@ -83,13 +83,9 @@ do
 
   function rq.remove_queue(queue)
     call("SREM", PREFIX .. "queues", rq.key("queue", queue))
-    call(
-      "UNLINK",
-      rq.key("queue", queue),
-      rq.key("finished", queue),
-      rq.key("failed", queue),
-      rq.key("canceled", queue)
-    )
+    for _, kind in ipairs({ "queue", "finished", "failed", "canceled" }) do
+      call("UNLINK", rq.key(kind, queue))
+    end
   end
 
   function rq.length(queue) return call("LLEN", rq.key("queue", queue)) end
@@ -118,16 +114,7 @@ do
   end
 
   function rq.has_due(queue)
-    return call(
-      "ZRANGE",
-      rq.key("scheduled", queue),
-      0,
-      math.floor(now_ms / 1000),
-      "BYSCORE",
-      "LIMIT",
-      0,
-      1
-    )[1]
+    return call("ZCOUNT", rq.key("scheduled", queue), 0, math.floor(now_ms / 1000)) > 0
   end
 
   function rq.has_ready(queue) return call("EXISTS", rq.key("ready", queue)) == 1 end
@@ -154,20 +141,10 @@ do
     local name = id .. ":" .. execution
     call("ZADD", rq.key("wip", queue), "+inf", name)
     rq.write_over("ZADD", rq.key("executions", id), "+inf", execution)
-    call(
-      "HSET",
-      rq.key("execution", name),
-      "id",
-      execution,
-      "job_id",
-      id,
-      "worker_name",
-      worker,
-      "created_at",
-      seconds(now_ms),
-      "last_heartbeat",
-      seconds(now_ms)
-    )
+    local at = seconds(now_ms)
+    local fields =
+      { id = execution, job_id = id, worker_name = worker, created_at = at, last_heartbeat = at }
+    call("HSET", rq.key("execution", name), from_map(fields))
     call("SADD", rq.key("worker", worker .. ":executions"), name)
   end
 

@@ -19,7 +19,7 @@ end
 
 local function describe_gate(provider, name, gate)
   local lane = gate.lane
-  local blockers = rules.check_account({}, lane, lane.allow_peak)
+  local blockers = rules.check_account({}, lane)
   local first, since_us = gate.first or lanes.peek(name), gate.since_us or lanes.oldest_us(name)
   local head_id = first and (first.is_stock and rq.head(provider) or lanes.head(first))
   local head = head_id and record.load(head_id)

@@ -106,16 +106,7 @@ local function drop_tombstones(lane, most)
 end
 
 local function tend_lanes()
-  local names = call(
-    "ZRANGE",
-    lanes.ALL,
-    "(" .. (state.lane_cursor or ""),
-    "+",
-    "BYLEX",
-    "LIMIT",
-    0,
-    MOST_LANES
-  )
+  local names = lanes.named("(" .. (state.lane_cursor or ""), "+", MOST_LANES)
   local dropped = 0
   for _, name in ipairs(names) do
     local lane = record.lane(name)
@@ -147,6 +138,14 @@ local function recall_jobs_set_aside()
   end
 end
 
+local function forget_idle_provider(provider)
+  call("DEL", "lowtide:shut:" .. provider)
+  local scope = "provider:" .. provider
+  if policy.problem or policy.entry(scope) or concurrency.active(scope) > 0 then return end
+  local has_lanes = lanes.named("[" .. provider .. ".", "(" .. provider .. "/", 1)[1]
+  if not has_lanes then call("SREM", "lowtide:providers", provider) end
+end
+
 -- Notes when each gate was last shut on purpose, so that waiting for the cheap hours does not
 -- count as being stuck once they come.
 local function note_shut_gates(provider)
@@ -155,32 +154,9 @@ local function note_shut_gates(provider)
     rq.trim_registries(provider, { "finished", "failed" }, BATCH)
     if rq.head(provider) then gates[stock.gate] = { lane = stock } end
   end
-  if not next(gates) then
-    call("DEL", "lowtide:shut:" .. provider)
-    local is_gone = not policy.problem and not policy.entry("provider:" .. provider)
-    if
-      is_gone
-      and concurrency.active("provider:" .. provider) == 0
-      and not call(
-        "ZRANGE",
-        lanes.ALL,
-        "[" .. provider .. ".",
-        "(" .. provider .. "/",
-        "BYLEX",
-        "LIMIT",
-        0,
-        1
-      )[1]
-    then
-      call("SREM", "lowtide:providers", provider)
-    end
-  end
+  if not next(gates) then forget_idle_provider(provider) end
   for name, gate in pairs(gates) do
-    for _, blocker in
-      ipairs(
-        rules.check_account(rules.check_provider({}, provider), gate.lane, gate.lane.allow_peak)
-      )
-    do
+    for _, blocker in ipairs(rules.check_account(rules.check_provider({}, provider), gate.lane)) do
       if blocker.code == "paused" then pause.notice(blocker.scope) end
       if blocker.code ~= "rate" and blocker.code ~= "concurrency" then
         call("HSET", "lowtide:shut:" .. provider, name, now_ms)

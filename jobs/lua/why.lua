@@ -20,8 +20,7 @@ end
 -- Jobs of other lanes go first if their turn comes first, and that one may be short of tokens.
 local function check_tokens_of_those_ahead(blockers, lane)
   for name, gate in pairs(lanes.gates(lane.provider)) do
-    local first = not rules.check_account({}, gate.lane, gate.lane.allow_peak)[1]
-      and lanes.peek(name)
+    local first = not rules.check_account({}, gate.lane)[1] and lanes.peek(name)
     local head = first
       and first ~= lane
       and lanes.rank(first) <= lanes.rank(lane)
@@ -39,7 +38,7 @@ end
 local function find_blockers(job, ahead)
   local lane, demand = job.lane, record.demand(job)
   local blockers = rules.check_provider({}, lane.provider)
-  rules.check_account(blockers, lane, lane.allow_peak)
+  rules.check_account(blockers, lane)
   -- Only a lane's head is judged, so those behind it share its blockers.
   local head = ahead > 0 and head_of(lane)
   local judged = head and record.demand(head) or demand
