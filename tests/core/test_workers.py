@@ -262,7 +262,7 @@ def test_rq_reads_our_jobs_and_disturbs_none(project, tide):
     project.write("release", "")
     assert [running.wait(30), waiting.wait(30)] == marks(project)[1:] == ["a", "b"]
     read[failed].requeue()
-    wait_until(lambda: failed.receipt and failed.receipt.attempts == 2)
+    wait_until(lambda: (receipt := failed.receipt) and receipt.attempts == 2)
 
 
 @pytest.mark.parametrize("serializer", ["pickle", "json"])
