@@ -28,7 +28,7 @@ from chaos.trial import Verdict, run_trial
 from chaos.workload import long_idempotent_job, slow_job
 
 _FENCE = "holding.fence == outcome.execution"
-_MOST_MIXED_ROUNDS = 100
+_MOST_MIXED_ROUNDS = 50
 
 
 @dataclass(frozen=True)

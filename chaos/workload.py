@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from random import Random
 from typing import Any
 
@@ -19,7 +18,7 @@ from chaos.processes import wait_for
 from chaos.servers import Alone
 from lowtide.admission.errors import LowtideError
 from lowtide.jobs import control
-from lowtide.jobs.enqueue import Enqueuer
+from lowtide.jobs.enqueue import Enqueued, Enqueuer
 from lowtide.jobs.request import JobRequest
 
 TENANTS = ["acme", "globex", "initech"]
@@ -119,7 +118,13 @@ class Producer:
         names = [f"job{len(orders) + n}" for n in range(count)]
         requests = [replace(self._make_job(self._random, n), title=n, key=n) for n in names]
         sent_at = time.time()
-        jobs = wait_for(partial(self._enqueuer.enqueue, requests), "jobs to be accepted")
+
+        def enqueue() -> list[Enqueued] | None:
+            with suppress(LowtideError):  # also if some are stored: their keys make that safe
+                return self._enqueuer.enqueue(requests)
+            return None
+
+        jobs = wait_for(enqueue, "jobs to be accepted")
         for name, request, job in zip(names, requests, jobs, strict=True):
             orders[name] = Order(request, sent_at, job.id)
 
