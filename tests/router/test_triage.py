@@ -158,7 +158,8 @@ def test_the_stored_model_scores_as_the_fitted_one_does():
 
 def test_a_spreadsheets_file_just_works(lowtide, tmp_path):
     text = (
-        'Labelled in May\r\n\r\nText;Label\r\n"打不开;\r\n真的";是\r\nlunch?;FALSE\r\n502;1,0\r\n;no\r\n'
+        'Labelled in May\r\n\r\nText;Label\r\n"打不开;\r\n真的";是\r\n'
+        "lunch?;FALSE\r\n502;1,0\r\n;no\r\n"
     )
     (tmp_path / "rows.csv").write_bytes(text.encode("gb18030"))
     figures = lowtide("eval", "rows.csv", "--json")
