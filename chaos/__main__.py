@@ -10,7 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import cycle, islice
+from itertools import chain, cycle, islice
 from pathlib import Path
 from random import Random
 
@@ -18,6 +18,7 @@ from chaos.faults import ALONE, ANYWHERE, UNDER_SENTINEL
 from chaos.fleet import lay_out
 from chaos.history import History
 from chaos.judge import Violation
+from chaos.ledger import read_ledger
 from chaos.network import Network, isolate
 from chaos.processes import Stuck, adopt_orphans
 from chaos.servers import UnderSentinel, WithoutWaiting
@@ -80,8 +81,11 @@ def unfenced(run: Run) -> Verdict:
     script.write_text(script.read_text().replace(_FENCE, "true"))
 
     def rounds(storm: Storm, history: History) -> None:
-        for _ in range(2):
+        for _ in range(8):
             storm.alone("freeze worker long")
+            lines = chain.from_iterable(read_ledger(run.folder).values())
+            if sum(line.event == "start" and line.attempt > 1 for line in lines) >= 5:
+                break
 
     return run_trial(
         run.network, run.folder, run.seed, rounds, jobs_per_s=5, make_job=long_idempotent_job
