@@ -68,11 +68,11 @@ class Contestant:
         """The pace through a backlog, leaving out the first fifth, in which workers warm up."""
         rig.reset()
         tenth = jobs // 10
-        with self.working(rig, jobs=jobs + 1, mark_every=tenth, concurrency=concurrency) as starts:
-            wait_until(lambda: len(starts()) == 11, f"{self.name} to run its jobs")
+        with self.working(rig, jobs=jobs, mark_every=tenth, concurrency=concurrency) as starts:
+            wait_until(lambda: len(starts()) == 10, f"{self.name} to run its jobs", 30)
             # Not every one, since a peer may drop a job as it starts up.
             wait_until(lambda: self.count_results(rig.redis) > 0.99 * jobs, "the results", 10)
-            return 8 * tenth / (starts()[10] - starts()[2])
+            return 8 * tenth / (starts()[9] - starts()[1])
 
 
 def _keys(pattern: str) -> Callable[[Redis], int]:

@@ -21,4 +21,4 @@ def noop(marks_path: str = "") -> int:
 def arguments() -> list[str]:
     """One for each job that a producer is asked for: COUNT MARK_EVERY MARKS_PATH."""
     count, every, marks_path = sys.argv[1:]
-    return ["" if number % int(every) else marks_path for number in range(int(count))]
+    return ["" if number % int(every) else marks_path for number in range(1, int(count) + 1)]
