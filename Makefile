@@ -38,7 +38,7 @@ test-rq: $(INSTALLED) server
 chaos: $(INSTALLED) server
 	$(BIN)/python -m chaos $(CHAOS_ARGS)
 
-# About 11 minutes, on a machine that does nothing else. One row: make bench BENCH_ARGS=submit
+# About 9 minutes, on a machine that does nothing else. One row: make bench BENCH_ARGS=submit
 bench: $(INSTALLED) server
 	$(BIN)/python -m benchmarks $(BENCH_ARGS)
 
