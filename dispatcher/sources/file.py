@@ -1,12 +1,9 @@
 """A Markdown checklist on this host's disk, which a person may be editing at any moment."""
 
-import fcntl
 import os
-import shutil
 import socket
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from datetime import datetime, tzinfo
 from pathlib import Path
 
@@ -14,11 +11,9 @@ from lowtide.admission.errors import UsageError
 from lowtide.admission.textfile import BOM, decode
 from lowtide.dispatcher.settings import FileSettings
 from lowtide.dispatcher.sources.checklist import Checklist
+from lowtide.dispatcher.sources.rewriter import Rewriter, read
 from lowtide.dispatcher.sources.source import Listing, Proposal, Report, SourceError
 from lowtide.dispatcher.task import Task
-
-LARGEST_FILE_BYTES = 16 * 1024 * 1024
-_TRIES_WHILE_EDITED = 5
 
 Edit = Callable[[Checklist], str | None]  # the new text, or None if there is nothing to change
 
@@ -31,11 +26,14 @@ class FileSource:
         self._path = settings.path
         self._outbox = settings.outbox
         self._zone = zone
+        self._rewriter = Rewriter()
         self._last_read = "", Listing([], suspiciously_empty=True)
 
     def poll(self) -> Listing:
+        with _explained("write", self._path):
+            self._rewriter.catch_up()
         with _explained("read", self._path):
-            text = decode(_read(self._path), self._path)[0].removeprefix(BOM)
+            text = decode(read(self._path), self._path)[0].removeprefix(BOM)
         if text != self._last_read[0]:
             tasks = Checklist(text, self._zone).tasks
             self._last_read = text, Listing(tasks, suspiciously_empty=not text.strip())
@@ -75,26 +73,23 @@ class FileSource:
         return any(task.id == task_id and task.closed == "finished" for task in self.poll().tasks)
 
     def close(self) -> None:
-        pass
+        with _explained("write", self._path):
+            self._rewriter.close()
 
     def _edit(self, path: Path, edit: Edit) -> bool:
-        """Apply `edit` to what the file holds at the last moment. False if it declined."""
-        path = Path(os.path.realpath(path))  # a symbolic link stays one
-        with _explained("write", path), _one_writer(path.parent):
-            for _ in range(_TRIES_WHILE_EDITED):
-                before = _read(path)
-                text, codec = decode(before, path)
-                # More accents could make a Western file read as Chinese, and all its tasks as new.
-                is_western = codec == "cp1252"
-                edited = edit(
-                    Checklist(text.removeprefix(BOM), self._zone, adds_only_ascii=is_western)
-                )
-                if edited is None:
-                    return False
-                after = (BOM * text.startswith(BOM) + edited).encode(codec, errors="replace")
-                if after == before or _replace(path, before, after):
-                    return True
-        raise SourceError(f"{path} keeps changing. It will be written once it is left alone.")
+        """False if `edit` declined."""
+
+        def change(content: bytes) -> bytes | None:
+            text, codec = decode(content, path)
+            # More accents could make a Western file read as Chinese, and all its tasks as new.
+            is_western = codec == "cp1252"
+            edited = edit(Checklist(text.removeprefix(BOM), self._zone, adds_only_ascii=is_western))
+            if edited is None:
+                return None
+            return (BOM * text.startswith(BOM) + edited).encode(codec, errors="replace")
+
+        with _explained("write", path):
+            return self._rewriter.rewrite(path, change)
 
 
 def _line_for(report: Report, tasks: Sequence[Task]) -> int | None:
@@ -126,57 +121,6 @@ def _adding(proposal: Proposal) -> Edit:
         return checklist.with_task(proposal.title, f"{proposal.note} {proposal.mark}")
 
     return add
-
-
-def _read(path: Path) -> bytes:
-    if path.exists() and not path.is_file():
-        raise SourceError(f"{path} is not a plain file. Point `path` at a Markdown checklist.")
-    if path.stat().st_size > LARGEST_FILE_BYTES:
-        raise SourceError(f"{path} is over 16 MiB. Move its finished tasks to another file.")
-    return path.read_bytes()
-
-
-def _replace(path: Path, before: bytes, after: bytes) -> bool:
-    """Swap the content in one step, so that a crash leaves a whole file.
-
-    False if someone else has changed it. Editors take no locks, so this looks before and after.
-    """
-    handle, draft = tempfile.mkstemp(dir=path.parent, prefix=".lowtide-")
-    with ExitStack() as cleanup:
-        cleanup.callback(Path(draft).unlink, missing_ok=True)
-        new = cleanup.enter_context(open(handle, "wb"))
-        old = cleanup.enter_context(path.open("r+b"))  # a file that was made read-only stays so
-        new.write(after)
-        new.flush()
-        os.fsync(handle)
-        shutil.copymode(path, draft)
-        status = os.fstat(old.fileno())
-        with suppress(PermissionError):
-            os.fchown(handle, status.st_uid, status.st_gid)
-        if old.read() != before or not os.path.samestat(status, path.stat()):
-            return False
-        os.replace(draft, path)
-
-        # Whoever had the old file open in that instant has written to it, not to the new one.
-        old.seek(0)
-        if (late := old.read()) == before:
-            return True
-        was_appended = late.startswith(before)
-        with path.open("ab" if was_appended else "wb") as current:
-            current.write(late.removeprefix(before))
-        return was_appended
-
-
-@contextmanager
-def _one_writer(folder: Path) -> Iterator[None]:
-    """Keeps lowtide's own processes apart. The file itself is replaced, so its folder is locked."""
-    handle = os.open(folder, os.O_RDONLY)
-    try:
-        with suppress(OSError):  # some network file systems lock nothing
-            fcntl.flock(handle, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(handle)
 
 
 @contextmanager
