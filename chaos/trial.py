@@ -101,4 +101,6 @@ def _is_calm(fleet: Fleet, history: History) -> bool:
         and todo.counts.keys() <= {"closed", "failed", "unknown"}
         and not health.undelivered
         and not fleet.store.redis.exists(*indexes)
+        # A worker that was killed under a damaged policy is remembered for the default lease.
+        and fleet.store.redis.hlen("lowtide:workers") == len(fleet.workers)
     )
