@@ -8,6 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+import hiredis
 import redis
 from redis.sentinel import MasterNotFoundError
 
@@ -212,7 +213,8 @@ class Store:
 
 
 def _exchange(connection: Any, commands: Sequence[tuple[Any, ...]]) -> list[Any]:
-    connection.send_packed_command(connection.pack_commands(commands))
+    # redis-py packs with hiredis too, after checks that take longer than the packing.
+    connection.send_packed_command([b"".join(map(hiredis.pack_command, commands))])
     return [_read(connection) for _ in commands]
 
 
