@@ -1,4 +1,4 @@
-"""How sources and deliveries are doing. Only reads, at a cost that no backlog raises."""
+"""How sources, messages and deliveries fare. Only reads, at a cost that no backlog raises."""
 
 import json
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 from lowtide.admission.store import Store, decode_fields
 from lowtide.admission.units import from_ms
 from lowtide.dispatcher.keys import CHANNELS, SOURCES, channel_keys, source_keys
+from lowtide.dispatcher.router.inbox import WaitingMessages, read_waiting
 
 MOST_LISTED = 200
 
@@ -36,6 +37,7 @@ class ChannelHealth:
 class DispatcherHealth:
     sources: list[SourceHealth]
     channels: list[ChannelHealth]
+    messages: list[WaitingMessages]
 
     @property
     def undelivered(self) -> int:
@@ -70,7 +72,7 @@ def read_health(store: Store) -> DispatcherHealth:
         count, oldest, error = next(replies), next(replies), next(replies)
         age = max(now - from_ms(oldest[0][1]), timedelta(0)) if oldest else None
         channels.append(ChannelHealth(name, count, age, error.decode() if count and error else ""))
-    return DispatcherHealth(sources, channels)
+    return DispatcherHealth(sources, channels, read_waiting(store))
 
 
 def _source(name: str, place: str, fields: dict[str, str]) -> SourceHealth:

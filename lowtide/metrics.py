@@ -216,6 +216,12 @@ def _dispatcher(health: DispatcherHealth) -> Iterator[Metric]:
         ["channel"],
         [(c.name, c.oldest_age.total_seconds() if c.oldest_age else 0) for c in health.channels],
     )
+    yield _gauge(
+        "triage_waiting_messages",
+        "Messages that wait for their verdict or their job.",
+        ["channel"],
+        [(waiting.channel, waiting.count) for waiting in health.messages],
+    )
 
 
 def _triage(funnel: dict[str, dict[str, int]]) -> Iterator[Metric]:

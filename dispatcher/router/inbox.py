@@ -1,7 +1,7 @@
 """The messages in Redis, each with its verdict."""
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from datetime import datetime, timedelta
@@ -21,6 +21,7 @@ VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 _RECEIVE = Script("dispatcher/receive_message")
 _JUDGE = Script("dispatcher/judge_message")
 _PAGE = 100
+_REASONS_SAMPLED = 20
 
 _BASE = "lowtide:router"
 _SHARED_KEYS = {
@@ -72,6 +73,15 @@ class Entry:
     state: State
     received_at: datetime
     revision: int
+
+
+@dataclass(frozen=True, slots=True)
+class WaitingMessages:
+    """Those of a channel that have neither a final verdict nor a job yet."""
+
+    channel: str
+    count: int
+    reason: str  # the most common among a few of them; empty if none waits
 
 
 class Inbox:
@@ -184,6 +194,26 @@ def read_funnel(store: Store) -> dict[str, dict[str, int]]:
         channel, _, verdict = name.partition(":")
         funnel[channel][verdict] = int(count)
     return dict(funnel)
+
+
+def read_waiting(store: Store) -> list[WaitingMessages]:
+    """For every channel that has ever had a message."""
+    channels = list(read_funnel(store))
+    with store.errors(), store.redis.pipeline(transaction=False) as pipeline:
+        for key in map(_due_key, channels):
+            pipeline.zcard(key)
+            pipeline.zrange(key, 0, _REASONS_SAMPLED - 1)
+        replies = pipeline.execute()
+        waiting = []
+        for channel, count, ids in zip(channels, replies[::2], replies[1::2], strict=True):
+            for message_id in ids:
+                pipeline.hget(_message_key(message_id.decode()), "state")
+            states = [State(**json.loads(state)) for state in pipeline.execute() if state]
+            reasons = Counter(state.waits_for or "a dispatcher" for state in states)
+            waiting.append(
+                WaitingMessages(channel, count, max(reasons, key=reasons.__getitem__, default=""))
+            )
+    return waiting
 
 
 def _encode(value: Any) -> str:

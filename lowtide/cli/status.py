@@ -117,6 +117,9 @@ def _headlines(fleet: Status, health: DispatcherHealth) -> Iterator[list[Cell]]:
             detail = f"{count_of(channel.undelivered, 'receipt')} for {channel.name}"
             detail += f", the oldest {format_duration(channel.oldest_age)} old. {channel.error}"
             yield [("Undelivered", "bold yellow"), detail]
+    for waiting in health.messages:
+        if waiting.count:
+            yield ["Messages", f"{waiting.count:,} in {waiting.channel}, waiting: {waiting.reason}"]
 
     yield ["Jobs", ", ".join(f"{n:,} {state}" for state, n in fleet.jobs.items() if n) or "none"]
     busy, slots = sum(w.busy for w in fleet.workers), sum(w.slots for w in fleet.workers)

@@ -59,6 +59,7 @@ def test_the_metrics_describe_the_fleet(fleet, store, clock, tmp_path):
         "source_last_success_timestamp_seconds todo": clock.now.timestamp(),
         "source_interval_seconds todo": 2,
         "triage_received_total chat": 4,
+        "triage_waiting_messages chat": 1,
         "triage_verdicts_total chat dropped": 2,
         "triage_verdicts_total chat accepted": 0,
         "undelivered_receipts source:todo": 0,

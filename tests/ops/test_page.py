@@ -66,6 +66,7 @@ def test_a_busy_fleet_at_desktop_and_phone_width(page, web, fleet, tmp_path):
     expect(deepseek.locator(".strip .peak").nth(1)).to_have_text("peak from 14:00 to 18:00")
     expect(page.locator("#provider-ocr")).to_contain_text("their API returns 502")
     expect(page.locator("#sources")).to_contain_text("todo")
+    expect(page.locator("#sources")).to_contain_text("1 message in chat")
     expect(page.locator("#receipts")).to_contain_text("Wrote zh.md and ja.md.")
     assert all(url.startswith(web.url) for url in asked)
     if path := os.environ.get("LOWTIDE_TEST_SCREENSHOT"):

@@ -5,7 +5,8 @@ import pytest
 
 from lowtide.admission.errors import RedisUnavailable, UsageError
 from lowtide.admission.store import Store
-from lowtide.dispatcher.router.inbox import Inbox, read_funnel
+from lowtide.dispatcher.health import read_health
+from lowtide.dispatcher.router.inbox import Inbox, WaitingMessages, read_funnel
 from lowtide.dispatcher.router.overrule import overrule
 from lowtide.dispatcher.router.triage.evaluation import Example
 from lowtide.dispatcher.router.triage.model import FILE_NAME, TrainedModel
@@ -131,11 +132,14 @@ def test_dying_between_the_job_and_the_verdict_makes_no_second_job(office, monke
 def test_a_message_whose_job_is_refused_waits_and_says_why(office):
     office.configure(f"{CHAT}[providers.default]\nbudget = {{ daily = 1 }}")
     message_id = office.say("fix it", addressed=True)
+    assert read_health(office.store).messages == [WaitingMessages("chat", 1, "a dispatcher")]
     office.dispatch()
-    assert "needs an estimate" in office.state(message_id).waits_for
+    assert "needs an estimate" in (reason := office.state(message_id).waits_for)
+    assert read_health(office.store).messages == [WaitingMessages("chat", 1, reason)]
     office.configure(CHAT)
     office.dispatch()
     assert office.work() == ["fix it"]
+    assert read_health(office.store).messages == [WaitingMessages("chat", 0, "")]
 
 
 def test_the_longest_message_fits_a_job(office):
