@@ -34,10 +34,8 @@ logger = logging.getLogger(__name__)
 @contextmanager
 def shown_as_source(store: Store, name: str, interval: timedelta) -> Iterator[None]:
     """Record how a poll of something else went, for `status` and the alert on stale sources."""
-    keys = source_keys(name)
-    beginning = {"sources": SOURCES, "name": name, "place": name, "poller": name, "force": True}
-    store.run(_BEGIN, {"keys": keys, "interval_ms": to_ms(interval), **beginning})
-    ending = {"keys": keys, "poll": uuid4().hex}
+    _begin(store, name, interval, place=name, poller=name, force=True)
+    ending = {"keys": source_keys(name), "poll": uuid4().hex}
     try:
         yield
     except RedisUnavailable:
@@ -72,12 +70,15 @@ class Poller:
         self._poll(force=True, settle=timedelta(0))
 
     def _poll(self, *, force: bool, settle: timedelta) -> None:
+        interval, place = self._settings.interval, self._source.place
         for _ in range(_TRIES_WHEN_OVERTAKEN):
-            begun = self._begin(force)
+            begun = _begin(
+                self._store, self.name, interval, place=place, poller=self._id, force=force
+            )
             if "skip" in begun:
                 return
             if "bound_to" in begun:
-                raise BoundElsewhere(self.name, begun["bound_to"], self._source.place)
+                raise BoundElsewhere(self.name, begun["bound_to"], place)
             try:
                 ending = self._read_and_follow(begun, settle)
             except Overtaken:
@@ -94,18 +95,6 @@ class Poller:
             if ending["error"]:
                 raise SourceError(f"source {self.name!r}: {ending['error']}")
             return
-
-    def _begin(self, force: bool) -> Any:
-        request = {
-            "keys": self._keys,
-            "sources": SOURCES,
-            "name": self.name,
-            "place": self._source.place,
-            "poller": self._id,
-            "interval_ms": to_ms(self._settings.interval),
-            "force": force,
-        }
-        return self._store.run(_BEGIN, request)
 
     def _read_and_follow(self, begun: Any, settle: timedelta) -> dict[str, Any]:
         if old_name := begun.get("known_as"):
@@ -143,3 +132,11 @@ class Poller:
             for task in listing.tasks
             if settle and now - self._first_seen[task.id, task.fingerprint] < settle
         }
+
+
+def _begin(
+    store: Store, name: str, interval: timedelta, *, place: str, poller: str, force: bool
+) -> Any:
+    source = {"keys": source_keys(name), "sources": SOURCES, "name": name, "place": place}
+    poll = {"poller": poller, "interval_ms": to_ms(interval), "force": force}
+    return store.run(_BEGIN, source | poll)

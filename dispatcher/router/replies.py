@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from lowtide.admission.store import Store
 from lowtide.dispatcher import delivery, wording
-from lowtide.dispatcher.router.routing import result_text
+from lowtide.dispatcher.router.routing import result_text, shortened
 from lowtide.dispatcher.router.settings import BaseChannel
 from lowtide.jobs.events import Ended, Event
 from lowtide.jobs.records import NoSuchJob, fetch_with_result
@@ -53,4 +53,4 @@ class Replies:
         text = ""
         with suppress(NoSuchJob):
             text = result_text(fetch_with_result(self._store, job_id)[1])
-        return text if len(text) <= _LONGEST_RESULT else f"{text[:_LONGEST_RESULT]}…"
+        return shortened(text, _LONGEST_RESULT)

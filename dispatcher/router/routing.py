@@ -50,12 +50,10 @@ def _matches(route: Route, message: Message, channel: BaseChannel) -> bool:
 def _history(earlier: Sequence[Turn]) -> list[str]:
     parts = ["--- Earlier in this thread, oldest first ---"] if earlier else []
     for message, job, result in earlier:
-        parts.append(f"Message:\n{_shortened(message.text)}")
+        parts.append(f"Message:\n{shortened(message.text)}")
         if job and job.receipt:
             said = [job.receipt.error, result_text(result) or job.receipt.summary]
-            parts.append(
-                "\n".join([f"Result ({job.state}):", *map(_shortened, filter(None, said))])
-            )
+            parts.append("\n".join([f"Result ({job.state}):", *map(shortened, filter(None, said))]))
         else:
             parts.append("Its result is no longer kept.")
     return parts
@@ -67,5 +65,5 @@ def result_text(result: Any) -> str:
     return json.dumps(result, ensure_ascii=False)
 
 
-def _shortened(text: str) -> str:
-    return text if len(text) <= _LONGEST_EARLIER_TEXT else f"{text[:_LONGEST_EARLIER_TEXT]}…"
+def shortened(text: str, length: int = _LONGEST_EARLIER_TEXT) -> str:
+    return text if len(text) <= length else f"{text[:length]}…"
