@@ -11,7 +11,10 @@
 
 local STATE = reaper.STATE
 local EVERY_MS = 180
-local BATCH, MOST_LANES = 20, 40
+local BATCH = 20
+-- With work left over, the next sweep comes at once, so each can look at less.
+local MOST_LANES, MOST_LANES_IF_BEHIND = 40, 8
+local MOST_PAUSES = request.is_urgent and 100 or 500
 local ENDED = { "succeeded", "failed", "canceled", "expired" }
 local MOST_ENDED = policy.fleet.max_ended_jobs or 100000
 
@@ -68,7 +71,7 @@ local function follow_pauses(providers)
     pause.notice(scope)
   end
 
-  local step = call("HSCAN", pause.KNOWN, state.pause_cursor or 0, "COUNT", 500)
+  local step = call("HSCAN", pause.KNOWN, state.pause_cursor or 0, "COUNT", MOST_PAUSES)
   local known, keys, lifted = step[2], {}, 0
   for i = 1, #known, 2 do
     keys[#keys + 1] = pause.key(known[i])
@@ -106,7 +109,8 @@ local function drop_tombstones(lane, most)
 end
 
 local function tend_lanes()
-  local names = lanes.named("(" .. (state.lane_cursor or ""), "+", MOST_LANES)
+  local most = answer.is_behind and MOST_LANES_IF_BEHIND or MOST_LANES
+  local names = lanes.named("(" .. (state.lane_cursor or ""), "+", most)
   local dropped = 0
   for _, name in ipairs(names) do
     local lane = record.lane(name)
@@ -121,8 +125,8 @@ local function tend_lanes()
     end
   end
   did(dropped)
-  state.lane_cursor = #names == MOST_LANES and names[MOST_LANES] or ""
-  if #names < MOST_LANES then
+  state.lane_cursor = #names == most and names[most] or ""
+  if #names < most then
     state.laps = (state.laps or 0) + 1
   else
     answer.is_large = true
