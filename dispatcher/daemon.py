@@ -202,11 +202,13 @@ class _Loop:
     def run(self, stop: threading.Event, outage: _Outage) -> None:
         wait_s, last_error = 0.0, ""
         while not stop.wait(wait_s):
+            began_s = time.monotonic()
             try:
                 wait_s, last_error = self._step(), ""
             except RedisUnavailable as error:
                 outage.began(self.name, error)
-                wait_s = _REDIS_RETRY_S
+                # A try that ran into its timeout has waited enough, and Redis may be back.
+                wait_s = max(0, began_s + _REDIS_RETRY_S - time.monotonic())
                 continue
             except Exception as error:
                 if repr(error) != last_error:  # one that persists is said once

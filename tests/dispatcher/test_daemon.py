@@ -2,10 +2,12 @@ import signal
 import threading
 import tomllib
 from datetime import UTC, datetime, timedelta
+from unittest.mock import Mock
 
 import pytest
 
-from lowtide.admission.errors import LowtideError
+from lowtide.admission.errors import LowtideError, RedisUnavailable
+from lowtide.dispatcher import daemon
 from lowtide.dispatcher.selftest import SelfTest
 from lowtide.dispatcher.sources.file import FileSource
 from lowtide.jobs.sweep import Sweeper
@@ -38,6 +40,14 @@ def test_a_line_that_is_still_being_typed_does_not_run(todo, clock):
         clock.advance(seconds=5)
         wait_until(lambda: "summarise" in todo.waiting())
     assert todo.health().attempts == 2
+
+
+@pytest.mark.parametrize(("took_s", "rests_s"), [(0, 1), (4, 0)])
+def test_a_try_that_timed_out_is_repeated_without_a_rest(monkeypatch, took_s, rests_s):
+    monkeypatch.setattr(daemon, "time", Mock(monotonic=Mock(side_effect=[100, 100 + took_s])))
+    stop = Mock(wait=Mock(side_effect=[False, True]))
+    daemon._Loop("poll", Mock(side_effect=RedisUnavailable("gone"))).run(stop, daemon._Outage())
+    stop.wait.assert_called_with(rests_s)
 
 
 def test_a_source_that_hangs_delays_neither_sweeps_nor_receipts(todo, monkeypatch):
