@@ -69,6 +69,15 @@ class ProviderStatus:
     def waiting(self) -> int:
         return sum(self.backlog.values())
 
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self.is_listed or self.waiting or self.launched)
+
+    @property
+    def reasons_to_show(self) -> list[Reason]:
+        """A reason such as the rate is worth telling only while jobs wait for it."""
+        return [r for r in self.reasons if r.code not in RUNNABLE or r.code in self.backlog]
+
 
 @dataclass(frozen=True)
 class Status:

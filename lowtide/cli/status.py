@@ -16,7 +16,7 @@ from lowtide.cli.context import AsJson, connect_swept
 from lowtide.cli.output import Cell, complain, print_json, render, say, table, when
 from lowtide.dispatcher.health import DispatcherHealth, SourceHealth, read_health
 from lowtide.dispatcher.wording import verdicts
-from lowtide.jobs.status import RUNNABLE, ProviderStatus, Spending, Status, read_status
+from lowtide.jobs.status import ProviderStatus, Spending, Status, read_status
 from lowtide.jobs.sweep import sweep_if_nobody_does
 from lowtide.views import status_view
 
@@ -81,7 +81,7 @@ def _page(store: Store) -> "RenderableType":
 
     fleet, health = read_status(store), read_health(store)
     now = fleet.now
-    providers = [p for p in fleet.providers if p.is_listed or p.waiting or p.launched]
+    providers = [p for p in fleet.providers if p.is_in_use]
     spending = [
         s for p in providers for s in p.spending if s.limit is not None or s.spent or s.reserved
     ]
@@ -128,7 +128,7 @@ def _headlines(fleet: Status, health: DispatcherHealth) -> Iterator[list[Cell]]:
 
 
 def _provider(provider: ProviderStatus, now: datetime) -> list[Cell]:
-    shown = [r for r in provider.reasons if r.code not in RUNNABLE or r.code in provider.backlog]
+    shown = provider.reasons_to_show
     lines = [
         f"{reason.code}: {reason.detail}"
         + (f", until {when(reason.until, now)}" if reason.until and reason.code != "rate" else "")

@@ -7,13 +7,13 @@ from datetime import UTC
 from fastapi import APIRouter, Response
 
 from lowtide.admission.errors import LowtideError
-from lowtide.admission.reasons import POLICY_PROBLEMS, Reason
+from lowtide.admission.reasons import POLICY_PROBLEMS
 from lowtide.admission.scope import Scope
 from lowtide.admission.store import Store
 from lowtide.dispatcher.health import read_health
 from lowtide.jobs.policy import FleetPolicy, read_applied
 from lowtide.jobs.records import ENDED, NEEDS_PERSON, JobRecord, list_jobs, read_log
-from lowtide.jobs.status import RUNNABLE, ProviderStatus, Status, read_status
+from lowtide.jobs.status import ProviderStatus, Status, read_status
 from lowtide.jobs.why import why
 from lowtide.scopes import is_pausable
 from lowtide.web import strip
@@ -32,7 +32,6 @@ _LIFTABLE = ("paused", "hold", "breaker")
 @dataclass(frozen=True)
 class ProviderRow:
     status: ProviderStatus
-    reasons: list[Reason]  # those worth telling, most telling first
     can_resume: bool
     bands: list[strip.Band] | None  # None without peak hours
 
@@ -63,7 +62,7 @@ def _for_operator(caller: Caller, build: Callable[[], Response]) -> Response:
 def _status_page(store: Store) -> Response:
     fleet, health, policy = read_status(store), read_health(store), read_applied(store).policy
     zone = policy.zone if policy else UTC
-    shown = [p for p in fleet.providers if p.is_listed or p.waiting or p.launched]
+    shown = [p for p in fleet.providers if p.is_in_use]
     stale = {
         source.name
         for source in health.sources
@@ -94,9 +93,6 @@ def _provider_row(
     rules = policy and policy.provider(provider.name).peak
     return ProviderRow(
         status=provider,
-        reasons=[
-            r for r in provider.reasons if r.code not in RUNNABLE or r.code in provider.backlog
-        ],
         can_resume=any(r.code in _LIFTABLE and r.scope == own_scope for r in provider.reasons),
         bands=strip.bands(rules, policy.zone.key, fleet.now) if policy and rules else None,
     )
