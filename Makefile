@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: bench chaos demo test test-agents test-lowest test-rq test-services lint pins surface
+.PHONY: bench chaos demo test test-agents test-lowest test-rq test-services lint pins
 .PHONY: sandbox server
 
 demo: $(INSTALLED) server
@@ -24,7 +24,7 @@ AGENTS ?= dsh
 test-agents: $(INSTALLED) server sandbox
 	@scripts/install-agents .venv/agents $(AGENTS)
 	AGENTS="$(AGENTS)" TMPDIR=/var/tmp PATH="$(CURDIR)/.venv/agents/bin:$$PATH" \
-		$(BIN)/pytest tests/jobs/handlers/real_*.py tests/mcp/real_agents.py $(PYTEST_ARGS)
+		$(BIN)/pytest tests/jobs/kinds/agent/real_*.py tests/mcp/real_agents.py $(PYTEST_ARGS)
 
 # The oldest RQ that is supported, and the tools around RQ. rq-exporter needs an RQ of its own.
 test-rq: $(INSTALLED) server
@@ -53,10 +53,6 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 	@scripts/install-programs stylua luacheck
 	$(BIN)/python scripts/lint_lua.py
-
-# Adds what is newly public to tests/compatibility/surface.txt. It never takes a line away.
-surface: $(INSTALLED) server
-	$(BIN)/python -m tests.compatibility.surface --record
 
 # Pins what pyproject.toml newly asks for. To move the others too: make pins UV_ARGS=--upgrade
 pins: $(BIN)/uv

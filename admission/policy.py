@@ -3,7 +3,7 @@
 import re
 from datetime import timedelta
 from decimal import Decimal
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, Self
 from zoneinfo import ZoneInfo
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -14,7 +14,6 @@ from lowtide.base.errors import UsageError
 from lowtide.base.model import Model, Money, Name, PositiveDuration, Url, Variable, ZoneName
 from lowtide.base.names import DEFAULT, check_name
 from lowtide.base.zones import host_zone
-from lowtide.store.formats import Since
 
 ANY = "*"
 
@@ -47,10 +46,10 @@ class Price(Model):
     cached: Money | None = None  # None: the price of input
     output: Money | None = None  # None: as when `input` is left out
     peak_ratio: Annotated[Decimal, Field(gt=0, le=1000)] | None = None
-    cache_write: Annotated[Money | None, Since(2)] = None  # None: the price of input
-    long_cache_write: Annotated[Money | None, Since(2)] = None  # for an hour or more
-    web_search: Annotated[Money | None, Since(2)] = None  # for one search, not for a million
-    published: Annotated[bool, Since(2)] = False  # list prices, in place of those above
+    cache_write: Money | None = None  # None: the price of input
+    long_cache_write: Money | None = None  # for an hour or more
+    web_search: Money | None = None  # for one search, not for a million
+    published: bool = False  # list prices, in place of those above
 
     @model_validator(mode="after")
     def _check_published(self) -> Self:
@@ -66,13 +65,11 @@ def _price_by_name(given: Any) -> Any:
 
 
 AnyPrice = Annotated[Price | None, BeforeValidator(_price_by_name)]
-PerMinute = Annotated[Count | None, Since(2)]
+PerMinute = Count | None
 
 
 class Api(Model):
     """Where the meter sends a provider's calls. Each address is that SDK's base URL."""
-
-    since: ClassVar[int] = 2
 
     openai: Url | None = None
     anthropic: Url | None = None
@@ -157,7 +154,7 @@ class Provider(Model):
     accounts: dict[NameOrAny, Account] = Field(default_factory=dict)
     requests_per_minute: PerMinute = None
     api: Api | None = None
-    models: Annotated[dict[str, ModelLimits], Since(2)] = Field(default_factory=dict)
+    models: dict[str, ModelLimits] = Field(default_factory=dict)
 
     @model_validator(mode="before")
     @classmethod

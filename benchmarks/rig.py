@@ -19,8 +19,8 @@ import redis
 from lowtide import Client
 from lowtide.host.private_redis import find_program
 from lowtide.host.settings import load_settings
-from lowtide.jobs.policy import apply
-from lowtide.jobs.status import read_status
+from lowtide.jobs.policy.fleet import apply
+from lowtide.jobs.query.status import read_status
 from lowtide.store import Store
 
 BIN = Path(sys.executable).parent

@@ -23,8 +23,8 @@ from lowtide.dispatcher.router.triage.noise import NoiseFilter
 from lowtide.dispatcher.router.triage.rules import Rules
 from lowtide.dispatcher.router.triage.settings import TriageSettings
 from lowtide.host.settings import load_settings
-from lowtide.jobs.policy import apply
-from lowtide.jobs.records import fetch_many
+from lowtide.jobs.policy.fleet import apply
+from lowtide.jobs.query.records import fetch_many
 
 _ROUNDS = 5
 _CHAT = [

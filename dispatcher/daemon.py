@@ -23,11 +23,11 @@ from lowtide.dispatcher.router.router import Router
 from lowtide.dispatcher.router.settings import MailSettings, RouterSettings
 from lowtide.dispatcher.settings import DispatcherSettings
 from lowtide.dispatcher.todos.poller import Poller
-from lowtide.jobs.enqueue import Enqueuer
-from lowtide.jobs.events import Ended, read_events
-from lowtide.jobs.policy import FleetPolicy
-from lowtide.jobs.receipt import Receipt
-from lowtide.jobs.sweep import Sweeper
+from lowtide.jobs.model.receipt import Receipt
+from lowtide.jobs.policy.fleet import FleetPolicy
+from lowtide.jobs.query.events import Ended, read_events
+from lowtide.jobs.submit.enqueue import Enqueuer
+from lowtide.jobs.upkeep.sweep import Sweeper
 from lowtide.store import Store
 
 _REDIS_RETRY_S = 1.0

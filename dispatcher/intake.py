@@ -13,7 +13,7 @@ from lowtide.dispatcher.todos.poller import Poller
 from lowtide.dispatcher.todos.reconcile import Reconciler
 from lowtide.dispatcher.todos.sources import open_source
 from lowtide.dispatcher.todos.writeback import Outbox, WriteBack
-from lowtide.jobs.enqueue import Enqueuer
+from lowtide.jobs.submit.enqueue import Enqueuer
 from lowtide.store import Store
 
 CheckSource = Callable[[str, SourceSettings], None]  # raises if those settings are out of date

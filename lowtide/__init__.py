@@ -16,14 +16,14 @@ if TYPE_CHECKING:
     from lowtide.client import Job as Job
     from lowtide.client import JobFailed as JobFailed
     from lowtide.dispatcher.router.triage.llm_call import llm_score as llm_score
-    from lowtide.jobs.process.current import Then as Then
-    from lowtide.jobs.process.current import current_job as current_job
-    from lowtide.jobs.process.permit import CapReached as CapReached
-    from lowtide.jobs.process.reporting import BadCredentials as BadCredentials
-    from lowtide.jobs.process.reporting import OutOfCredit as OutOfCredit
-    from lowtide.jobs.process.reporting import RateLimited as RateLimited
-    from lowtide.jobs.process.reporting import report as report
-    from lowtide.jobs.process.typed import typed as typed
+    from lowtide.jobs.in_job.current import Then as Then
+    from lowtide.jobs.in_job.current import current_job as current_job
+    from lowtide.jobs.in_job.permit import CapReached as CapReached
+    from lowtide.jobs.in_job.reporting import BadCredentials as BadCredentials
+    from lowtide.jobs.in_job.reporting import OutOfCredit as OutOfCredit
+    from lowtide.jobs.in_job.reporting import RateLimited as RateLimited
+    from lowtide.jobs.in_job.reporting import report as report
+    from lowtide.jobs.in_job.typed import typed as typed
     from lowtide.rq_worker import SpawnWorker as SpawnWorker
     from lowtide.rq_worker import Worker as Worker
 else:  # A type checker that saw __getattr__ would accept any misspelt name.

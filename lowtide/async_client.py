@@ -22,11 +22,11 @@ from itertools import islice
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, cast, overload
 
 from lowtide.client import Batch, Client, Job, Result, Target
-from lowtide.jobs.batches import BatchStatus
-from lowtide.jobs.history import HistoryEntry
-from lowtide.jobs.process.current import Then
-from lowtide.jobs.receipt import Receipt
-from lowtide.jobs.request import Options
+from lowtide.jobs.in_job.current import Then
+from lowtide.jobs.model.receipt import Receipt
+from lowtide.jobs.model.request import Options
+from lowtide.jobs.query.batches import BatchStatus
+from lowtide.jobs.query.history import HistoryEntry
 from lowtide.service.batches import BatchWait
 from lowtide.service.jobs import JobPage
 from lowtide.service.waits import End, check_timeout, describe_unended, result_of

@@ -12,15 +12,15 @@ from lowtide.admission.scope import Scope
 from lowtide.admission.spending import Grouping
 from lowtide.base.errors import UsageError, as_text
 from lowtide.host.settings import load_settings
-from lowtide.jobs.batches import BatchStatus
-from lowtide.jobs.control import Edit, Seen
-from lowtide.jobs.enqueue import BadRequest, NewBatch
-from lowtide.jobs.history import HistoryEntry
-from lowtide.jobs.process.current import Then
-from lowtide.jobs.process.permit import Permit
-from lowtide.jobs.process.typed import signature_if_typed
-from lowtide.jobs.receipt import Receipt
-from lowtide.jobs.request import JobRequest, Options
+from lowtide.jobs.control.control import Edit, Seen
+from lowtide.jobs.in_job.current import Then
+from lowtide.jobs.in_job.permit import Permit
+from lowtide.jobs.in_job.typed import signature_if_typed
+from lowtide.jobs.model.receipt import Receipt
+from lowtide.jobs.model.request import JobRequest, Options
+from lowtide.jobs.query.batches import BatchStatus
+from lowtide.jobs.query.history import HistoryEntry
+from lowtide.jobs.submit.enqueue import BadRequest, NewBatch
 from lowtide.service import Service
 from lowtide.service.batches import Batches
 from lowtide.service.changes import Changed

@@ -1,5 +1,5 @@
 """What a remote handler is written with."""
 
-from lowtide.jobs.handlers.remote import Done, Failed, NotSent, Pending, Remote
+from lowtide.jobs.in_job.remote import Done, Failed, NotSent, Pending, Remote
 
 __all__ = ["Done", "Failed", "NotSent", "Pending", "Remote"]

@@ -23,13 +23,13 @@ from lowtide.client import Client
 from lowtide.host.settings import load_settings
 from lowtide.host.throwaway import ThrowawayServer
 from lowtide.host.worker import make_engine
-from lowtide.jobs import payload
-from lowtide.jobs.events import Ended, read_events
-from lowtide.jobs.policy import apply
-from lowtide.jobs.receipt import Receipt
-from lowtide.jobs.records import JobRecord, read_log
-from lowtide.jobs.selection import list_jobs
-from lowtide.jobs.sweep import Sweeper
+from lowtide.jobs.model import payload
+from lowtide.jobs.model.receipt import Receipt
+from lowtide.jobs.policy.fleet import apply
+from lowtide.jobs.query.events import Ended, read_events
+from lowtide.jobs.query.records import JobRecord, read_log
+from lowtide.jobs.query.selection import list_jobs
+from lowtide.jobs.upkeep.sweep import Sweeper
 from lowtide.store import keys
 from lowtide.store.transport import RQ_PREFIX
 

@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from lowtide.host.settings import load_settings
-from lowtide.jobs.policy import apply
+from lowtide.jobs.policy.fleet import apply
 from lowtide.store import Store
 from lowtide.web.server import WebServer
 from tests.support import Clock, Project, RedisServer

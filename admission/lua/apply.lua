@@ -1,6 +1,6 @@
 #!lua
 -- Replace the policy, and nothing else: pauses, buckets and spent money stay.
--- Request  fields, providers, tables (whose tables follow in ARGV), by, format,
+-- Request  fields, providers, tables (whose tables follow in ARGV), by,
 --          changes, replaces (optional: do nothing unless this revision is in force)
 -- Reply    whether it was replaced
 -- replica awaited
@@ -24,8 +24,7 @@ return reply(function()
   for _, provider in ipairs(request.providers) do
     call("SADD", KEY.PROVIDERS, provider)
   end
-  if stored_format == 1 and request.format > 1 then call("HSET", KEY.UNINDEXED, "state", 1) end
-  call("SET", KEY.FORMAT, math.max(stored_format or 1, request.format))
+  call("SET", KEY.FORMAT, FORMAT)
 
   if request.changes and request.fields.revision ~= policy.revision then
     audit("apply", "policy", request.by, request.changes)

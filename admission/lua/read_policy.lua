@@ -1,6 +1,6 @@
 #!lua flags=no-writes
 -- Read the policy as it was applied.
--- Reply  revision and document, or the problem; the storage format; the time
+-- Reply  revision and document, or the problem; the time
 -- include admission/policy
 
 return reply(function()
@@ -10,7 +10,6 @@ return reply(function()
     revision = policy.revision,
     document = document or nil,
     extend_at_ms = policy.global.extend_at_ms,
-    format = stored_format,
     now_ms = now_ms,
   }
 end)

@@ -9,7 +9,7 @@ from benchmarks.figures import Figure, Finding, Target
 from benchmarks.rig import JOB, Rig, cpu_s, family, wait_until
 from benchmarks.rows.scale import block_tenants
 from lowtide import Client
-from lowtide.jobs.sweep import Sweeper
+from lowtide.jobs.upkeep.sweep import Sweeper
 
 _WATCHED_S = 10
 

@@ -14,8 +14,8 @@ from lowtide.dispatcher.router.judge import Judge
 from lowtide.dispatcher.router.message import Message
 from lowtide.dispatcher.router.router import Router
 from lowtide.host.settings import load_settings
-from lowtide.jobs.enqueue import Enqueuer
-from lowtide.jobs.status import read_status
+from lowtide.jobs.query.status import read_status
+from lowtide.jobs.submit.enqueue import Enqueuer
 
 _JOBS = 1500
 _WATCHED_S = 4

@@ -9,7 +9,7 @@ from benchmarks import field
 from benchmarks.field import Contestant
 from benchmarks.figures import Figure, Finding, Target
 from benchmarks.rig import Rig, wait_until
-from lowtide.jobs.selection import list_jobs
+from lowtide.jobs.query.selection import list_jobs
 
 _WORKERS, _BURST = 3, 2
 _WARM_UP_S, _MEASURED_S, _LASTING_S = 2.5, 6, 9.5

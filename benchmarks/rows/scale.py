@@ -11,12 +11,12 @@ from pathlib import Path
 from benchmarks.figures import Figure, Finding, Target, in_turn
 from benchmarks.rig import BIN, JOB, Rig
 from lowtide import Client
-from lowtide.jobs.policy import FleetPolicy
-from lowtide.jobs.status import read_status
-from lowtide.jobs.sweep import Sweeper
-from lowtide.jobs.why import why
+from lowtide.jobs.policy.fleet import FleetPolicy
+from lowtide.jobs.query.status import read_status
+from lowtide.jobs.query.why import why
+from lowtide.jobs.upkeep.sweep import Sweeper
 from lowtide.jobs.worker.claims import Claimer
-from lowtide.jobs.worker.performer import GIVEN_BACK
+from lowtide.jobs.worker.perform import GIVEN_BACK
 from lowtide.jobs.worker.settlement import settle_call, to_settlement
 from lowtide.service import Service
 from lowtide.service.selectors import Selectors

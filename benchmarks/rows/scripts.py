@@ -12,7 +12,7 @@ import lowtide
 from benchmarks.figures import Figure, Finding, Target
 from benchmarks.rig import Rig, wait_until
 from benchmarks.rows.scale import block_tenants
-from lowtide.jobs.sweep import Sweeper
+from lowtide.jobs.upkeep.sweep import Sweeper
 from lowtide.store import Script
 
 _JOBS = 100_000

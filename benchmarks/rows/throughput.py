@@ -12,7 +12,7 @@ from benchmarks.field import Contestant
 from benchmarks.figures import Figure, Finding, Target, in_turn
 from benchmarks.rig import JOB, Rig
 from lowtide import Client
-from lowtide.jobs.records import fetch_many
+from lowtide.jobs.query.records import fetch_many
 
 Entry = tuple[Contestant, int, int]  # with its number of jobs, and its concurrency
 

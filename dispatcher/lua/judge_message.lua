@@ -11,7 +11,7 @@
 -- The message ahead rouses this one, unless it has just changed, or a router of the first format
 -- may be the one to change it.
 local function wait_ms()
-  local behind = (stored_format or FORMAT) >= 2 and request.behind
+  local behind = request.behind
   local will_rouse = behind and tonumber(call("HGET", behind.key, "revision")) == behind.revision
   return will_rouse and behind.wait_ms or request.wait_ms
 end

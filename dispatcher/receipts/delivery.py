@@ -16,7 +16,7 @@ from lowtide.base.errors import LowtideError, RedisUnavailable, UsageError, did_
 from lowtide.base.text import count_of, one_line
 from lowtide.base.units import to_ms
 from lowtide.dispatcher.keys import destination_keys
-from lowtide.jobs.events import Event, read_events
+from lowtide.jobs.query.events import Event, read_events
 from lowtide.store import Script, Store
 from lowtide.store.keys import CURSORS, DESTINATIONS
 

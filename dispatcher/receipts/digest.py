@@ -15,7 +15,7 @@ from lowtide.dispatcher.receipts import wording
 from lowtide.dispatcher.receipts.delivery import Delivery, Message
 from lowtide.dispatcher.receipts.notify import NotifyDestination
 from lowtide.dispatcher.schedules.state import State
-from lowtide.jobs.events import Event
+from lowtide.jobs.query.events import Event
 from lowtide.store import Store
 
 MOST_BYTES = 1800  # WeCom takes 2,048 with the title, and Discord 2,000 characters

@@ -12,8 +12,8 @@ from lowtide.base.text import digest, first_bytes, one_line
 from lowtide.dispatcher.receipts import wording
 from lowtide.dispatcher.receipts.delivery import TIMEOUT_S, DeliveryError, Message, call_back
 from lowtide.dispatcher.receipts.settings import VARIABLE, ReceiptSettings, fill_in
-from lowtide.jobs.batches import Tally
-from lowtide.jobs.events import Ended, Event, Held, Started
+from lowtide.jobs.query.batches import Tally
+from lowtide.jobs.query.events import Ended, Event, Held, Started
 
 _TONE_OF_STATE = {"succeeded": "success", "failed": "failure"}
 _WECOM_MOST_BYTES = 2048

@@ -15,9 +15,9 @@ from lowtide.base.text import digest
 from lowtide.dispatcher.receipts import wording
 from lowtide.dispatcher.receipts.delivery import TIMEOUT_S, DeliveryError, Message
 from lowtide.dispatcher.receipts.settings import VARIABLE, WebhookSettings, fill_in
-from lowtide.jobs.events import Ended, Event
-from lowtide.jobs.receipt import Receipt
-from lowtide.jobs.records import NoSuchJob, fetch_with_result
+from lowtide.jobs.model.receipt import Receipt
+from lowtide.jobs.query.events import Ended, Event
+from lowtide.jobs.query.records import NoSuchJob, fetch_with_result
 from lowtide.store import Store
 
 # A message waits in Redis with a copy of its result, which so outlives the job's record. A longer

@@ -6,9 +6,9 @@ from decimal import Decimal
 
 from lowtide.base.text import count_of, one_line
 from lowtide.base.units import format_duration, format_money
-from lowtide.jobs.batches import Tally
-from lowtide.jobs.events import Ended, Event, Held
-from lowtide.jobs.receipt import Receipt
+from lowtide.jobs.model.receipt import Receipt
+from lowtide.jobs.query.batches import Tally
+from lowtide.jobs.query.events import Ended, Event, Held
 
 # Look-alikes for what chat services read as a mention or as markup.
 _LOOK_ALIKES = str.maketrans("@<>`*", "＠‹›ˋ∗")

@@ -13,7 +13,7 @@ from lowtide.dispatcher.router.triage.noise import NoiseFilter
 from lowtide.dispatcher.router.triage.phrases import fold
 from lowtide.dispatcher.router.triage.score import DEFAULT_THRESHOLD, Score
 from lowtide.dispatcher.router.triage.settings import TriageSettings
-from lowtide.jobs.enqueue import Enqueuer
+from lowtide.jobs.submit.enqueue import Enqueuer
 from lowtide.store import Store
 
 _STRANGERS_DISCOUNT = 0.3

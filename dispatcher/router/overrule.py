@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from lowtide.base.names import current_user
 from lowtide.dispatcher.router.inbox import Inbox, State
-from lowtide.jobs.control import withdraw
-from lowtide.jobs.records import fetch_many
+from lowtide.jobs.control.control import withdraw
+from lowtide.jobs.query.records import fetch_many
 from lowtide.store import Store
 
 

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 from lowtide.dispatcher.receipts import delivery, wording
 from lowtide.dispatcher.router.routing import result_text, shortened
 from lowtide.dispatcher.router.settings import BaseChannel
-from lowtide.jobs.events import Ended, Event
-from lowtide.jobs.records import NoSuchJob, fetch_with_result
+from lowtide.jobs.query.events import Ended, Event
+from lowtide.jobs.query.records import NoSuchJob, fetch_with_result
 from lowtide.store import Store
 
 _LONGEST_RESULT = 10_000

@@ -24,11 +24,11 @@ from lowtide.dispatcher.router.settings import (
     agents_behind,
     why_not_handler,
 )
-from lowtide.jobs.control import withdraw
-from lowtide.jobs.enqueue import Enqueuer
-from lowtide.jobs.policy import read_applied
-from lowtide.jobs.records import JobRecord, NoSuchJob, fetch_many, fetch_with_result
-from lowtide.jobs.reply import can_go_on, last_reply
+from lowtide.jobs.control.control import withdraw
+from lowtide.jobs.policy.fleet import read_applied
+from lowtide.jobs.query.records import JobRecord, NoSuchJob, fetch_many, fetch_with_result
+from lowtide.jobs.submit.enqueue import Enqueuer
+from lowtide.jobs.submit.reply import can_go_on, last_reply
 from lowtide.store import Store
 
 _IDLE_S = 0.2

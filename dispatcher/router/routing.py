@@ -7,8 +7,8 @@ from lowtide.base.loose_json import value_as_text
 from lowtide.dispatcher.router.message import Message
 from lowtide.dispatcher.router.settings import BaseChannel, Route
 from lowtide.dispatcher.router.triage.phrases import PhraseList, fold, tokens_of
-from lowtide.jobs.records import JobRecord
-from lowtide.jobs.request import JobRequest
+from lowtide.jobs.model.request import JobRequest
+from lowtide.jobs.query.records import JobRecord
 
 Turn = tuple[Message, JobRecord | None, Any]  # with its job and result, while those are kept
 

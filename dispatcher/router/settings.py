@@ -21,7 +21,7 @@ from lowtide.base.model import (
     kind_among,
 )
 from lowtide.dispatcher.router.triage.settings import Phrase, Phrases
-from lowtide.jobs.handlers.settings import AgentHandler, Handler, handlers_behind
+from lowtide.jobs.policy.handlers import AgentHandler, Handler, handlers_behind
 
 ANYONE = "*"
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")

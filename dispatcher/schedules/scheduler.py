@@ -12,9 +12,9 @@ from lowtide.base.errors import LowtideError, RedisUnavailable
 from lowtide.base.units import to_ms
 from lowtide.dispatcher.schedules.settings import ScheduleSettings
 from lowtide.dispatcher.schedules.state import SEEN_EVERY, State, read_state, swap_state
-from lowtide.jobs.enqueue import Enqueuer
-from lowtide.jobs.records import ENDED, fetch_many
-from lowtide.jobs.request import JobRequest
+from lowtide.jobs.model.request import JobRequest
+from lowtide.jobs.query.records import ENDED, fetch_many
+from lowtide.jobs.submit.enqueue import Enqueuer
 from lowtide.store import Store
 
 _ON_TIME_MS = 120_000  # an occurrence that is later than this was missed

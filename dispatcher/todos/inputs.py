@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from lowtide.base.loose_json import value_as_text
 from lowtide.dispatcher.todos.task import Task
-from lowtide.jobs.records import NoSuchJob, fetch_with_result
+from lowtide.jobs.query.records import NoSuchJob, fetch_with_result
 from lowtide.store import Store
 
 # Agents may get their text as one argument, which Linux limits to 128 KiB.

@@ -7,8 +7,8 @@ from lowtide.base.units import format_duration, format_money
 from lowtide.dispatcher.settings import TodoSettings
 from lowtide.dispatcher.todos.faults import reason_to_hold
 from lowtide.dispatcher.todos.task import Limits, Task, handler_for
-from lowtide.jobs.handlers.settings import Handler, handlers_behind
-from lowtide.jobs.policy import read_applied
+from lowtide.jobs.policy.fleet import read_applied
+from lowtide.jobs.policy.handlers import Handler, handlers_behind
 from lowtide.store import Store
 
 

@@ -23,11 +23,11 @@ from lowtide.dispatcher.todos.sources.source import Listing, Source, SourceError
 from lowtide.dispatcher.todos.task import Task, handler_for
 from lowtide.dispatcher.todos.upgrade import hold_newly_seen, reread
 from lowtide.dispatcher.todos.writeback import WITHDRAWN, WriteBack, was_withdrawn
-from lowtide.jobs.control import reword, withdraw
-from lowtide.jobs.enqueue import BadRequest, Enqueued, Enqueuer
-from lowtide.jobs.records import JobRecord, NoSuchJob, fetch_many
-from lowtide.jobs.reply import can_go_on, last_reply
-from lowtide.jobs.request import JobRequest
+from lowtide.jobs.control.control import reword, withdraw
+from lowtide.jobs.model.request import JobRequest
+from lowtide.jobs.query.records import JobRecord, NoSuchJob, fetch_many
+from lowtide.jobs.submit.enqueue import BadRequest, Enqueued, Enqueuer
+from lowtide.jobs.submit.reply import can_go_on, last_reply
 from lowtide.store import Store
 
 # How long a task that has left its list is remembered: it may be a line between cut and paste,

@@ -16,9 +16,9 @@ from lowtide.dispatcher.settings import TodoSettings
 from lowtide.dispatcher.todos.snapshot import TaskStatus, read_snapshot
 from lowtide.dispatcher.todos.sources.source import Source
 from lowtide.dispatcher.todos.writeback import WITHDRAWN
-from lowtide.jobs.control import withdraw
-from lowtide.jobs.records import NoSuchJob, fetch
-from lowtide.jobs.why import why
+from lowtide.jobs.control.control import withdraw
+from lowtide.jobs.query.records import NoSuchJob, fetch
+from lowtide.jobs.query.why import why
 from lowtide.store import Store
 
 _POLL_S = 0.2

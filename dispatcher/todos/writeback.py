@@ -13,8 +13,8 @@ from lowtide.dispatcher.receipts.delivery import Message
 from lowtide.dispatcher.todos.binding import bound_place
 from lowtide.dispatcher.todos.ledger import READER, Entry, Ledger, reader_of
 from lowtide.dispatcher.todos.sources.source import Proposal, Source, TaskOutcome, WritesTogether
-from lowtide.jobs.events import Ended, Event, Replied
-from lowtide.jobs.receipt import Receipt
+from lowtide.jobs.model.receipt import Receipt
+from lowtide.jobs.query.events import Ended, Event, Replied
 from lowtide.store import Store
 
 WITHDRAWN = "withdrawn: "  # begins the error of a job that was canceled to follow its task

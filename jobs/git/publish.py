@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 from lowtide.base.text import one_line
-from lowtide.jobs.execution import Execution
-from lowtide.jobs.handlers.settings import LocalHandler
-from lowtide.jobs.outcome import Outcome
+from lowtide.jobs.model.outcome import Outcome
+from lowtide.jobs.model.secrets import Secrets
+from lowtide.jobs.policy.handlers import LocalHandler
 from lowtide.jobs.process.environment import find_program, minimal_environment, read_variables
 from lowtide.jobs.process.launch import cut_short
 from lowtide.jobs.process.output import Stream
-from lowtide.jobs.process.secrets import Secrets
 from lowtide.jobs.process.supervision import NotStarted, Process, Supervisors
+from lowtide.jobs.running.job import Execution
 
 
 def publish(

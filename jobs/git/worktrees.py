@@ -11,16 +11,16 @@ from pathlib import Path
 from lowtide.admission.usage import NOTHING_USED
 from lowtide.base.errors import LowtideError, UsageError
 from lowtide.base.text import one_line
-from lowtide.jobs.execution import Execution
-from lowtide.jobs.git.choice import choose_repo
 from lowtide.jobs.git.command import GitError, check_version
 from lowtide.jobs.git.repository import check_top_folder
 from lowtide.jobs.git.worktree import LOOSE_WORK, RECORD_SUFFIX, InUse, Worktree, alone_with
-from lowtide.jobs.handlers.settings import LocalHandler
-from lowtide.jobs.outcome import Outcome
+from lowtide.jobs.model.outcome import Outcome
+from lowtide.jobs.policy.handlers import LocalHandler
 from lowtide.jobs.process.launch import host_fault, not_started
 from lowtide.jobs.process.supervision import SHORTAGES
 from lowtide.jobs.process.workspace import KEPT_FOR, IsRemembered
+from lowtide.jobs.running.job import Execution
+from lowtide.jobs.submit.repo import choose_repo
 
 _SUBJECT_LENGTH = 72
 _LOOK_EVERY_S = 0.1

@@ -4,15 +4,14 @@
 -- Request  revision of the policy that priced them; fail_open; calls, as calls.admit takes them,
 --          each with its `line`, in which none overtakes another, and is_repeat
 -- Reply    now_ms and answers, with false for a call behind one that waits; or a newer document,
---          in which case nothing is admitted; or old_format
+--          in which case nothing is admitted
 -- replica required
--- include jobs/calls
+-- include jobs/money/calls
 
 return reply(function()
   if policy.revision and policy.revision ~= request.revision then
     return { document = call("HGET", KEY.POLICY, "document"), revision = policy.revision }
   end
-  if (stored_format or FORMAT) < 2 then return { old_format = true } end
 
   local answers, is_waiting = {}, {}
   for i, paid in ipairs(request.calls) do

@@ -2,7 +2,7 @@
 -- Store pieces of output. Each is written at its own offset, so sending it twice is harmless,
 -- and only while its execution is the job's latest and its log has not been folded.
 -- Request  pieces: job, execution, offset; their bytes follow as raw values
--- include jobs/rq
+-- include jobs/rq/rq
 
 return reply(function()
   for i, piece in ipairs(request.pieces) do

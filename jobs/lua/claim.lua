@@ -5,18 +5,18 @@
 -- Request  worker; number, which grows with each new request; execution, the prefix of the ids;
 --          slots; revision of the policy that the worker holds; providers (default: all);
 --          skip, what it cannot run, as jobs/fitness names it; in_order; fail_open; host, where
---          it keeps sessions; kind, as jobs/idle takes it; and perhaps a request of jobs/settle's,
+--          it keeps sessions; kind, as waiting/idle.lua takes it; and perhaps a request of jobs/settle's,
 --          which is served first
 -- Reply    claims, with their payloads as raw values; wait_us until something may change,
 --          and is_covered if another worker will look then;
 --          or the policy's problem; or a newer document, in which case nothing is claimed;
 --          settled, the reply to that other request
 -- replica required
--- include jobs/candidates
--- include jobs/dependencies
--- include jobs/idle
--- include jobs/review
--- include jobs/settling
+-- include jobs/waiting/candidates
+-- include jobs/relatives/dependencies
+-- include jobs/waiting/idle
+-- include jobs/waiting/rejudge
+-- include jobs/running/settling
 
 local MEMORY_KEY = KEY.CLAIMED .. request.worker
 local MEMORY_MS = "3600000"

@@ -5,8 +5,8 @@
 -- Request  executions: {job id, execution id}; fail_open
 -- Reply    for each, true or false
 -- include admission/rules
--- include jobs/record
--- include jobs/reservations
+-- include jobs/records/record
+-- include jobs/running/reservations
 
 local STOPS = { paused = true, no_policy = true, hold = true, peak = true }
 

@@ -5,10 +5,10 @@
 --          and for the first of those `summary`, which is audited in the place of them all
 -- Reply    the job (unless it is one of many), is_done and is_stale; false if there is no such job
 -- replica awaited
--- include jobs/dependencies
--- include jobs/corrections
--- include jobs/editing
--- include jobs/family
+-- include jobs/relatives/dependencies
+-- include jobs/money/corrections
+-- include jobs/waiting/editing
+-- include jobs/relatives/family
 
 local actions = {}
 

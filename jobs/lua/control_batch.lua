@@ -3,7 +3,7 @@
 -- Request  name and by; budget, with note; or else nothing, to delete it
 -- Reply    "done", "more", "busy" or "unnamed"; false if there is no such batch
 -- replica awaited
--- include jobs/batch_upkeep
+-- include jobs/relatives/batch_upkeep
 
 local function set_budget(scope)
   local key = KEY.SHARED .. scope

@@ -4,8 +4,8 @@
 --
 -- Request  part; cursor, from the step before; most, the records to read; repair and by
 -- Reply    cursor, "0" at the end; strays: {what is wrong, id} for each
--- include jobs/executions
--- include jobs/true_counts
+-- include jobs/running/executions
+-- include jobs/records/recounting
 
 local function has(set, member) return call("ZSCORE", set, member) end
 

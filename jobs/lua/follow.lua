@@ -2,7 +2,7 @@
 -- Move a page of the waiting jobs to where the policy now wants them. Each keeps its place in line.
 -- Request  handlers, the set of handlers and pools that have changed; after, from the last reply
 -- Reply    after, unless this page is the last
--- include jobs/waiting
+-- include jobs/waiting/waiting
 
 local PAGE = 100
 

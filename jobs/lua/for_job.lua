@@ -2,8 +2,8 @@
 -- What a running job asks for itself. Only its present execution may.
 -- Request  job, execution, action, and what the action takes
 -- Reply    value, or a problem
--- include jobs/record
--- include jobs/reservations
+-- include jobs/records/record
+-- include jobs/running/reservations
 
 local MOST_NAMES = 100
 local actions = {}

@@ -2,9 +2,9 @@
 -- Renew a worker's leases and its record, or remove the record when it leaves.
 -- Request  worker, rq_record, executions: {job id, execution id, {place, silent_ms}}, is_leaving
 -- Reply    stop, the executions that should end; maintenance for RQ's own code; lease_ms
--- include jobs/record
--- include jobs/reservations
--- include jobs/workers
+-- include jobs/records/record
+-- include jobs/running/reservations
+-- include jobs/running/workers
 
 local function find_maintenance(worker)
   local owed = { ended = call("SRANDMEMBER", KEY.RQ_MAINTENANCE, 50), due = {}, ready = {} }

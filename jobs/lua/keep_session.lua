@@ -6,8 +6,8 @@
 -- Reply    now_ms, and the first blocker that its handler parks for
 -- include admission/call_rules
 -- include admission/budget
--- include jobs/reservations
--- include jobs/sessions
+-- include jobs/running/reservations
+-- include jobs/running/sessions
 
 return reply(function()
   local reservation, job = reservations.find(request.job), record.load(request.job)

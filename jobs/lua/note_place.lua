@@ -2,8 +2,8 @@
 -- Keep where a job is about to work, so that its work is found even if its worker is lost at once.
 -- Request  job, execution, place
 -- Reply    whether that execution still has the job
--- include jobs/record
--- include jobs/reservations
+-- include jobs/records/record
+-- include jobs/running/reservations
 
 return reply(function()
   local reservation, job = reservations.find(request.job), record.load(request.job)

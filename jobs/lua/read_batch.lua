@@ -4,9 +4,9 @@
 -- Reply    false if there is no such batch. Its hash, with states, budget, running_cost, waiting
 --          (its oldest such job) and pace {ends, since_ms}; or rows {id, row, job}, and is_last
 -- include admission/shares
--- include jobs/batches
--- include jobs/reservations
--- include jobs/rq_runs
+-- include jobs/relatives/batches
+-- include jobs/running/reservations
+-- include jobs/rq/runs
 
 local MOST_ROWS, MOST_BYTES = 200, 2 * 1024 * 1024
 local MOST_UNDER_WAY, LATEST_ENDS = 200, 100
@@ -80,10 +80,8 @@ return reply(function()
   answer.now_ms, answer.rows = now_ms, call("LLEN", KEY.ROWS .. name)
   answer.is_filling = batches.is_filling(name)
   answer.budget = (shares.describe(batches.scope(name)) or {}).limit
-  if flags.is_counted then
-    answer.states = select(2, batches.count(name, indexes.STATES))
-    answer.running_cost, answer.pace = running_cost(), pace(answer.states, answer.paced_from)
-    answer.waiting = call("ZRANGE", index("waiting"), 0, 0)[1]
-  end
+  answer.states = select(2, batches.count(name, indexes.STATES))
+  answer.running_cost, answer.pace = running_cost(), pace(answer.states, answer.paced_from)
+  answer.waiting = call("ZRANGE", index("waiting"), 0, 0)[1]
   return answer
 end)

@@ -2,7 +2,7 @@
 -- Read the family of a job: its tree from the first job down, as far as `most` jobs, and its board.
 -- Request  id, most
 -- Reply    members, parents before their children; board; false if there is no such job
--- include jobs/record
+-- include jobs/records/record
 
 return reply(function()
   local job = record.load(request.id)

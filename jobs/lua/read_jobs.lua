@@ -3,11 +3,11 @@
 -- Request  ids, with_result; or wanted, place and count, as jobs/selection takes them; or for
 --          stock jobs before, count and perhaps a provider
 -- Reply    jobs; before or place, to ask for the next page
--- include jobs/charges
--- include jobs/history
--- include jobs/reservations
--- include jobs/rq_runs
--- include jobs/selection
+-- include jobs/money/charges
+-- include jobs/records/history
+-- include jobs/running/reservations
+-- include jobs/rq/runs
+-- include jobs/records/selection
 
 local answer = { jobs = {} }
 

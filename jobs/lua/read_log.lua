@@ -3,7 +3,7 @@
 -- Request  id, offset
 -- Reply    the log from that offset, as a raw value. If it is folded: where its folded part
 --          begins, with the whole log and the job's encoded result as raw values
--- include jobs/rq_runs
+-- include jobs/rq/runs
 
 return reply(function()
   local key = KEY.LOG .. request.id

@@ -6,7 +6,7 @@
 --
 -- Request  group; most, the records to read; progress, from the step before; repair and by
 -- Reply    progress; or is_busy; or wrong: {key, field, stored, true value} for each
--- include jobs/true_counts
+-- include jobs/records/recounting
 
 local STATES = { "waiting", "running", "tracking", "succeeded", "failed", "canceled", "expired" }
 local group = true_counts.GROUPS[request.group]()

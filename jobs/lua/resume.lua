@@ -3,8 +3,8 @@
 -- Request  scope, by, if_version (optional; if the pause is another, the reply is is_stale)
 -- Reply    lifted; released, the jobs by provider that no pause holds now; unlimited, those of
 --          the providers that have no QPS limit; still_paused, the wider pauses that remain
--- include jobs/lanes
--- include jobs/troubles
+-- include jobs/waiting/lanes
+-- include jobs/running/troubles
 
 local scope = request.scope
 local kind, name, account = scope:match("^(%a+):?([^:]*):?(.*)$")

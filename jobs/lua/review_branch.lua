@@ -3,7 +3,7 @@
 -- Request  id; decision, by and perhaps the commit of its work; or only the id, to ask
 -- Reply    jobs, the ids of those that share the branch while it waits for a review
 -- replica awaited
--- include jobs/ending
+-- include jobs/running/ending
 
 local ACTION = { kept = "keep", dropped = "drop" }
 

@@ -9,6 +9,6 @@
 -- Reply    for each, the job's state if the outcome counted; else false, or "absent".
 --          If with_costs is set, these are `states`, and `costs` has what each job has cost.
 -- replica awaited
--- include jobs/settling
+-- include jobs/running/settling
 
 return reply(function() return settling.record(request.outcomes, request.with_costs) end)

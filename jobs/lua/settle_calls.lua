@@ -6,7 +6,7 @@
 --          or else a call and its guess
 -- Reply    lease_ms
 -- replica awaited
--- include jobs/calls
+-- include jobs/money/calls
 
 return reply(function()
   for _, ended in ipairs(request.ended) do

@@ -1,10 +1,10 @@
 #!lua flags=no-writes
 -- The whole fleet at a glance. Its cost grows with the providers, accounts and workers, and not
 -- with the jobs or the tenants.
--- include jobs/front
--- include jobs/reservations
--- include jobs/stats
--- include jobs/workers
+-- include jobs/waiting/front
+-- include jobs/running/reservations
+-- include jobs/records/stats
+-- include jobs/running/workers
 
 local MOST_LISTED, MOST_OVERDUE = 100, 1000
 

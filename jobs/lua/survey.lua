@@ -3,7 +3,7 @@
 -- Request  state; skip, how many the earlier pages had
 -- Reply    groups: "HANDLER POOL PROVIDER ACCOUNT OWN_PROVIDER OWN_ACCOUNT" -> jobs, with "." for
 --          what a job lacks; skip, unless this page is the last
--- include jobs/record
+-- include jobs/records/record
 
 local PAGE = 500
 local FIELDS = { "origin", "lt_handler", "lt_pool", "lt_own_provider", "lt_own_account" }

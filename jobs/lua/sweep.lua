@@ -6,15 +6,15 @@
 --          process just did
 -- Reply    now_ms, lease_ms; is_behind if work is left; is_in_grace; laps, how often every lane
 --          has been looked at; is_large if a lap takes several sweeps; must_extend
--- include jobs/batch_upkeep
--- include jobs/byte_cap
--- include jobs/workers
--- include jobs/fitness
--- include jobs/hosts
--- include jobs/index_upkeep
--- include jobs/reaper
--- include jobs/dependencies
--- include jobs/review
+-- include jobs/relatives/batch_upkeep
+-- include jobs/records/byte_cap
+-- include jobs/running/workers
+-- include jobs/waiting/fitness
+-- include jobs/waiting/hosts
+-- include jobs/records/index_upkeep
+-- include jobs/running/reaper
+-- include jobs/relatives/dependencies
+-- include jobs/waiting/rejudge
 
 local EVERY_MS = 180
 local BATCH = 20

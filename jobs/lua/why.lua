@@ -3,12 +3,12 @@
 -- Request  id
 -- Reply    the job, its blockers, how many are ahead in its lane and the id of the first, or of
 --          one in another lane; earliest_ms, the workers; false if no such job
--- include jobs/history
--- include jobs/workers
--- include jobs/front
--- include jobs/hosts
--- include jobs/reservations
--- include jobs/waiting
+-- include jobs/records/history
+-- include jobs/running/workers
+-- include jobs/waiting/front
+-- include jobs/waiting/hosts
+-- include jobs/running/reservations
+-- include jobs/waiting/waiting
 
 local function count_ahead(job)
   local lane = job.lane

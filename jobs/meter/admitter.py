@@ -21,10 +21,9 @@ from lowtide.admission.reasons import Blocker, by_weight, explain
 from lowtide.base.errors import LowtideError, UsageError, did_you_mean
 from lowtide.base.units import to_ms
 from lowtide.jobs.meter.call import CallEnd, Grant, PaidCall, Refused
-from lowtide.jobs.policy import Applied, FleetPolicy, parse_document, read_applied
-from lowtide.jobs.sweep import Sweeper
+from lowtide.jobs.policy.fleet import Applied, FleetPolicy, parse_document, read_applied
+from lowtide.jobs.upkeep.sweep import Sweeper
 from lowtide.store import Call, Script, Store, present
-from lowtide.store.formats import OLD_FORMAT
 
 # Agents give up on a request that is silent for five minutes.
 LONGEST_WAIT_S = 240
@@ -270,10 +269,6 @@ class Admitter:
             if not (policy := parse_document(reply.get("document"))):
                 raise LowtideError("This lowtide cannot read the applied policy.")
             self._policy, self._revision = policy, reply["revision"]
-            return
-        if "old_format" in reply:
-            for call in asking:
-                self._answer(call, UsageError(f"A permit {OLD_FORMAT}"))
             return
         for call, answer in zip(asking, reply["answers"], strict=True):
             self._unanswered.discard(call.id)

@@ -19,11 +19,11 @@ from lowtide.admission.prices import cost_of, cost_of_tokens
 from lowtide.admission.reasons import Reason
 from lowtide.admission.usage import NOT_REPORTED, NOTHING_USED, Usage
 from lowtide.base.units import format_money
-from lowtide.jobs.log import Log
 from lowtide.jobs.meter.admitter import Admitter
 from lowtide.jobs.meter.call import CallEnd, PaidCall, Payer, Quote, Refused, Terms, in_micros
-from lowtide.jobs.outcome import Hold, Outcome
-from lowtide.jobs.retries import hold_ms
+from lowtide.jobs.model.outcome import Hold, Outcome
+from lowtide.jobs.model.retries import hold_ms
+from lowtide.jobs.query.log import Log
 from lowtide.store import present
 
 # A call whose client has gone is given two seconds to end. One that takes longer is charged an

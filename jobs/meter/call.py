@@ -1,4 +1,4 @@
-"""A paid call on its way through admission, in the forms that lib/calls.lua takes."""
+"""A paid call on its way through admission, in the forms that lib/money/calls.lua takes."""
 
 import secrets
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from lowtide.admission.reasons import Blocker, Reason, explain
 from lowtide.base.errors import LowtideError
 from lowtide.base.names import DEFAULT
 from lowtide.base.units import MOST_MONEY
-from lowtide.jobs.outcome import Hold
+from lowtide.jobs.model.outcome import Hold
 
 
 class Payer(NamedTuple):

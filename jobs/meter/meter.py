@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 from lowtide.admission import published
 from lowtide.admission.policy import Provider
 from lowtide.base.errors import missing_extra
-from lowtide.jobs.log import Log
 from lowtide.jobs.meter.admitter import Admitter
 from lowtide.jobs.meter.bill import Bill
 from lowtide.jobs.meter.call import Payer
-from lowtide.jobs.meter.link import LinkServer
-from lowtide.jobs.policy import FleetPolicy
+from lowtide.jobs.meter.link_server import LinkServer
+from lowtide.jobs.policy.fleet import FleetPolicy
+from lowtide.jobs.query.log import Log
 from lowtide.store import Store
 
 if TYPE_CHECKING:

@@ -9,6 +9,8 @@ from lowtide.admission.prices import cost_by, cost_of, tariff_of
 from lowtide.admission.usage import Usage
 from lowtide.base.errors import UsageError
 from lowtide.base.units import parse_money
+from lowtide.jobs.in_job.permit import CapReached, PermitEnd, Wanted
+from lowtide.jobs.in_job.reporting import TURNED_AWAY, parse_count, parse_model
 from lowtide.jobs.meter.admitter import Admitter
 from lowtide.jobs.meter.bill import Bill
 from lowtide.jobs.meter.call import (
@@ -22,14 +24,12 @@ from lowtide.jobs.meter.call import (
     in_micros,
 )
 from lowtide.jobs.meter.reported import Reported
-from lowtide.jobs.outcome import Hold
-from lowtide.jobs.process.permit import CapReached, PermitEnd, Wanted
-from lowtide.jobs.process.reporting import TURNED_AWAY, parse_count, parse_model
-from lowtide.jobs.retries import hold_ms
+from lowtide.jobs.model.outcome import Hold
+from lowtide.jobs.model.retries import hold_ms
 
 
 class PermitCall:
-    """Implements `PermitRequest` of jobs/process/permit.py."""
+    """Implements `PermitRequest` of jobs/in_job/permit.py."""
 
     def __init__(self, admitter: Admitter | Bill, payer: Payer, wanted: Wanted) -> None:
         self.granted: Future[None] = Future()

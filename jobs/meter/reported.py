@@ -6,7 +6,7 @@ from typing import Any
 
 from lowtide.admission.usage import NOT_REPORTED, Usage
 from lowtide.base.units import MOST_MONEY, parse_money
-from lowtide.jobs.process.reporting import COUNTS, MOST_TOKENS, parse_count, parse_model
+from lowtide.jobs.in_job.reporting import COUNTS, MOST_TOKENS, parse_count, parse_model
 
 _COUNTS = (*COUNTS, "cache_write_tokens", "long_cache_write_tokens")
 USAGE_FIELDS = ("cost", *_COUNTS, "model")

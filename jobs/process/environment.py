@@ -4,8 +4,8 @@ import os
 import shutil
 from collections.abc import Iterable, Mapping
 
-from lowtide.jobs.execution import Execution
 from lowtide.jobs.meter.bill import Bill
+from lowtide.jobs.running.job import Execution
 
 _HARMLESS = (
     *("PATH", "HOME", "USER", "LOGNAME", "SHELL", "TMPDIR", "TZ"),

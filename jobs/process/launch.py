@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from lowtide.admission.usage import NOTHING_USED
 from lowtide.base.units import format_duration, parse_duration
-from lowtide.jobs.execution import Execution
-from lowtide.jobs.log import describe_cut
-from lowtide.jobs.outcome import Outcome
-from lowtide.jobs.process.call import RESULT_BYTES
-from lowtide.jobs.process.secrets import Secrets
+from lowtide.jobs.in_job.call import RESULT_BYTES
+from lowtide.jobs.model.outcome import Outcome
+from lowtide.jobs.model.secrets import Secrets
 from lowtide.jobs.process.supervision import SHORTAGES, Ending, describe_refusal
 from lowtide.jobs.process.workspace import Workspace
+from lowtide.jobs.query.log import describe_cut
+from lowtide.jobs.running.job import Execution
 
 _NOTE_BYTES = 100
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from lowtide.base.text import one_line
-from lowtide.jobs.process.secrets import Secrets
+from lowtide.jobs.model.secrets import Secrets
 
 EXCERPT_BYTES = 4096
 

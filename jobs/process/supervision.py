@@ -16,9 +16,9 @@ from signal import Signals
 from typing import Literal, Self
 
 from lowtide.base.errors import LowtideError
-from lowtide.jobs.execution import Execution
 from lowtide.jobs.process import supervisor
 from lowtide.jobs.process.output import Stream
+from lowtide.jobs.running.job import Execution
 
 _CHUNK_BYTES = 64 * 1024
 _PIPE_CHUNKS = 17  # more than the largest pipe holds

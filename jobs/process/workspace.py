@@ -14,11 +14,11 @@ from datetime import timedelta
 from pathlib import Path
 
 from lowtide.base.errors import UsageError
-from lowtide.jobs.execution import Execution
-from lowtide.jobs.handlers.settings import BaseHandler, ProcessHandler
-from lowtide.jobs.process import spare
+from lowtide.jobs.in_job import spare
+from lowtide.jobs.model.session import Session
+from lowtide.jobs.policy.handlers import BaseHandler, ProcessHandler
 from lowtide.jobs.process.supervision import HostFault
-from lowtide.jobs.session import Session
+from lowtide.jobs.running.job import Execution
 
 KEPT_FOR = timedelta(days=7)
 _LEAST_FREE_BYTES = 1024 * 1024

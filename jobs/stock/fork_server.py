@@ -18,11 +18,11 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any, BinaryIO
 
-from lowtide.jobs.execution import Execution
-from lowtide.jobs.outcome import Outcome
+from lowtide.jobs.model.outcome import Outcome
 from lowtide.jobs.process import supervisor
 from lowtide.jobs.process.launch import describe_timeout, host_fault
 from lowtide.jobs.process.supervision import describe_refusal
+from lowtide.jobs.running.job import Execution
 
 _LONGEST_SELECT_S = 10**8
 _SPAWNED = """

@@ -16,10 +16,10 @@ from rq.executions import Execution
 from rq.job import Job, JobStatus
 from rq.utils import now, utcformat
 
-from lowtide.jobs.outcome import RqFields
-from lowtide.jobs.process import reporting
-from lowtide.jobs.process.call import complete
-from lowtide.jobs.process.freshness import this_child
+from lowtide.jobs.in_job import reporting
+from lowtide.jobs.in_job.call import complete
+from lowtide.jobs.in_job.freshness import this_child
+from lowtide.jobs.model.outcome import RqFields
 from lowtide.store import Store
 
 _SHOWN_LENGTH = 4000

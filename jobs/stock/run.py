@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lowtide.admission.usage import NOTHING_USED
-from lowtide.jobs.execution import Cancellation, Execution
-from lowtide.jobs.handlers.reports import Reports
-from lowtide.jobs.handlers.runner import Runner
-from lowtide.jobs.outcome import Outcome, RqFields
-from lowtide.jobs.process.secrets import Secrets
+from lowtide.jobs.kinds.runner import Runner
+from lowtide.jobs.model.outcome import Outcome, RqFields
+from lowtide.jobs.model.secrets import Secrets
+from lowtide.jobs.running.job import Cancellation, Execution
+from lowtide.jobs.running.reports import Reports
 
 # RQ's own defaults.
 _TIMEOUT_S = 180

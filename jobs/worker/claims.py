@@ -9,12 +9,12 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from lowtide.base.text import digest
-from lowtide.jobs.execution import Cancellation, Execution
-from lowtide.jobs.log import Log
-from lowtide.jobs.policy import FleetPolicy, parse_document
-from lowtide.jobs.records import LANE, Fields, Lane, money
-from lowtide.jobs.request import OPTIONS, only_options
-from lowtide.jobs.tracing import HEADERS, RunSpan, Trace
+from lowtide.jobs.model.request import OPTIONS, only_options
+from lowtide.jobs.model.tracing import HEADERS, RunSpan, Trace
+from lowtide.jobs.policy.fleet import FleetPolicy, parse_document
+from lowtide.jobs.query.log import Log
+from lowtide.jobs.query.records import LANE, Fields, Lane, money
+from lowtide.jobs.running.job import Cancellation, Execution
 from lowtide.store import Call, Script
 
 LAUNCH_WITHIN_S = 1.0

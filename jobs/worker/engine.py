@@ -14,21 +14,21 @@ from pathlib import Path
 from typing import Any
 
 from lowtide.base.errors import LowtideError
-from lowtide.jobs import tracing
-from lowtide.jobs.handlers.runner import Runner
+from lowtide.jobs.kinds.runner import Runner
 from lowtide.jobs.meter.meter import Meter
-from lowtide.jobs.policy import FleetPolicy
-from lowtide.jobs.records import Fields, is_remembered
-from lowtide.jobs.session import name_host
+from lowtide.jobs.model import tracing
+from lowtide.jobs.model.session import name_host
+from lowtide.jobs.policy.fleet import FleetPolicy
+from lowtide.jobs.query.records import Fields, is_remembered
 from lowtide.jobs.stock.run import StockOptions
-from lowtide.jobs.sweep import Sweeper
+from lowtide.jobs.upkeep.sweep import Sweeper
 from lowtide.jobs.worker.backoff import Backoff
 from lowtide.jobs.worker.claims import TOO_LATE, Claim, Claimer
 from lowtide.jobs.worker.heartbeat import Heartbeat
 from lowtide.jobs.worker.late import LateClaims
 from lowtide.jobs.worker.listener import WAKE, Listener
 from lowtide.jobs.worker.messages import LogMessages
-from lowtide.jobs.worker.performer import GIVEN_BACK, Performer
+from lowtide.jobs.worker.perform import GIVEN_BACK, Performer
 from lowtide.jobs.worker.settlement import Settlement, to_settlement
 from lowtide.jobs.worker.slots import Slots
 from lowtide.jobs.worker.spans import begin_span

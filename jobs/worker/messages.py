@@ -8,8 +8,8 @@ from lowtide.admission.reasons import APPLY, POLICY_PROBLEMS
 from lowtide.base.errors import LowtideError
 from lowtide.base.logs import about_job
 from lowtide.base.text import count_of
-from lowtide.jobs.policy import FleetPolicy
-from lowtide.jobs.records import Fields, basis_of, money
+from lowtide.jobs.policy.fleet import FleetPolicy
+from lowtide.jobs.query.records import Fields, basis_of, money
 from lowtide.jobs.worker.claims import Claim
 from lowtide.jobs.worker.settlement import Settlement
 

@@ -11,10 +11,10 @@ from typing import Any, Required, cast
 from lowtide.admission.prices import cost_of
 from lowtide.admission.usage import NOT_REPORTED
 from lowtide.base.text import digest, one_line
-from lowtide.jobs.log import fold
 from lowtide.jobs.meter.call import CallEnd, in_micros
-from lowtide.jobs.outcome import Outcome, RqFields
-from lowtide.jobs.retries import hold_ms
+from lowtide.jobs.model.outcome import Outcome, RqFields
+from lowtide.jobs.model.retries import hold_ms
+from lowtide.jobs.query.log import fold
 from lowtide.jobs.worker.claims import Claim
 from lowtide.store import Call, Script, present
 

@@ -6,9 +6,9 @@ import threading
 import traceback
 from collections.abc import Callable
 
-from lowtide.jobs.outcome import Outcome
+from lowtide.jobs.model.outcome import Outcome
 from lowtide.jobs.process.launch import host_fault
-from lowtide.jobs.steps import Steps, go_on_after
+from lowtide.jobs.running.steps import Steps, go_on_after
 from lowtide.jobs.worker.claims import Claim
 from lowtide.jobs.worker.settlement import Settlement, to_settlement
 

@@ -2,7 +2,7 @@
 
 from decimal import Decimal
 
-from lowtide.jobs import tracing
+from lowtide.jobs.model import tracing
 from lowtide.jobs.worker.claims import Claim
 from lowtide.jobs.worker.settlement import Settlement
 

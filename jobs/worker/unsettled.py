@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Any
 
-from lowtide.jobs.records import Fields, money
+from lowtide.jobs.query.records import Fields, money
 from lowtide.jobs.worker.claims import Claim
 from lowtide.jobs.worker.settlement import Settlement, settle_call
 from lowtide.jobs.worker.spans import end_span

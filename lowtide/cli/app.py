@@ -21,47 +21,39 @@ else:  # Typer exports no name for the base of the errors that its parser raises
 
 _INTERRUPTED = 130
 
-# Each is a function, or a Typer of subcommands, in a module of its name or else a shared one. Only
-# the one that was asked for is imported, so that no command waits for another's libraries.
+# The panels of the help, with each command and its module. The command is the function, or the
+# Typer of subcommands, that has its name there. Only the one that was asked for is imported, so
+# that no command waits for another's libraries.
 _COMMANDS = {
-    "Get started": ["demo", "init", "up"],
-    "Run": ["apply", "worker", "serve", "dispatch", "service", "mcp"],
-    "Jobs": [
-        "add",
-        "list",
-        "show",
-        "why",
-        "logs",
-        "cancel",
-        "retry",
-        "reply",
-        "resolve",
-        "edit",
-        "correct",
-        "job",
-    ],
-    "Batches": ["batch", "results"],
-    "Branches": ["diff", "keep", "drop"],
-    "The fleet": [
-        "status",
-        "report",
-        "spend",
-        "plan",
-        "pause",
-        "resume",
-        "audit",
-        "doctor",
-        "sources",
-        "receipts",
-        "triage",
-    ],
-}
-_SHARED_MODULES = {
-    **dict.fromkeys(["list", "show", "why", "logs"], "inspect"),
-    **dict.fromkeys(["cancel", "retry", "resolve", "edit", "correct"], "control"),
-    "results": "batch",
-    **dict.fromkeys(["diff", "keep", "drop"], "review"),
-    **dict.fromkeys(["resume", "audit"], "pause"),
+    "Get started": {"demo": "demo.demo", "init": "setup.init", "up": "setup.up"},
+    "Run": {
+        "apply": "fleet.apply",
+        "worker": "fleet.worker",
+        "serve": "fleet.serve",
+        "dispatch": "dispatcher.dispatch",
+        "service": "setup.background",
+        "mcp": "fleet.mcp",
+    },
+    "Jobs": {
+        "add": "jobs.add",
+        **dict.fromkeys(["list", "show", "why", "logs"], "jobs.show"),
+        **dict.fromkeys(["cancel", "retry", "resolve", "edit", "correct"], "jobs.control"),
+        "reply": "jobs.reply",
+        "job": "jobs.job",
+    },
+    "Batches": dict.fromkeys(["batch", "results"], "jobs.batch"),
+    "Branches": dict.fromkeys(["diff", "keep", "drop"], "jobs.review"),
+    "The fleet": {
+        "status": "fleet.status",
+        "report": "fleet.report",
+        "spend": "fleet.spend",
+        "plan": "fleet.plan",
+        **dict.fromkeys(["pause", "resume", "audit"], "fleet.pause"),
+        "doctor": "fleet.doctor",
+        "sources": "dispatcher.sources",
+        "receipts": "dispatcher.receipts",
+        "triage": "dispatcher.triage",
+    },
 }
 
 
@@ -113,10 +105,10 @@ def _build(wanted: str | None) -> typer.Typer:
     app.callback()(_before_any_command)
     is_known = any(wanted in commands for commands in _COMMANDS.values())
     for panel, commands in _COMMANDS.items():
-        for name in commands:
+        for name, path in commands.items():
             if is_known and name != wanted:
                 continue
-            module = import_module(f"lowtide.cli.{_SHARED_MODULES.get(name, name)}")
+            module = import_module(f"lowtide.cli.{path}")
             command = getattr(module, "list_" if name == "list" else name)
             if isinstance(command, typer.Typer):
                 app.add_typer(command, name=name, rich_help_panel=panel)

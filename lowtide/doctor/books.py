@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from lowtide.base.text import first_few
 from lowtide.doctor.finding import Finding
-from lowtide.jobs.repair import COUNTED_AT_ONCE, check_books
+from lowtide.jobs.upkeep.repair import COUNTED_AT_ONCE, check_books
 from lowtide.store import Store
 
 _FAULTS = {

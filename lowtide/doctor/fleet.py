@@ -8,10 +8,10 @@ from lowtide.admission.scope import Scope, is_pausable
 from lowtide.base.errors import did_you_mean
 from lowtide.doctor.finding import Finding, Level
 from lowtide.host.settings import Settings
-from lowtide.jobs.policy import Applied, FleetPolicy, apply
-from lowtide.jobs.records import Lane
-from lowtide.jobs.status import Status, read_status
-from lowtide.jobs.workers import explain_no_worker
+from lowtide.jobs.policy.fleet import Applied, FleetPolicy, apply
+from lowtide.jobs.query.records import Lane
+from lowtide.jobs.query.status import Status, read_status
+from lowtide.jobs.query.workers import explain_no_worker
 from lowtide.store import Store, keys
 
 _LIKE_A_PAUSE = "[Ll][Oo][Ww][Tt][Ii][Dd][Ee]?[Pp][Aa][Uu]*"

@@ -14,10 +14,10 @@ from lowtide.dispatcher.settings import SourceSettings, zone_of
 from lowtide.dispatcher.todos.sources import open_source
 from lowtide.doctor.finding import Finding
 from lowtide.host.settings import Settings
-from lowtide.jobs.handlers.agents.sandbox import why_agents_are_exposed
-from lowtide.jobs.handlers.runner import Runner
+from lowtide.jobs.kinds.agent.sandbox import why_agents_are_exposed
+from lowtide.jobs.kinds.runner import Runner
 from lowtide.jobs.meter.meter import lacks
-from lowtide.jobs.policy import FleetPolicy
+from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.web.tokens import read_configured
 
 

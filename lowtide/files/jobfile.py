@@ -16,7 +16,7 @@ from lowtide.base.textfile import Lines
 from lowtide.base.units import parse_duration, parse_money
 from lowtide.files.rows import TRUTH, Row, rows_of
 from lowtide.files.template import Template
-from lowtide.jobs.request import OPTIONS, JobRequest, Offered
+from lowtide.jobs.model.request import OPTIONS, JobRequest, Offered
 
 _TEXT = "text"
 _LONGEST_NUMBER = 100

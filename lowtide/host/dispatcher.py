@@ -10,7 +10,7 @@ from lowtide.dispatcher.receipts.notify import notify_destinations
 from lowtide.dispatcher.router.commands import Obey
 from lowtide.host.edits import Edits
 from lowtide.host.settings import Settings
-from lowtide.jobs.receipt import Receipt
+from lowtide.jobs.model.receipt import Receipt
 from lowtide.store import Store
 
 

@@ -19,7 +19,7 @@ from lowtide.dispatcher.settings import DispatcherSettings, FileSettings
 from lowtide.host.fleets import how_to_reach
 from lowtide.host.private_redis import PrivateServer
 from lowtide.host.web_settings import WebSettings
-from lowtide.jobs.policy import FleetPolicy
+from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.jobs.process.workspace import check_workspace
 
 FILE_NAME = "lowtide.toml"

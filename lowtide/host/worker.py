@@ -9,7 +9,7 @@ from typing import Literal
 from lowtide.base.errors import LowtideError
 from lowtide.host.home import make_home
 from lowtide.host.settings import Settings
-from lowtide.jobs.handlers.runner import Runner
+from lowtide.jobs.kinds.runner import Runner
 from lowtide.jobs.stock.run import StockOptions, in_children
 from lowtide.jobs.worker.engine import Engine
 from lowtide.store import Store

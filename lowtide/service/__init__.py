@@ -2,9 +2,9 @@
 
 from datetime import tzinfo
 
-from lowtide.jobs.enqueue import Enqueuer
 from lowtide.jobs.meter.admitter import Admitter
-from lowtide.jobs.policy import FleetPolicy, read_applied
+from lowtide.jobs.policy.fleet import FleetPolicy, read_applied
+from lowtide.jobs.submit.enqueue import Enqueuer
 from lowtide.service.batches import Batches
 from lowtide.service.caller import Caller
 from lowtide.service.calls import Calls

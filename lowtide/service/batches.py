@@ -13,16 +13,16 @@ from lowtide.admission.reasons import RUNNABLE, Reason
 from lowtide.base.errors import LowtideError, RedisUnavailable
 from lowtide.base.names import check_name
 from lowtide.base.units import parse_money
-from lowtide.jobs import batches
-from lowtide.jobs.batches import BatchStatus, RowResult
-from lowtide.jobs.enqueue import Enqueued, Enqueuer, NewBatch
-from lowtide.jobs.policy import FleetPolicy, read_applied
-from lowtide.jobs.records import NoSuchJob
-from lowtide.jobs.request import JobRequest
-from lowtide.jobs.status import read_status
-from lowtide.jobs.submit_span import enqueue_traced
-from lowtide.jobs.sweep import sweep_if_nobody_does
-from lowtide.jobs.why import why
+from lowtide.jobs.model.request import JobRequest
+from lowtide.jobs.policy.fleet import FleetPolicy, read_applied
+from lowtide.jobs.query import batches
+from lowtide.jobs.query.batches import BatchStatus, RowResult
+from lowtide.jobs.query.records import NoSuchJob
+from lowtide.jobs.query.status import read_status
+from lowtide.jobs.query.why import why
+from lowtide.jobs.submit.enqueue import Enqueued, Enqueuer, NewBatch
+from lowtide.jobs.submit.submit_span import enqueue_traced
+from lowtide.jobs.upkeep.sweep import sweep_if_nobody_does
 from lowtide.service.caller import Caller
 from lowtide.service.preview import Preview, make_preview
 from lowtide.service.waits import check_timeout

@@ -7,9 +7,9 @@ from typing import Any
 from lowtide.admission.reasons import CODES, Reason
 from lowtide.base.errors import LowtideError, did_you_mean
 from lowtide.base.names import current_user
-from lowtide.jobs.handlers.settings import Handler, with_members
-from lowtide.jobs.records import JobRecord, NoSuchJob
-from lowtide.jobs.request import OPTIONS, JobRequest
+from lowtide.jobs.model.request import OPTIONS, JobRequest
+from lowtide.jobs.policy.handlers import Handler, with_members
+from lowtide.jobs.query.records import JobRecord, NoSuchJob
 
 
 class Forbidden(LowtideError):

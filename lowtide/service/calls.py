@@ -6,10 +6,10 @@ from functools import partial
 
 from lowtide.base.errors import did_you_mean
 from lowtide.base.names import DEFAULT, check_name
+from lowtide.jobs.in_job.permit import PermitRequest, Wanted
 from lowtide.jobs.meter.admitter import Admitter
 from lowtide.jobs.meter.call import Payer
 from lowtide.jobs.meter.permit_call import PermitCall
-from lowtide.jobs.process.permit import PermitRequest, Wanted
 from lowtide.service.caller import Caller, Forbidden
 
 

@@ -8,12 +8,12 @@ from typing import Any, Literal
 
 from lowtide.base.errors import UsageError
 from lowtide.base.text import count_of, one_line
-from lowtide.jobs import control
-from lowtide.jobs.batches import read_batch
-from lowtide.jobs.control import Edit
-from lowtide.jobs.records import LANE, NEEDS_PERSON, Fields, Lane, to_record
-from lowtide.jobs.selection import Selection, select
-from lowtide.jobs.sweep import sweep_if_nobody_does
+from lowtide.jobs.control import control
+from lowtide.jobs.control.control import Edit
+from lowtide.jobs.query.batches import read_batch
+from lowtide.jobs.query.records import LANE, NEEDS_PERSON, Fields, Lane, to_record
+from lowtide.jobs.query.selection import Selection, select
+from lowtide.jobs.upkeep.sweep import sweep_if_nobody_does
 from lowtide.service.caller import Caller
 from lowtide.service.selectors import Selectors, check_selectors
 from lowtide.store import Store, present

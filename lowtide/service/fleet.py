@@ -10,10 +10,10 @@ from lowtide.admission.scope import Scope
 from lowtide.base.errors import UsageError, did_you_mean
 from lowtide.base.units import parse_duration
 from lowtide.dispatcher.health import DispatcherHealth, read_health
-from lowtide.jobs.policy import FleetPolicy, apply, consequences_of, read_applied
-from lowtide.jobs.resume import Resumed, resume
-from lowtide.jobs.status import Status, read_running, read_status
-from lowtide.jobs.sweep import sweep_if_nobody_does
+from lowtide.jobs.control.resume import Resumed, resume
+from lowtide.jobs.policy.fleet import FleetPolicy, apply, consequences_of, read_applied
+from lowtide.jobs.query.status import Status, read_running, read_status
+from lowtide.jobs.upkeep.sweep import sweep_if_nobody_does
 from lowtide.service.caller import Caller
 from lowtide.service.money_warnings import money_warnings
 from lowtide.store import Store

@@ -9,10 +9,10 @@ from decimal import Decimal
 from lowtide.admission import peaks
 from lowtide.admission.policy import Provider
 from lowtide.admission.prices import price_ratio
-from lowtide.jobs.policy import FleetPolicy
-from lowtide.jobs.records import JobRecord
-from lowtide.jobs.request import option_in_force
-from lowtide.jobs.status import ProviderStatus, Status
+from lowtide.jobs.model.request import option_in_force
+from lowtide.jobs.policy.fleet import FleetPolicy
+from lowtide.jobs.query.records import JobRecord
+from lowtide.jobs.query.status import ProviderStatus, Status
 
 _DAYS_IN = {"daily": 1, "monthly": 30}
 

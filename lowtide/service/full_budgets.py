@@ -3,8 +3,8 @@
 from contextlib import suppress
 
 from lowtide.admission.reasons import Reason
-from lowtide.jobs.records import NoSuchJob
-from lowtide.jobs.status import Status
+from lowtide.jobs.query.records import NoSuchJob
+from lowtide.jobs.query.status import Status
 from lowtide.service import Service
 from lowtide.service.selectors import Selectors
 

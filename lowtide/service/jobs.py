@@ -14,14 +14,13 @@ from typing import Any, Literal, TypeVar
 
 from lowtide.base.errors import UsageError, quoted
 from lowtide.base.units import parse_money
-from lowtide.jobs import control
-from lowtide.jobs.control import UNSEEN, Edit, Seen, is_function
-from lowtide.jobs.enqueue import Enqueued, Enqueuer
-from lowtide.jobs.family import Family, read_family
-from lowtide.jobs.payload import Call, read_call
-from lowtide.jobs.policy import read_applied
-from lowtide.jobs.process.reporting import parse_count
-from lowtide.jobs.records import (
+from lowtide.jobs.control import control
+from lowtide.jobs.control.control import UNSEEN, Edit, Seen, is_function
+from lowtide.jobs.in_job.reporting import parse_count
+from lowtide.jobs.model.payload import Call, read_call
+from lowtide.jobs.model.request import JobRequest
+from lowtide.jobs.policy.fleet import read_applied
+from lowtide.jobs.query.records import (
     JobRecord,
     check_state,
     fetch,
@@ -31,13 +30,14 @@ from lowtide.jobs.records import (
     read_log,
     to_record,
 )
-from lowtide.jobs.reply import last_reply, reply_to
-from lowtide.jobs.request import JobRequest
-from lowtide.jobs.selection import Cursor, select
-from lowtide.jobs.submit_span import enqueue_traced
-from lowtide.jobs.sweep import sweep_if_nobody_does
-from lowtide.jobs.why import Why, why
-from lowtide.jobs.workers import has_threads
+from lowtide.jobs.query.selection import Cursor, select
+from lowtide.jobs.query.why import Why, why
+from lowtide.jobs.query.workers import has_threads
+from lowtide.jobs.submit.enqueue import Enqueued, Enqueuer
+from lowtide.jobs.submit.family import Family, read_family
+from lowtide.jobs.submit.reply import last_reply, reply_to
+from lowtide.jobs.submit.submit_span import enqueue_traced
+from lowtide.jobs.upkeep.sweep import sweep_if_nobody_does
 from lowtide.service.caller import Caller
 from lowtide.service.review import Review
 from lowtide.service.selectors import Selectors, check_selectors

@@ -8,8 +8,8 @@ from lowtide.admission.policy import Price, Provider
 from lowtide.admission.presets import APIS
 from lowtide.base.errors import missing_extra
 from lowtide.base.text import first_few
-from lowtide.jobs.handlers.settings import Handler
-from lowtide.jobs.policy import FleetPolicy
+from lowtide.jobs.policy.fleet import FleetPolicy
+from lowtide.jobs.policy.handlers import Handler
 
 
 @dataclass(frozen=True)

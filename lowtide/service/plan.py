@@ -9,9 +9,9 @@ from lowtide.base.errors import UsageError, did_you_mean
 from lowtide.base.units import to_ms
 from lowtide.dispatcher.schedules.state import Schedule, State
 from lowtide.host.settings import Settings
-from lowtide.jobs.policy import FleetPolicy
-from lowtide.jobs.records import JobRecord
-from lowtide.jobs.status import Status
+from lowtide.jobs.policy.fleet import FleetPolicy
+from lowtide.jobs.query.records import JobRecord
+from lowtide.jobs.query.status import Status
 from lowtide.service import Service
 from lowtide.service.forecast import Forecast, forecast
 

@@ -7,10 +7,10 @@ from datetime import datetime
 from decimal import Decimal
 
 from lowtide.base.units import from_micros, from_ms, to_ms
-from lowtide.jobs.policy import FleetPolicy
-from lowtide.jobs.prepare import Prepared
-from lowtide.jobs.records import Lane
-from lowtide.jobs.status import Status
+from lowtide.jobs.policy.fleet import FleetPolicy
+from lowtide.jobs.query.records import Lane
+from lowtide.jobs.query.status import Status
+from lowtide.jobs.submit.prepare import Prepared
 from lowtide.service.forecast import drain_time
 
 

@@ -11,11 +11,11 @@ from lowtide.admission.reasons import APPLY, POLICY_PROBLEMS
 from lowtide.base.text import count_of, one_line
 from lowtide.base.units import format_duration
 from lowtide.dispatcher.health import DispatcherHealth
-from lowtide.jobs import branches
-from lowtide.jobs.records import ENDED, NEEDS_PERSON, JobRecord, to_record
-from lowtide.jobs.selection import Selection, select
-from lowtide.jobs.status import Status
-from lowtide.jobs.sweep import sweep_if_nobody_does
+from lowtide.jobs.control import branches
+from lowtide.jobs.query.records import ENDED, NEEDS_PERSON, JobRecord, to_record
+from lowtide.jobs.query.selection import Selection, select
+from lowtide.jobs.query.status import Status
+from lowtide.jobs.upkeep.sweep import sweep_if_nobody_does
 from lowtide.service import Service
 from lowtide.service.selectors import parse_since
 from lowtide.service.views import job_view, plain

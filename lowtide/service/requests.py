@@ -5,9 +5,9 @@ from typing import Any
 
 from lowtide.base.errors import UsageError, did_you_mean
 from lowtide.base.names import column_name
-from lowtide.jobs.process.naming import path_of
-from lowtide.jobs.process.typed import handler_of, signature_if_typed
-from lowtide.jobs.request import OPTIONS, JobRequest, Offered
+from lowtide.jobs.in_job.naming import path_of
+from lowtide.jobs.in_job.typed import handler_of, signature_if_typed
+from lowtide.jobs.model.request import OPTIONS, JobRequest, Offered
 
 _KEYWORDS = {*OPTIONS, "target", "text", "args", "kwargs", "row"}
 

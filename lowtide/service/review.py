@@ -7,13 +7,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from lowtide.base.text import one_line
-from lowtide.jobs import branches
-from lowtide.jobs.control import WrongState
+from lowtide.jobs.control import branches
+from lowtide.jobs.control.control import WrongState
 from lowtide.jobs.git.command import GitError
 from lowtide.jobs.git.repository import Conflict
 from lowtide.jobs.git.worktree import LOOSE_WORK, InUse, Worktree, alone_with
-from lowtide.jobs.records import JobRecord, fetch
-from lowtide.jobs.sweep import sweep_if_nobody_does
+from lowtide.jobs.query.records import JobRecord, fetch
+from lowtide.jobs.upkeep.sweep import sweep_if_nobody_does
 from lowtide.service.caller import Caller
 from lowtide.store import Store
 

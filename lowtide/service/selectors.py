@@ -8,9 +8,9 @@ from typing import Annotated, TypedDict, get_type_hints
 from lowtide.base.errors import UsageError, did_you_mean, quoted
 from lowtide.base.names import check_name
 from lowtide.base.units import parse_duration, parse_moment
-from lowtide.jobs.policy import FleetPolicy, read_applied
-from lowtide.jobs.records import NEEDS_PERSON, check_state
-from lowtide.jobs.selection import Selection
+from lowtide.jobs.policy.fleet import FleetPolicy, read_applied
+from lowtide.jobs.query.records import NEEDS_PERSON, check_state
+from lowtide.jobs.query.selection import Selection
 from lowtide.service.caller import Caller, Forbidden
 from lowtide.store import Store
 

@@ -11,8 +11,8 @@ from lowtide.admission.spending import KEPT_DAYS, Group, Grouping, Used, read_sp
 from lowtide.base.errors import UsageError, as_text, did_you_mean, quoted
 from lowtide.base.names import check_name
 from lowtide.base.units import parse_duration, parse_moment
-from lowtide.jobs.policy import FleetPolicy, read_applied
-from lowtide.jobs.sweep import sweep_if_nobody_does
+from lowtide.jobs.policy.fleet import FleetPolicy, read_applied
+from lowtide.jobs.upkeep.sweep import sweep_if_nobody_does
 from lowtide.service.caller import Caller, Forbidden
 from lowtide.store import Store
 

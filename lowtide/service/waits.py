@@ -15,15 +15,15 @@ from typing import Any
 
 from lowtide.base.errors import LowtideError, RedisUnavailable, UsageError, quoted
 from lowtide.base.text import count_of
-from lowtide.jobs.events import await_ends, latest_event_id
-from lowtide.jobs.receipt import Receipt
-from lowtide.jobs.records import (
+from lowtide.jobs.model.receipt import Receipt
+from lowtide.jobs.query.events import await_ends, latest_event_id
+from lowtide.jobs.query.records import (
     JobRecord,
     NoSuchJob,
     fetch_many,
     fetch_with_result,
 )
-from lowtide.jobs.sweep import sweep_if_nobody_does
+from lowtide.jobs.upkeep.sweep import sweep_if_nobody_does
 from lowtide.store import Store
 
 End = Future[tuple[JobRecord, Any]]  # the job that has ended, and its return value

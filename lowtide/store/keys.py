@@ -1,6 +1,6 @@
-"""The name of every Redis key of ours. They are a stored format, so none may change.
+"""The name of every Redis key of ours. They are a stored format: a change needs a migration.
 
-A name that ends in a colon is a prefix. Scripts know these as KEY.NAME, and RQ's in jobs/lib/rq.
+A name that ends in a colon is a prefix. Scripts know these as KEY.NAME, and RQ's in lib/rq/rq.lua.
 """
 
 FORMAT = "lowtide:format"  # string: the number of the storage format
@@ -69,7 +69,7 @@ SHARED = "lowtide:shared:"  # + "family:ID" or "batch:NAME"; hash: a cap that se
 CHORES = "lowtide:chores"  # hash: "KIND ID" -> how far that work on a job's relatives has got
 
 # Jobs under way, and the workers.
-RESERVATIONS = "lowtide:holdings"  # hash: job id -> what it holds, and its execution
+RESERVATIONS = "lowtide:reservations"  # hash: job id -> what it holds, and its execution
 LEASES = "lowtide:leases"  # sorted set: job ids, by when their worker counts as lost
 CALLS = "lowtide:calls"  # hash: the id of a call in flight -> whose it is, and what it holds
 CALL_LEASES = "lowtide:call_leases"  # sorted set: calls of no job, by when they count as lost
@@ -83,7 +83,6 @@ SWEEP = "lowtide:sweep"  # hash: when the last sweep was, and its cursors
 JOBS = "lowtide:jobs:"  # + state; sorted set: job ids, by when they entered it
 INDEX = "lowtide:index:"  # + state, a space and a facet; sorted set: the part of those that has it
 INDEXES = "lowtide:indexes"  # sorted set: the facets in use, by name
-UNINDEXED = "lowtide:unindexed"  # hash: how far the jobs of the first format have been indexed
 NEEDS_PERSON = "lowtide:needs_person"  # sorted set: job ids
 BRANCHES = "lowtide:branches"  # hash: a branch that waits for a review -> its handler and jobs
 UNREVIEWED = "lowtide:unreviewed:"  # + handler; set: those branches
@@ -91,21 +90,21 @@ LOG = "lowtide:log:"  # + job id; string: its output
 SIZES = "lowtide:sizes"  # hash: a large ended job -> its bytes; and their total
 SCRATCH = "lowtide:scratch"  # exists only within a script
 IDEMPOTENCY = "lowtide:key:"  # + digest of a key; hash: its job, arguments and state
-BATCH = "lowtide:batch:"  # + batch id; hash: what its tally will say, until its last job ends
-GROUP = "lowtide:group:"  # + batch; hash: its settings, columns and cost
-GROUPS = "lowtide:groups"  # sorted set: batches, by when a job of theirs was last added or ended
+TALLY = "lowtide:tally:"  # + a poll's id; hash: what its tally will say, until its last job ends
+BATCH = "lowtide:batch:"  # + batch; hash: its settings, columns and cost
+BATCHES = "lowtide:batches"  # sorted set: names, by when a job of theirs was last added or ended
 ROWS = "lowtide:rows:"  # + batch; list: each row's job id and own columns, in input order
 BORROWED = "lowtide:borrowed:"  # + batch; hash: its rows whose keys had a job already
 EVENTS = "lowtide:events"  # stream: starts, ends, and the tallies of batches
 CURSORS = "lowtide:events:cursors"  # hash: reader -> the last event that it has passed
 STATS = "lowtide:stats:"  # + provider; hash: totals for the metrics
-RQ_MAINTENANCE = "lowtide:aftercare"  # set: ended jobs whose RQ dependents are yet to be released
+RQ_MAINTENANCE = "lowtide:rq_maintenance"  # set: ended jobs with RQ dependents yet to be released
 
 # The dispatcher.
 SOURCES = "lowtide:sources"  # hash: a source's name -> the place that it is bound to
 SOURCE = "lowtide:source:"  # + name + ":" + a part, as dispatcher/keys.py lists them
-DESTINATIONS = "lowtide:channels"  # sorted set: where receipts go, by when it was last served
-DESTINATION = "lowtide:channel:"  # + name + ":" + a part, likewise
+DESTINATIONS = "lowtide:destinations"  # sorted set: where receipts go, by when last served
+DESTINATION = "lowtide:destination:"  # + name + ":" + a part, likewise
 SCHEDULES = "lowtide:schedules"  # hash: a schedule's name -> where it has got to
 QUOTA = "lowtide:quota:"  # + account; sorted set: recent requests to a service, by time
 ROUTER = "lowtide:router:"  # + a part, likewise

@@ -60,4 +60,4 @@ def _expand(path: str, included: set[str]) -> Iterator[tuple[str, int, str]]:
             yield path, number, text
         elif (name := text.removeprefix(_INCLUDE)) not in included:
             included.add(name)
-            yield from _expand(name.replace("/", "/lua/lib/") + ".lua", included)
+            yield from _expand(name.replace("/", "/lua/lib/", 1) + ".lua", included)

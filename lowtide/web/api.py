@@ -8,9 +8,9 @@ from fastapi.responses import PlainTextResponse
 
 from lowtide.admission.scope import Scope
 from lowtide.base.errors import UsageError, did_you_mean
-from lowtide.jobs.carried import is_header
-from lowtide.jobs.control import Edit, Seen
-from lowtide.jobs.tracing import HEADERS
+from lowtide.jobs.control.control import Edit, Seen
+from lowtide.jobs.model.carried import is_header
+from lowtide.jobs.model.tracing import HEADERS
 from lowtide.service.requests import make_request
 from lowtide.service.selectors import Selectors
 from lowtide.service.views import added_view, job_view, status_view, why_view

@@ -25,7 +25,7 @@ from lowtide.admission.scope import Scope, is_pausable
 from lowtide.base.errors import LowtideError
 from lowtide.dispatcher.health import DispatcherHealth, read_health
 from lowtide.dispatcher.router.inbox import VERDICTS, read_funnel
-from lowtide.jobs.status import ProviderStatus, Status, read_status
+from lowtide.jobs.query.status import ProviderStatus, Status, read_status
 from lowtide.store import Store
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

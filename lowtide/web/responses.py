@@ -8,8 +8,8 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from lowtide.base.errors import LowtideError, RedisUnavailable, UsageError
-from lowtide.jobs.batches import NoSuchBatch
-from lowtide.jobs.records import NoSuchJob
+from lowtide.jobs.query.batches import NoSuchBatch
+from lowtide.jobs.query.records import NoSuchJob
 from lowtide.service.caller import Forbidden
 from lowtide.service.views import plain
 from lowtide.store.failures import ScriptError

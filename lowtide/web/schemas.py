@@ -13,8 +13,10 @@ from pydantic import AwareDatetime, ConfigDict, Field, create_model
 from lowtide.admission import audit, pause, spending
 from lowtide.admission.scope import Scope
 from lowtide.base.model import Model, Name
-from lowtide.jobs import batches, enqueue, resume
-from lowtide.jobs.request import OPTIONS
+from lowtide.jobs.control import resume
+from lowtide.jobs.model.request import OPTIONS
+from lowtide.jobs.query import batches
+from lowtide.jobs.submit import enqueue
 from lowtide.service import changes, review, views
 from lowtide.service.selectors import SELECTORS
 

@@ -4,9 +4,9 @@ import redis
 from lowtide.admission.pause import pause
 from lowtide.admission.scope import Scope
 from lowtide.base.errors import RedisUnavailable
-from lowtide.jobs import control
-from lowtide.jobs.policy import FleetPolicy
-from lowtide.jobs.status import read_status
+from lowtide.jobs.control import control
+from lowtide.jobs.policy.fleet import FleetPolicy
+from lowtide.jobs.query.status import read_status
 from lowtide.jobs.worker.claims import Claimer
 from tests.support import free_port
 

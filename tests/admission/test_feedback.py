@@ -6,8 +6,8 @@ from lowtide.admission.audit import read_audit
 from lowtide.admission.pause import pause
 from lowtide.admission.scope import Scope
 from lowtide.admission.usage import NOTHING_USED
-from lowtide.jobs.outcome import Hold
-from lowtide.jobs.resume import resume
+from lowtide.jobs.control.resume import resume
+from lowtide.jobs.model.outcome import Hold
 
 BREAKER = '[providers.p]\nbreaker = {window = 4, min_jobs = 4, cooldown = "1m"}'
 

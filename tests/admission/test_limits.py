@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from lowtide.jobs.why import why
+from lowtide.jobs.query.why import why
 from tests.support.fleet import Fleet, titles
 
 PEAK = '[providers.p.peak]\nwindows = ["Mon-Fri 09:00-14:00"]\n'

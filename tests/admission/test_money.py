@@ -5,8 +5,8 @@ import pytest
 
 from lowtide.admission.usage import Usage
 from lowtide.base.errors import UsageError
-from lowtide.jobs import control
-from lowtide.jobs.status import read_status
+from lowtide.jobs.control import control
+from lowtide.jobs.query.status import read_status
 from tests.support.fleet import titles
 
 

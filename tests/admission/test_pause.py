@@ -5,8 +5,8 @@ import pytest
 from lowtide.admission.audit import read_audit
 from lowtide.admission.pause import pause
 from lowtide.admission.scope import Scope
-from lowtide.jobs.resume import resume
-from lowtide.jobs.status import read_status
+from lowtide.jobs.control.resume import resume
+from lowtide.jobs.query.status import read_status
 from tests.support import wait_until
 from tests.support.fleet import titles
 

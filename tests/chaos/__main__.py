@@ -150,13 +150,13 @@ def muddled(run: Run) -> Findings:
     run.tamper("jobs/worker/claims.py", "self.policy, self._revision = policy,", _KEEPS_ITS_POLICY)
     run.tamper("jobs/process/launch.py", 'Outcome("put_back", error', 'Outcome("failed", error')
     run.tamper("admission/lua/lib/concurrency.lua", "scope) >= limit", "scope) >= limit * 3")
-    requests, dependencies = "jobs/worker/requests.py", "jobs/lua/lib/dependencies.lua"
+    requests, dependencies = "jobs/running/requests.py", "jobs/lua/lib/relatives/dependencies.lua"
     run.tamper(requests, "(job.id, job.stage,", "(job.id, job.attempt,")
     run.tamper(requests, "for stored in page]", "for stored in reversed(page)]")
     run.tamper(requests, "parent = {", _DROPS_A_PAGE)
     perform = "yield from self._runner.steps(handler, execution, open_bill)"
     twice = f"(job.stage and ({perform}), ({perform}))[1]"
-    run.tamper("jobs/worker/performer.py", perform, twice)
+    run.tamper("jobs/worker/perform.py", perform, twice)
     run.tamper(dependencies, 'if state == "canceled" then', _TAKES_RUNNING_FOR_DONE)
     scheduler, enqueue = "dispatcher/schedules/scheduler.py", "self._enqueuer.enqueue([request])"
     run.tamper(scheduler, enqueue, f"for request.id in [None] * (state.done_ms % 3): {enqueue}")
@@ -174,14 +174,14 @@ def muddled(run: Run) -> Findings:
 
 def careless(run: Run) -> Findings:
     """A control: a build with mistakes in batches, indexes, sessions, branches and tasks."""
-    batches = "jobs/lua/lib/batches.lua"
+    batches = "jobs/lua/lib/relatives/batches.lua"
     run.tamper(batches, "indexes.OPEN) > 0 or", "indexes.OPEN) > 1 or")
     run.tamper(batches, '"spent", digits(cost)', '"spent", 1')
-    run.tamper("jobs/lua/lib/indexes.lua", '"tenant " .. lane.tenant', '"tenant acme"')
-    run.tamper("jobs/worker/performer.py", "if job.session else None", _FORGETS_IN_A_REPLY)
+    run.tamper("jobs/lua/lib/records/indexes.lua", '"tenant " .. lane.tenant', '"tenant acme"')
+    run.tamper("jobs/worker/perform.py", "if job.session else None", _FORGETS_IN_A_REPLY)
     run.tamper("jobs/git/worktree.py", "wanted = changed + ", "wanted = changed + 0 * ")
     run.tamper(
-        "jobs/handlers/event_loop.py", "if left.cancel()", "if left is task and left.cancel()"
+        "jobs/threads/event_loop.py", "if left.cancel()", "if left is task and left.cancel()"
     )
 
     def rounds(storm: Storm, history: History) -> None:
@@ -192,8 +192,8 @@ def careless(run: Run) -> Findings:
 
 def miscounted(run: Run) -> Findings:
     """A control: a build with four mistakes in its books."""
-    run.tamper("jobs/lua/lib/calls.lua", "cost = paid.guess,", "cost = 0,")
-    run.tamper("jobs/lua/lib/calls.lua", "caps.hold(who, -bound)", "")
+    run.tamper("jobs/lua/lib/money/calls.lua", "cost = paid.guess,", "cost = 0,")
+    run.tamper("jobs/lua/lib/money/calls.lua", "caps.hold(who, -bound)", "")
     run.tamper("admission/lua/lib/caps.lua", "cap.limit - cap.spent - cap.reserved", "1e9")
     run.tamper("admission/lua/lib/spending.lua", "charge(who, cost or 0,", "charge(who, 1,")
 
@@ -210,7 +210,9 @@ def miscounted(run: Run) -> Findings:
 
 def unfenced(run: Run) -> Findings:
     """A control: a build in which any execution's outcome counts."""
-    run.tamper("jobs/lua/lib/settling.lua", "reservation.fence == outcome.execution", "true")
+    run.tamper(
+        "jobs/lua/lib/running/settling.lua", "reservation.fence == outcome.execution", "true"
+    )
 
     def rounds(storm: Storm, history: History) -> None:
         freeze = partial(storm.alone, "freeze worker long")

@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from lowtide.jobs.batches import Tally, read_batch, read_results
-from lowtide.jobs.records import STATES
-from lowtide.jobs.selection import Selection, list_jobs, select
+from lowtide.jobs.query.batches import Tally, read_batch, read_results
+from lowtide.jobs.query.records import STATES
+from lowtide.jobs.query.selection import Selection, list_jobs, select
 from lowtide.store import keys
 from tests.chaos.fleet import Fleet
 from tests.chaos.history import Batch, History

@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Callable
 from itertools import chain
 
-from lowtide.jobs.records import JobRecord, fetch_many
-from lowtide.jobs.selection import list_jobs
+from lowtide.jobs.query.records import JobRecord, fetch_many
+from lowtide.jobs.query.selection import list_jobs
 from tests.chaos.fleet import Fleet
 from tests.chaos.history import History
 from tests.chaos.ledger import Line, read_ledger, read_unanswered

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from lowtide.jobs.policy import FleetPolicy
+from lowtide.jobs.policy.fleet import FleetPolicy
 
 # The handlers that change, each with its doubles in the east and in the west.
 MOVING = {"moving": ("east", "west"), "moving_remote": ("east_remote", "west_remote")}

@@ -16,8 +16,8 @@ from typing import Any, cast
 from lowtide.admission.pause import pause
 from lowtide.admission.peaks import PeakRules
 from lowtide.admission.scope import Scope
-from lowtide.jobs.policy import apply
-from lowtide.jobs.resume import resume
+from lowtide.jobs.control.resume import resume
+from lowtide.jobs.policy.fleet import apply
 from tests.chaos.changes import Handlers, changed, make_pool, move, rename
 from tests.chaos.fleet import Fleet, Member, Site
 from tests.chaos.history import Closure, History

@@ -17,7 +17,7 @@ from typing import Any
 import lowtide
 from lowtide.dispatcher.health import read_health
 from lowtide.host.settings import load_settings
-from lowtide.jobs.policy import apply
+from lowtide.jobs.policy.fleet import apply
 from lowtide.store import Store
 from tests.chaos.network import Host, Network
 from tests.chaos.processes import PATIENCE_S, Daemon, Stuck, wait_for

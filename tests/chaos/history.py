@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from math import inf
 
-from lowtide.jobs.request import JobRequest
+from lowtide.jobs.model.request import JobRequest
 
 _STALL_S = 0.5
 

@@ -8,12 +8,12 @@ from decimal import Decimal
 from math import inf
 from typing import NamedTuple
 
-from lowtide.jobs.batches import Tally
-from lowtide.jobs.events import BEGINNING, Ended, Started, read_events
-from lowtide.jobs.history import HistoryEntry
-from lowtide.jobs.receipt import Receipt
-from lowtide.jobs.records import JobRecord, fetch_many
-from lowtide.jobs.request import JobRequest
+from lowtide.jobs.model.receipt import Receipt
+from lowtide.jobs.model.request import JobRequest
+from lowtide.jobs.query.batches import Tally
+from lowtide.jobs.query.events import BEGINNING, Ended, Started, read_events
+from lowtide.jobs.query.history import HistoryEntry
+from lowtide.jobs.query.records import JobRecord, fetch_many
 from tests.chaos.faults import UNDER_SENTINEL
 from tests.chaos.fleet import Fleet
 from tests.chaos.history import History, Order

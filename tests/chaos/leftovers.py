@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from lowtide.jobs.records import fetch_many
-from lowtide.jobs.repair import Miscount, check_books
-from lowtide.jobs.selection import list_jobs
+from lowtide.jobs.query.records import fetch_many
+from lowtide.jobs.query.selection import list_jobs
+from lowtide.jobs.upkeep.repair import Miscount, check_books
 from lowtide.store.keys import CALL_LEASES, CALLS, IN_FLIGHT, POOLED, RESERVATIONS, RESERVED, TIED
 from tests.chaos.changes import MOVING
 from tests.chaos.fleet import Fleet
@@ -23,8 +23,8 @@ _LASTING = (
     *("lowtide:seq", "lowtide:sizes", "lowtide:stats:", "lowtide:sweep", "lowtide:turns"),
     *("lowtide:pooled", "lowtide:review", "lowtide:rounds", "lowtide:schedules"),
     *(f"lowtide:jobs:{state}" for state in ("succeeded", "failed", "canceled", "expired")),
-    *("lowtide:jobs:unknown", "lowtide:source", "lowtide:channel"),
-    *("lowtide:index", "lowtide:group", "lowtide:rows:", "lowtide:shared:batch:", "rq:group"),
+    *("lowtide:jobs:unknown", "lowtide:source", "lowtide:destination"),
+    *("lowtide:index", "lowtide:batch", "lowtide:rows:", "lowtide:shared:batch:", "rq:group"),
     *("lowtide:branches", "lowtide:unreviewed:"),
     *("rq:queues", "rq:finished:", "rq:failed:", "rq:canceled:"),
 )

@@ -9,9 +9,9 @@ from random import Random
 from typing import TypeVar
 
 from lowtide.base.errors import LowtideError
-from lowtide.jobs.enqueue import NewBatch
-from lowtide.jobs.records import fetch_many
-from lowtide.jobs.request import JobRequest
+from lowtide.jobs.model.request import JobRequest
+from lowtide.jobs.query.records import fetch_many
+from lowtide.jobs.submit.enqueue import NewBatch
 from lowtide.service import Service
 from tests.chaos.fleet import Fleet
 from tests.chaos.history import Batch, History, Order

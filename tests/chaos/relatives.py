@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from lowtide.base.errors import LowtideError
-from lowtide.jobs import control
-from lowtide.jobs.records import fetch_many
-from lowtide.jobs.selection import list_jobs
+from lowtide.jobs.control import control
+from lowtide.jobs.query.records import fetch_many
+from lowtide.jobs.query.selection import list_jobs
 from tests.chaos.fleet import Fleet
 from tests.chaos.history import History
 from tests.chaos.judge import Case, Judge, Violation

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from lowtide.jobs.enqueue import Enqueuer
-from lowtide.jobs.request import JobRequest
+from lowtide.jobs.model.request import JobRequest
+from lowtide.jobs.submit.enqueue import Enqueuer
 from tests.chaos.fleet import Fleet
 from tests.chaos.judge import Violation
 from tests.chaos.network import Network

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
 from lowtide.admission.scope import Scope
-from lowtide.jobs.resume import resume
+from lowtide.jobs.control.resume import resume
 from tests.chaos.faults import FAULTS, Target
 from tests.chaos.fleet import Fleet
 from tests.chaos.history import History, Strike

@@ -11,7 +11,7 @@ from pathlib import Path
 from random import Random
 
 from lowtide.dispatcher.health import read_health
-from lowtide.jobs.request import JobRequest
+from lowtide.jobs.model.request import JobRequest
 from lowtide.store import keys
 from tests.chaos.batches import batch_figures, check_batches, check_indexes
 from tests.chaos.books import Books

@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 from random import Random
 
-from lowtide.jobs.policy import apply, read_applied
-from lowtide.jobs.request import JobRequest
+from lowtide.jobs.model.request import JobRequest
+from lowtide.jobs.policy.fleet import apply, read_applied
 from lowtide.store.formats import LATEST_FORMAT
 from tests.chaos.fleet import HERE, RELEASED, Fleet
 from tests.chaos.history import History

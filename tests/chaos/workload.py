@@ -13,9 +13,9 @@ from rq import Queue
 from rq.serializers import JSONSerializer
 
 from lowtide.base.errors import LowtideError
-from lowtide.jobs import control
-from lowtide.jobs.enqueue import Enqueuer
-from lowtide.jobs.request import JobRequest
+from lowtide.jobs.control import control
+from lowtide.jobs.model.request import JobRequest
+from lowtide.jobs.submit.enqueue import Enqueuer
 from tests.chaos.fleet import Fleet
 from tests.chaos.history import History, Order
 from tests.chaos.person import Person

@@ -13,8 +13,8 @@ from pathlib import Path
 from lowtide.admission.pause import pause
 from lowtide.admission.scope import Scope
 from lowtide.dispatcher.todos.ledger import Entry, Ledger
-from lowtide.jobs import control
-from lowtide.jobs.outcome import Outcome
+from lowtide.jobs.control import control
+from lowtide.jobs.model.outcome import Outcome
 from lowtide.jobs.worker.settlement import to_settlement
 from lowtide.store import Store
 from tests.support import Clock, RedisServer

@@ -8,12 +8,13 @@ from rq.serializers import JSONSerializer
 
 from lowtide.admission.scope import Scope
 from lowtide.dispatcher.todos.ledger import Ledger
-from lowtide.jobs import control, payload
-from lowtide.jobs.events import Ended, read_events
-from lowtide.jobs.policy import FleetPolicy, apply, read_applied
-from lowtide.jobs.records import ENDED, STATES, fetch_with_result
-from lowtide.jobs.resume import resume
-from lowtide.jobs.selection import list_jobs
+from lowtide.jobs.control import control
+from lowtide.jobs.control.resume import resume
+from lowtide.jobs.model import payload
+from lowtide.jobs.policy.fleet import FleetPolicy, apply, read_applied
+from lowtide.jobs.query.events import Ended, read_events
+from lowtide.jobs.query.records import ENDED, STATES, fetch_with_result
+from lowtide.jobs.query.selection import list_jobs
 from lowtide.jobs.worker.claims import Claimer
 from lowtide.jobs.worker.settlement import settle_call
 from lowtide.service import Service

@@ -15,7 +15,7 @@ from lowtide import Client, RedisUnavailable
 from lowtide.admission.pause import pause
 from lowtide.admission.scope import Scope
 from lowtide.doctor.redis_server import check_server
-from lowtide.jobs.status import read_status
+from lowtide.jobs.query.status import read_status
 from lowtide.store import Store
 from lowtide.web.metrics import Exporter
 from tests.support import ROOT, Project, RedisServer, free_port, wait_until

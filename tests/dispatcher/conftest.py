@@ -9,11 +9,11 @@ from lowtide.dispatcher.health import read_health
 from lowtide.dispatcher.settings import DispatcherSettings
 from lowtide.dispatcher.todos.snapshot import read_snapshot
 from lowtide.dispatcher.todos.sources import open_source
-from lowtide.jobs import payload
-from lowtide.jobs.outcome import Outcome
-from lowtide.jobs.policy import FleetPolicy, apply
-from lowtide.jobs.records import fetch
-from lowtide.jobs.selection import list_jobs
+from lowtide.jobs.model import payload
+from lowtide.jobs.model.outcome import Outcome
+from lowtide.jobs.policy.fleet import FleetPolicy, apply
+from lowtide.jobs.query.records import fetch
+from lowtide.jobs.query.selection import list_jobs
 from lowtide.jobs.worker.claims import Claimer
 from lowtide.jobs.worker.settlement import settle_call, to_settlement
 from tests.support.fake_ticktick import INBOX, OUTBOX, TOKEN, FakeTickTick

@@ -10,7 +10,7 @@ import pytest
 from lowtide.base.errors import LowtideError, RedisUnavailable
 from lowtide.dispatcher.todos.selftest import SelfTest
 from lowtide.dispatcher.todos.sources.file import FileSource
-from lowtide.jobs.sweep import Sweeper
+from lowtide.jobs.upkeep.sweep import Sweeper
 from tests.support import wait_until
 from tests.support.fake_ticktick import INBOX, TOKEN
 

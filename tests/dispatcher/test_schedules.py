@@ -7,8 +7,8 @@ from lowtide.base.errors import RedisUnavailable
 from lowtide.dispatcher.schedules.scheduler import Scheduler
 from lowtide.dispatcher.schedules.settings import ScheduleSettings
 from lowtide.dispatcher.schedules.state import read_schedules
-from lowtide.jobs.enqueue import Enqueuer
-from lowtide.jobs.selection import list_jobs
+from lowtide.jobs.query.selection import list_jobs
+from lowtide.jobs.submit.enqueue import Enqueuer
 
 HANDLER = '[providers.p]\n[handlers.h]\nkind = "command"\nargv = ["cat"]\nprovider = "p"\n'
 

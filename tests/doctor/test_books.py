@@ -4,8 +4,8 @@ import pytest
 
 from lowtide.admission.audit import read_audit
 from lowtide.doctor.books import check_counters
-from lowtide.jobs import repair
-from lowtide.jobs.repair import Checked, check_books
+from lowtide.jobs.upkeep import repair
+from lowtide.jobs.upkeep.repair import Checked, check_books
 from lowtide.store import keys
 from tests.jobs.meter.test_calls import admit, end
 

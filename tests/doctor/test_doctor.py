@@ -6,8 +6,8 @@ import rq
 from lowtide.doctor import examine, host
 from lowtide.doctor.redis_server import check_server
 from lowtide.host.settings import load_settings
-from lowtide.jobs.enqueue import Enqueuer
-from lowtide.jobs.request import JobRequest
+from lowtide.jobs.model.request import JobRequest
+from lowtide.jobs.submit.enqueue import Enqueuer
 from lowtide.store import Store
 from tests.support.fake_ticktick import INBOX, TOKEN, FakeTickTick
 from tests.support.scenes import report_worker

@@ -10,7 +10,7 @@ from lowtide.base.errors import UsageError
 from lowtide.base.textfile import MIB, read_text
 from lowtide.base.units import format_money, parse_duration, parse_money
 from lowtide.host.settings import load_settings
-from lowtide.jobs.request import OPTIONS, JobRequest
+from lowtide.jobs.model.request import OPTIONS, JobRequest
 from tests.files.reading import read_jobs
 
 DIGITS = "9" * 5000

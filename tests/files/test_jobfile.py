@@ -4,7 +4,7 @@ from decimal import Decimal
 import pytest
 
 from lowtide.base.errors import UsageError
-from lowtide.jobs.request import JobRequest
+from lowtide.jobs.model.request import JobRequest
 from tests.files.reading import read_jobs
 
 DEFAULTS = JobRequest(target="report", tenant="acme")

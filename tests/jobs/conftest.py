@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lowtide.jobs.handlers.runner import Runner
+from lowtide.jobs.kinds.runner import Runner
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from lowtide.jobs.handlers.agents.dsh import _TALKATIVE_PLUGINS as TALKATIVE
-from lowtide.jobs.selection import list_jobs
+from lowtide.jobs.kinds.agent.dsh import _TALKATIVE_PLUGINS as TALKATIVE
+from lowtide.jobs.query.selection import list_jobs
 from tests.support import ROOT
 from tests.support.mock_model import MockModel, Say, Use
 

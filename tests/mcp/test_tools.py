@@ -9,8 +9,8 @@ from mcp import Client, StdioServerParameters
 
 from lowtide.admission.pause import pause
 from lowtide.admission.scope import Scope
-from lowtide.jobs.policy import FleetPolicy
-from lowtide.jobs.selection import list_jobs
+from lowtide.jobs.policy.fleet import FleetPolicy
+from lowtide.jobs.query.selection import list_jobs
 from lowtide.mcp.server import make_server
 from lowtide.mcp.tools import MOST_CHARACTERS
 from lowtide.service import Service

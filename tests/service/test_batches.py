@@ -11,19 +11,18 @@ from rq import Queue
 from rq.group import Group
 
 from lowtide import LowtideError, UsageError
-from lowtide.cli.status import status as show_status
+from lowtide.cli.fleet.status import status as show_status
 from lowtide.dispatcher.receipts.notify import NotifyDestination
 from lowtide.files.results import save
-from lowtide.jobs.batches import NoSuchBatch, Tally
-from lowtide.jobs.enqueue import NewBatch
-from lowtide.jobs.events import read_events
-from lowtide.jobs.policy import FleetPolicy
-from lowtide.jobs.repair import check_books
+from lowtide.jobs.policy.fleet import FleetPolicy
+from lowtide.jobs.query.batches import NoSuchBatch, Tally
+from lowtide.jobs.query.events import read_events
+from lowtide.jobs.submit.enqueue import NewBatch
+from lowtide.jobs.upkeep.repair import check_books
 from lowtide.service import Service
 from lowtide.service.report import make_report
-from lowtide.store import keys
 
-BATCH_KEYS = ("lowtide:group*", "lowtide:rows:*", "lowtide:borrowed:*", "lowtide:shared:*")
+BATCH_KEYS = ("lowtide:batch*", "lowtide:rows:*", "lowtide:borrowed:*", "lowtide:shared:*")
 
 
 @pytest.fixture
@@ -57,9 +56,7 @@ def traces(store):
     return [key for pattern in patterns for key in store.redis.keys(pattern)]
 
 
-@pytest.mark.parametrize("storage_format", [1, 2])
-def test_counts_cost_and_results_follow_the_jobs(service, fleet, store, add, storage_format):
-    store.redis.set(keys.FORMAT, storage_format)
+def test_counts_cost_and_results_follow_the_jobs(service, fleet, store, add):
     name = add(range(40), cost="0.5")
     assert service.batches.read(name).projected_cost == 20
     claims = fleet.claim(10)
@@ -121,7 +118,7 @@ def test_a_budget_holds_its_batch_alone_until_it_is_raised(service, fleet, add):
 
 
 def test_status_names_a_batch_that_has_used_its_budget(service, fleet, add, monkeypatch, capsys):
-    monkeypatch.setattr("lowtide.cli.status.open_service", lambda: service)
+    monkeypatch.setattr("lowtide.cli.fleet.status.open_service", lambda: service)
     add(range(5), NewBatch(Decimal(2)), batch="b", cost="1")
     show_status()
     assert "Needs you" not in capsys.readouterr().out
@@ -285,9 +282,6 @@ def test_what_cannot_be_a_batch_stores_nothing(service, fleet, store, add):
         add([1], batch="theirs")
     with pytest.raises(UsageError, match="one name"):
         service.batches.add([fleet.request(batch=name) for name in "ab"], NewBatch())
-    store.redis.set(keys.FORMAT, 1)
-    with pytest.raises(UsageError, match="budget needs a newer storage format"):
-        add([1], NewBatch(Decimal(1)), cost="1")
     assert [key for pattern in BATCH_KEYS for key in store.redis.keys(pattern)] == []
 
 

@@ -15,7 +15,7 @@ import pytest
 
 from lowtide import AsyncClient, AsyncJob, Client, LowtideError
 from lowtide.cli import app
-from lowtide.jobs.request import OPTIONS
+from lowtide.jobs.model.request import OPTIONS
 from lowtide.store import Store
 from lowtide.web.metrics import Exporter
 from tests.service import test_review

@@ -7,13 +7,12 @@ import pytest
 from rq import Queue
 
 from lowtide.base.errors import UsageError
-from lowtide.jobs.control import Edit, WrongState
-from lowtide.jobs.policy import FleetPolicy
-from lowtide.jobs.repair import check_books
-from lowtide.jobs.selection import list_jobs
+from lowtide.jobs.control.control import Edit, WrongState
+from lowtide.jobs.policy.fleet import FleetPolicy
+from lowtide.jobs.query.selection import list_jobs
+from lowtide.jobs.upkeep.repair import check_books
 from lowtide.service import Service
 from lowtide.service.caller import Caller, Forbidden
-from lowtide.store import keys
 
 POLICY = """
 [providers.p]
@@ -67,23 +66,6 @@ def assert_exact(service):
 
 def test_pages_hold_each_matching_job_once(service, fleet):
     mix(fleet)  # The clock stands still, so most of them share a score.
-    assert_exact(service)
-
-
-def test_lists_are_exact_before_and_while_old_jobs_are_indexed(service, fleet, store):
-    store.redis.set(keys.FORMAT, 1)
-    mix(fleet)
-    fleet.add_many(250, tenant="crowd")
-    assert not store.redis.keys(f"{keys.INDEX}*")
-    assert len(ids(service, tenant="acme")) == 14
-    fleet.apply(POLICY)
-    fleet.sweeper.sweep()
-    assert store.redis.exists(keys.UNINDEXED)
-    assert len(ids(service, tenant="crowd")) == 250
-    fleet.sweeper.catch_up()
-    assert not store.redis.exists(keys.UNINDEXED)
-    assert store.redis.zcard(f"{keys.INDEX}waiting tenant crowd") == 250
-    assert service.changes.cancel({"tenant": "crowd"}).make().changed == 250
     assert_exact(service)
 
 

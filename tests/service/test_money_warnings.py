@@ -4,7 +4,7 @@ import tomllib
 import pytest
 
 from lowtide.admission import published
-from lowtide.jobs.policy import FleetPolicy
+from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.service.money_warnings import money_warnings
 from tests.support import ROOT
 

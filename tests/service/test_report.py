@@ -8,8 +8,8 @@ import pytest
 from lowtide.admission.pause import pause
 from lowtide.admission.scope import Scope
 from lowtide.base.errors import UsageError
-from lowtide.cli.report import report_lines
-from lowtide.jobs.policy import FleetPolicy
+from lowtide.cli.fleet.report import report_lines
+from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.service import Service
 from lowtide.service.report import MOST_LISTED, make_report
 from lowtide.service.selectors import parse_since

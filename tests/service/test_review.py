@@ -12,17 +12,18 @@ import httpx
 import pytest
 
 from lowtide.base.errors import LowtideError, UsageError
-from lowtide.cli import main, status
-from lowtide.cli.report import report_lines
-from lowtide.jobs.control import WrongState
+from lowtide.cli import main
+from lowtide.cli.fleet import status
+from lowtide.cli.fleet.report import report_lines
+from lowtide.jobs.control.control import WrongState
 from lowtide.jobs.git.worktree import Worktree
-from lowtide.jobs.handlers.runner import Runner
+from lowtide.jobs.kinds.runner import Runner
 from lowtide.jobs.meter.meter import Meter
-from lowtide.jobs.policy import FleetPolicy
-from lowtide.jobs.records import NoSuchJob, is_remembered
-from lowtide.jobs.steps import block_on
+from lowtide.jobs.policy.fleet import FleetPolicy
+from lowtide.jobs.query.records import NoSuchJob, is_remembered
+from lowtide.jobs.running.steps import block_on
 from lowtide.jobs.worker.heartbeat import Heartbeat
-from lowtide.jobs.worker.performer import Performer
+from lowtide.jobs.worker.perform import Performer
 from lowtide.jobs.worker.settlement import settle_call
 from lowtide.jobs.worker.slots import Slots
 from lowtide.service import Service
@@ -348,7 +349,7 @@ def test_a_function_that_waits_for_its_children_publishes_once(night, fleet, rep
         [handlers.lead]
         kind = "function"
         provider = "p"
-        function = "tests.jobs.handlers.functions.write_in_two_steps"
+        function = "tests.jobs.kinds.functions.write_in_two_steps"
         repo = "{repo}"
         publish = ["sh", "-c", "git ls-tree --name-only $LOWTIDE_BRANCH >> {tmp_path}/published"]
     """)

@@ -7,10 +7,11 @@ import pytest
 
 from lowtide.admission.usage import Usage
 from lowtide.base.errors import UsageError
-from lowtide.cli import inspect, spend, status
-from lowtide.cli.report import report_lines
-from lowtide.jobs.policy import FleetPolicy, read_applied
-from lowtide.jobs.status import read_status
+from lowtide.cli.fleet import spend, status
+from lowtide.cli.fleet.report import report_lines
+from lowtide.cli.jobs import show as inspect
+from lowtide.jobs.policy.fleet import FleetPolicy, read_applied
+from lowtide.jobs.query.status import read_status
 from lowtide.service import Service
 from lowtide.service.caller import Caller, Forbidden
 from lowtide.service.report import make_report

@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from lowtide.jobs import control
+from lowtide.jobs.control import control
 from lowtide.store import Store
 from tests.support import free_port
 

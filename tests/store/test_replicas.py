@@ -11,7 +11,7 @@ from lowtide.admission.scope import Scope
 from lowtide.base.errors import RedisUnavailable, UsageError
 from lowtide.host.settings import load_settings
 from lowtide.host.worker import make_engine
-from lowtide.jobs.selection import list_jobs
+from lowtide.jobs.query.selection import list_jobs
 from lowtide.store import Store
 from lowtide.store import transport as store_module
 from lowtide.store.failures import Unconfirmed

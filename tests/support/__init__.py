@@ -104,7 +104,7 @@ class Project:
     def apply(self, settings=""):
         """Write lowtide.toml and publish it."""
         from lowtide.host.settings import load_settings
-        from lowtide.jobs.policy import apply
+        from lowtide.jobs.policy.fleet import apply
 
         apply(self.store, load_settings(self.write("lowtide.toml", settings)).policy)
 
@@ -143,7 +143,7 @@ class Project:
 
     def start_workers(self, count=1, *arguments, env=None):
         """Start workers, and wait until they have reported."""
-        from lowtide.jobs.status import read_status
+        from lowtide.jobs.query.status import read_status
 
         def names():
             return {worker.name for worker in read_status(self.store).workers}
@@ -154,7 +154,7 @@ class Project:
         return workers
 
     def state(self, job_id):
-        from lowtide.jobs.records import fetch
+        from lowtide.jobs.query.records import fetch
 
         return fetch(self.store, job_id).state
 

@@ -2,7 +2,7 @@
 
 import itertools
 
-from lowtide.jobs.execution import Execution
+from lowtide.jobs.running.job import Execution
 
 _numbers = itertools.count()
 

@@ -6,14 +6,14 @@ import tomllib
 from decimal import Decimal
 
 from lowtide.admission.usage import Usage
-from lowtide.jobs.enqueue import Enqueuer
-from lowtide.jobs.outcome import Outcome
-from lowtide.jobs.policy import FleetPolicy, apply
-from lowtide.jobs.records import fetch
-from lowtide.jobs.request import JobRequest
-from lowtide.jobs.status import read_status
-from lowtide.jobs.sweep import Sweeper
-from lowtide.jobs.why import why
+from lowtide.jobs.model.outcome import Outcome
+from lowtide.jobs.model.request import JobRequest
+from lowtide.jobs.policy.fleet import FleetPolicy, apply
+from lowtide.jobs.query.records import fetch
+from lowtide.jobs.query.status import read_status
+from lowtide.jobs.query.why import why
+from lowtide.jobs.submit.enqueue import Enqueuer
+from lowtide.jobs.upkeep.sweep import Sweeper
 from lowtide.jobs.worker.claims import Claimer
 from lowtide.jobs.worker.settlement import settle_call, to_settlement
 
@@ -22,7 +22,7 @@ LASTING = re.compile(
     "lowtide:(audit|breakers|buckets|claimed:|events|format|holds|idle|key:|lanes|log:|needs_person"
     "|jobs:(succeeded|failed|canceled|expired|unknown)|pause|policy|providers|rounds|seq|spent:"
     "|stats:|sweep|turns|review|sizes|troubles|board:|children:|inputs:|shared:|waiters:|"
-    "index:(succeeded|failed|canceled|expired|unknown) |indexes|group|rows:|borrowed:|"
+    "index:(succeeded|failed|canceled|expired|unknown) |indexes|batch|rows:|borrowed:|"
     "credit|lost_call:|usage:|window:)|rq:(canceled:|failed:|finished:|group|job:|queues|results:)"
 )
 

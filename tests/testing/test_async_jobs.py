@@ -12,10 +12,10 @@ from types import SimpleNamespace
 import pytest
 
 from lowtide import LowtideError, RateLimited, current_job, report
-from lowtide.cli.control import cancel
-from lowtide.jobs.handlers import event_loop
-from lowtide.jobs.records import fetch
-from lowtide.jobs.worker.requests import Requests
+from lowtide.cli.jobs.control import cancel
+from lowtide.jobs.query.records import fetch
+from lowtide.jobs.running.requests import Requests
+from lowtide.jobs.threads import event_loop
 from lowtide.store import Store
 from tests.support import wait_until
 
@@ -249,7 +249,7 @@ def test_progress_does_not_wait_for_redis_and_the_latest_counts(start, monkeypat
         sent.append(send(self, **progress))
 
     monkeypatch.setattr(Requests, "_ask_progress", slowly)
-    monkeypatch.setattr("lowtide.jobs.handlers.threads._LAST_PROGRESS_S", 60)
+    monkeypatch.setattr("lowtide.jobs.threads.threads._LAST_PROGRESS_S", 60)
     fleet = start()
     job = fleet.client.submit(count_up)
     with fleet.working():

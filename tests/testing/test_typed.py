@@ -182,5 +182,5 @@ def test_a_result_that_cannot_be_stored_is_in_the_log(start, monkeypatch, kind, 
 
 
 def test_a_child_process_loads_pydantic_only_for_a_typed_function():
-    code = "import sys, lowtide.jobs.process.child; sys.exit('pydantic' in sys.modules)"
+    code = "import sys, lowtide.jobs.in_job.child; sys.exit('pydantic' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -8,8 +8,8 @@ from decimal import Decimal
 from lowtide.admission.usage import Usage
 from lowtide.dispatcher.schedules.scheduler import Scheduler
 from lowtide.dispatcher.schedules.settings import ScheduleSettings
-from lowtide.jobs.control import retry
-from lowtide.jobs.enqueue import NewBatch
+from lowtide.jobs.control.control import retry
+from lowtide.jobs.submit.enqueue import NewBatch
 from lowtide.jobs.worker.claims import Claimer
 from tests.support.scenes import BUSY_POLICY, busy_morning
 

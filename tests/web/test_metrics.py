@@ -5,7 +5,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from lowtide.admission.pause import pause
 from lowtide.admission.scope import Scope
-from lowtide.jobs.outcome import Hold
+from lowtide.jobs.model.outcome import Hold
 from lowtide.store import Store
 from lowtide.web.metrics import MOST_SCOPES, Exporter
 from tests.support.scenes import busy_morning, report_worker

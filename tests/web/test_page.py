@@ -8,9 +8,9 @@ from playwright.sync_api import expect
 
 from lowtide.admission.pause import pause
 from lowtide.admission.scope import Scope
-from lowtide.jobs.control import retry
-from lowtide.jobs.selection import list_jobs
-from lowtide.jobs.status import read_status
+from lowtide.jobs.control.control import retry
+from lowtide.jobs.query.selection import list_jobs
+from lowtide.jobs.query.status import read_status
 from tests.support.scenes import BUSY_POLICY, lose_job
 from tests.web.browsing import HOSTILE, PHONE, confirm, fits, picture, press, refresh, tab_to, visit
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from lowtide.jobs.policy import FleetPolicy
-from lowtide.jobs.selection import list_jobs
+from lowtide.jobs.policy.fleet import FleetPolicy
+from lowtide.jobs.query.selection import list_jobs
 from lowtide.service import Service
 from tests.service.test_review import night  # noqa: F401
 from tests.support.scenes import BUSY_POLICY

@@ -13,11 +13,11 @@ from lowtide.admission.pause import pause
 from lowtide.admission.scope import Scope
 from lowtide.dispatcher.schedules.scheduler import Scheduler
 from lowtide.dispatcher.schedules.settings import ScheduleSettings
-from lowtide.jobs.enqueue import NewBatch
-from lowtide.jobs.outcome import Hold
-from lowtide.jobs.status import read_status
+from lowtide.jobs.model.outcome import Hold
+from lowtide.jobs.query.status import read_status
+from lowtide.jobs.submit.enqueue import NewBatch
 from lowtide.web.pages import glance
-from tests.jobs.test_dependencies import FAMILY, asker, spawn, start
+from tests.jobs.lua.test_dependencies import FAMILY, asker, spawn, start
 from tests.service.test_review import night  # noqa: F401
 from tests.support import wait_until
 from tests.support.scenes import BUSY_POLICY, report_worker

@@ -45,9 +45,7 @@ on_first_use(concurrency, function()
 
   function concurrency.take(scope) counts.add(KEY.ACTIVE, scope, 1) end
 
-  local may_have_idle_workers = once(
-    function(key) return (stored_format or FORMAT) < 2 or call("EXISTS", key) == 1 end
-  )
+  local may_have_idle_workers = once(function(key) return call("EXISTS", key) == 1 end)
 
   -- With nobody to wake, the limit need not be read.
   function concurrency.release(scope)

@@ -12,8 +12,8 @@ from lowtide.base.errors import LowtideError
 from lowtide.base.text import digest, one_line
 from lowtide.dispatcher.router.triage.score import Score
 from lowtide.dispatcher.router.triage.settings import LlmSettings
-from lowtide.jobs.records import NoSuchJob, fetch_with_result
-from lowtide.jobs.request import JobRequest
+from lowtide.jobs.model.request import JobRequest
+from lowtide.jobs.query.records import NoSuchJob, fetch_with_result
 from lowtide.store import Store
 
 INSTRUCTIONS = """You decide whether a message is worth starting a paid job for. {criteria}

@@ -7,7 +7,7 @@ import httpx
 
 from lowtide.base.errors import LowtideError
 from lowtide.dispatcher.router.triage.llm import INSTRUCTIONS, parse_score
-from lowtide.jobs.process.reporting import BadCredentials, OutOfCredit, RateLimited, report
+from lowtide.jobs.in_job.reporting import BadCredentials, OutOfCredit, RateLimited, report
 
 _TIMEOUT_S = 120
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from lowtide.base.errors import UsageError
 from lowtide.jobs.meter.proxy.refusals import Answer
-from lowtide.jobs.process.secrets import MASK
+from lowtide.jobs.model.secrets import MASK
 
 MOST_BODY_BYTES = 64 * 1024 * 1024
 _SHORTEST_KEY = 8  # masking a placeholder such as "none" would garble the model's words

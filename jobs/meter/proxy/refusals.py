@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from lowtide.base.errors import UsageError
 from lowtide.base.units import parse_duration
-from lowtide.jobs.outcome import Hold
-from lowtide.jobs.process.reporting import parse_wait
+from lowtide.jobs.in_job.reporting import parse_wait
+from lowtide.jobs.model.outcome import Hold
 
 _HOLD_S = 10  # for a 429 that does not say how long
 _NO_CREDIT = re.compile(

@@ -33,7 +33,7 @@ from lowtide.jobs.meter.proxy.upstream import (
     reply_headers,
     request_headers,
 )
-from lowtide.jobs.retries import hold_ms
+from lowtide.jobs.model.retries import hold_ms
 
 # How long a reply is read on after its client has gone, in the hope of its true usage. Reading
 # any longer would pay for output that nobody wants.

@@ -6,8 +6,8 @@ from typing import Any
 from lowtide.admission.usage import Usage
 from lowtide.base.errors import UsageError
 from lowtide.base.loose_json import parse_object
+from lowtide.jobs.in_job.reporting import MOST_TOKENS, parse_model
 from lowtide.jobs.meter.proxy.request import Format
-from lowtide.jobs.process.reporting import MOST_TOKENS, parse_model
 
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 

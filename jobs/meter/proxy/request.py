@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from lowtide.base.errors import UsageError
-from lowtide.jobs.process.reporting import parse_model
+from lowtide.jobs.in_job.reporting import parse_model
 
 Format = Literal["chat", "responses", "messages", "embeddings"]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from fastapi import APIRouter, Response
 
-from lowtide.jobs.control import WrongState
+from lowtide.jobs.control.control import WrongState
 from lowtide.jobs.git.command import GitError
 from lowtide.service.review import digest
 from lowtide.web.pages.visit import MOST_SHOWN, Visiting

@@ -7,8 +7,8 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from lowtide.base.text import one_line
-from lowtide.jobs import payload
-from lowtide.jobs.handlers.settings import AgentHandler
+from lowtide.jobs.model import payload
+from lowtide.jobs.policy.handlers import AgentHandler
 from lowtide.web.pages.visit import MOST_SHOWN, Visiting
 
 router = APIRouter()

@@ -5,7 +5,7 @@ from typing import cast
 from fastapi import APIRouter, Response
 
 from lowtide.base.errors import UsageError
-from lowtide.jobs.records import NEEDS_PERSON, STATES
+from lowtide.jobs.query.records import NEEDS_PERSON, STATES
 from lowtide.service.jobs import Page
 from lowtide.service.selectors import SELECTORS, Selectors
 from lowtide.web.pages.visit import Visiting

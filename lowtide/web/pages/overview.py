@@ -5,7 +5,7 @@ from typing import Literal, get_args
 from fastapi import APIRouter, Response
 
 from lowtide.admission.scope import Scope, is_pausable
-from lowtide.jobs.records import NEEDS_PERSON, JobRecord
+from lowtide.jobs.query.records import NEEDS_PERSON, JobRecord
 from lowtide.service import Service
 from lowtide.service.report import fleet_needs
 from lowtide.web.pages import peak_chart

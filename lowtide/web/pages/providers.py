@@ -10,8 +10,8 @@ from lowtide.admission.reasons import LIFTABLE, Reason, by_weight
 from lowtide.admission.scope import Scope
 from lowtide.base.text import count_of
 from lowtide.base.units import format_money
-from lowtide.jobs.policy import FleetPolicy
-from lowtide.jobs.status import ProviderStatus, Spending, Status
+from lowtide.jobs.policy.fleet import FleetPolicy
+from lowtide.jobs.query.status import ProviderStatus, Spending, Status
 from lowtide.service import Service
 from lowtide.service.full_budgets import full_budgets
 from lowtide.web.pages import peak_chart

@@ -9,7 +9,7 @@ from typing import Annotated, Literal, get_args
 from fastapi import APIRouter, Query, Response
 
 from lowtide.admission.spending import Group, Used
-from lowtide.jobs.policy import FleetPolicy
+from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.web.pages.visit import Visiting
 
 By = Literal["provider", "model", "tenant", "handler"]

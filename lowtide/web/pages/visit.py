@@ -12,8 +12,8 @@ from urllib.parse import urlencode
 from fastapi import Depends, Request, Response
 
 from lowtide.admission.reasons import Reason
-from lowtide.jobs.policy import FleetPolicy
-from lowtide.jobs.records import ENDED, JobRecord, NoSuchJob
+from lowtide.jobs.policy.fleet import FleetPolicy
+from lowtide.jobs.query.records import ENDED, JobRecord, NoSuchJob
 from lowtide.service import Service
 from lowtide.web.guard import Served
 from lowtide.web.pages.glance import REST_FACTOR

@@ -109,7 +109,7 @@ def test_delivery_ends_after_seven_days_or_when_the_channel_is_forgotten(todo, h
     assert stuck.undelivered == 1
 
     forget_destination(todo.store, stuck.name)
-    assert (undelivered(todo), todo.store.redis.keys("lowtide:channel:notify*")) == ([], [])
+    assert (undelivered(todo), todo.store.redis.keys("lowtide:destination:notify*")) == ([], [])
 
 
 def test_a_dead_channel_drops_all_that_has_expired_in_one_step(fleet, store, clock):

@@ -13,7 +13,7 @@ from lowtide.dispatcher.health import read_health
 from lowtide.dispatcher.receipts.webhook import LONGEST_COPIED_RESULT
 from lowtide.dispatcher.settings import DispatcherSettings
 from lowtide.host.settings import load_settings
-from lowtide.jobs import control
+from lowtide.jobs.control import control
 from tests.support import ROOT
 from tests.support.loopback import DROP, LoopbackServer
 
@@ -173,7 +173,7 @@ def test_only_a_short_result_waits_with_its_message(fleet, receiver, dispatch):
     short, _, gone = (end(fleet, result=result) for result in ("short", long, long))
     receiver.reply = (503, {})
     dispatch()
-    waiting = fleet.store.redis.keys("lowtide:channel:*")
+    waiting = fleet.store.redis.keys("lowtide:destination:*")
     assert 0 < sum(map(fleet.store.redis.memory_usage, waiting)) < LONGEST_COPIED_RESULT
 
     fleet.store.redis.delete(f"rq:job:{short}", f"rq:job:{gone}")

@@ -11,14 +11,14 @@ from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
 from lowtide.base.errors import LowtideError
-from lowtide.cli.chat import chat_commands
+from lowtide.cli.dispatcher.chat import chat_commands
 from lowtide.dispatcher.router.inbox import Inbox
 from lowtide.host.dispatcher import make_dispatcher
 from lowtide.host.settings import load_settings
-from lowtide.jobs import payload
-from lowtide.jobs.outcome import Outcome
-from lowtide.jobs.policy import apply
-from lowtide.jobs.selection import list_jobs
+from lowtide.jobs.model import payload
+from lowtide.jobs.model.outcome import Outcome
+from lowtide.jobs.policy.fleet import apply
+from lowtide.jobs.query.selection import list_jobs
 from lowtide.jobs.worker.claims import Claimer
 from lowtide.jobs.worker.settlement import settle_call, to_settlement
 from lowtide.web.hooks import hook_routes

@@ -1,8 +1,8 @@
 """A message in the thread of an agent's job goes on in its session."""
 
-from lowtide.jobs import payload
-from lowtide.jobs.outcome import Outcome
-from lowtide.jobs.session import Session
+from lowtide.jobs.model import payload
+from lowtide.jobs.model.outcome import Outcome
+from lowtide.jobs.model.session import Session
 from lowtide.jobs.worker.settlement import settle_call, to_settlement
 from tests.dispatcher.router.conftest import CHAT
 

@@ -10,10 +10,10 @@ from lowtide.admission.scope import Scope
 from lowtide.base.errors import UsageError
 from lowtide.dispatcher.router import chinese
 from lowtide.dispatcher.router.commands import Command, parse_command
-from lowtide.jobs.enqueue import Enqueuer
-from lowtide.jobs.records import STATES
-from lowtide.jobs.request import JobRequest
-from lowtide.jobs.status import read_status
+from lowtide.jobs.model.request import JobRequest
+from lowtide.jobs.query.records import STATES
+from lowtide.jobs.query.status import read_status
+from lowtide.jobs.submit.enqueue import Enqueuer
 from tests.dispatcher.router.conftest import CHAT, SECRET
 
 ALL = ["status", "why", "cancel", "pause", "resume", "report"]

@@ -9,9 +9,9 @@ import pytest
 from lowtide import BadCredentials, LowtideError, OutOfCredit, RateLimited, llm_score
 from lowtide.dispatcher.receipts.notify import NotifyDestination
 from lowtide.dispatcher.router.triage.llm import parse_score
-from lowtide.jobs.control import retry
-from lowtide.jobs.events import read_events
-from lowtide.jobs.records import fetch
+from lowtide.jobs.control.control import retry
+from lowtide.jobs.query.events import read_events
+from lowtide.jobs.query.records import fetch
 from tests.dispatcher.router.conftest import CHAT, SECRET, signed
 from tests.support import free_port, wait_until
 

@@ -11,10 +11,10 @@ from lowtide.dispatcher.router.overrule import overrule
 from lowtide.dispatcher.router.triage.evaluation import Example
 from lowtide.dispatcher.router.triage.model import FILE_NAME, TrainedModel
 from lowtide.host.settings import load_settings
-from lowtide.jobs.enqueue import Enqueuer
-from lowtide.jobs.handlers import runner
-from lowtide.jobs.handlers.settings import AgentHandler
-from lowtide.jobs.policy import FleetPolicy, apply
+from lowtide.jobs.kinds import runner
+from lowtide.jobs.policy.fleet import FleetPolicy, apply
+from lowtide.jobs.policy.handlers import AgentHandler
+from lowtide.jobs.submit.enqueue import Enqueuer
 from lowtide.store import Store
 from tests.dispatcher.router.conftest import CHAT, HANDLERS
 from tests.support import free_port

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from lowtide.dispatcher.todos.snapshot import read_snapshot
-from lowtide.jobs.outcome import Outcome
+from lowtide.jobs.model.outcome import Outcome
 from lowtide.jobs.worker.settlement import settle_call, to_settlement
 
 

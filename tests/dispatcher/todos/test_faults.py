@@ -5,7 +5,7 @@ import pytest
 from lowtide.dispatcher.todos import reconcile
 from lowtide.dispatcher.todos.snapshot import read_snapshot
 from lowtide.dispatcher.todos.sources import checklist, words
-from lowtide.jobs import prepare
+from lowtide.jobs.submit import prepare
 
 
 def fail_on_odd(monkeypatch, owner, name):

@@ -9,8 +9,8 @@ from lowtide.dispatcher.todos import ledger, poller
 from lowtide.dispatcher.todos.binding import adopt, forget_source
 from lowtide.dispatcher.todos.sources import checklist, file
 from lowtide.dispatcher.todos.sources.source import TaskOutcome
-from lowtide.jobs.control import retry
-from lowtide.jobs.enqueue import Enqueuer
+from lowtide.jobs.control.control import retry
+from lowtide.jobs.submit.enqueue import Enqueuer
 
 
 def test_what_is_due_runs_once_and_is_ticked(todo):

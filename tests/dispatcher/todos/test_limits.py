@@ -8,8 +8,8 @@ from lowtide.base.units import to_ms
 from lowtide.dispatcher.todos.snapshot import read_snapshot
 from lowtide.dispatcher.todos.sources.checklist import Checklist
 from lowtide.dispatcher.todos.task import Limits
-from lowtide.jobs.policy import FleetPolicy, apply
-from lowtide.jobs.request import option_in_force
+from lowtide.jobs.model.request import option_in_force
+from lowtide.jobs.policy.fleet import FleetPolicy, apply
 from tests.dispatcher.conftest import HANDLER
 
 

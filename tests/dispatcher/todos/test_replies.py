@@ -2,11 +2,12 @@
 
 import pytest
 
-from lowtide.jobs import branches, payload
-from lowtide.jobs.outcome import Hold, Outcome
-from lowtide.jobs.policy import FleetPolicy, apply
-from lowtide.jobs.selection import list_jobs
-from lowtide.jobs.session import Session
+from lowtide.jobs.control import branches
+from lowtide.jobs.model import payload
+from lowtide.jobs.model.outcome import Hold, Outcome
+from lowtide.jobs.model.session import Session
+from lowtide.jobs.policy.fleet import FleetPolicy, apply
+from lowtide.jobs.query.selection import list_jobs
 from lowtide.jobs.worker.settlement import settle_call, to_settlement
 from lowtide.service import Service
 from tests.support.fake_ticktick import OUTBOX

@@ -14,8 +14,8 @@ from lowtide.dispatcher.todos.binding import adopt
 from lowtide.dispatcher.todos.snapshot import read_snapshot
 from lowtide.dispatcher.todos.sources.first_reader import read_as_first
 from lowtide.dispatcher.todos.upgrade import approve
-from lowtide.jobs.control import resolve
-from lowtide.jobs.selection import list_jobs
+from lowtide.jobs.control.control import resolve
+from lowtide.jobs.query.selection import list_jobs
 from tests.compatibility.formats import restore
 
 RELEASED = Path(__file__).with_name("released")

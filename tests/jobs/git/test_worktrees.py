@@ -13,9 +13,9 @@ import pytest
 from lowtide.admission.usage import NOTHING_USED
 from lowtide.jobs.git.command import GitError
 from lowtide.jobs.git.worktree import Worktree
-from lowtide.jobs.handlers.runner import Runner
-from lowtide.jobs.handlers.settings import CommandHandler
-from lowtide.jobs.session import Session
+from lowtide.jobs.kinds.runner import Runner
+from lowtide.jobs.model.session import Session
+from lowtide.jobs.policy.handlers import CommandHandler
 from tests.support.executions import execution, logged
 from tests.support.repositories import Repo
 

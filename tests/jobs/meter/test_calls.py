@@ -1,7 +1,6 @@
 """The scripts behind calls and permits, under the test's clock."""
 
 import asyncio
-import json
 import math
 import queue
 from datetime import UTC, datetime
@@ -13,10 +12,10 @@ from lowtide import CapReached, RateLimited, UsageError, current_job, report
 from lowtide.admission.pause import pause
 from lowtide.admission.scope import Scope
 from lowtide.admission.usage import Usage
+from lowtide.jobs.in_job.permit import Permit
 from lowtide.jobs.meter.admitter import _ADMIT, _SETTLE, Admitter
 from lowtide.jobs.meter.call import PaidCall, Payer, Quote, Terms
-from lowtide.jobs.policy import FleetPolicy, read_applied
-from lowtide.jobs.process.permit import Permit
+from lowtide.jobs.policy.fleet import FleetPolicy, read_applied
 from lowtide.service import Service
 from lowtide.store import keys
 from tests.jobs.meter.conftest import held, spent
@@ -243,21 +242,3 @@ def test_a_remote_job_is_charged_as_it_reports_and_canceled_past_its_max_cost(fl
         assert (spent(store), claim.job.is_stopping) == (Decimal(total), is_stopping)
     fleet.settle(claim, "canceled", cost="0.6")
     assert (fleet.job(claim.job_id).receipt.cost, held(store)) == (Decimal("0.6"), [])
-
-
-def test_nothing_new_is_taken_while_an_older_worker_is_alive(fleet, store, clock, permit):
-    old = {"name": "old-1", "until_ms": clock.us / 1000 + 5000}
-    store.redis.hset(keys.WORKERS, "old-1", json.dumps(old))
-    fleet.apply(BUDGET)
-    assert store.redis.get(keys.FORMAT) == b"1"
-    for new in ('api = "openai"', "requests_per_minute = 1", 'price = "published"'):
-        with pytest.raises(UsageError, match=r"providers\.p\..* Upgrade or stop old-1"):
-            fleet.apply(BUDGET + new)
-    with pytest.raises(UsageError, match="max_cost needs a newer storage format"):
-        fleet.add(max_cost=1)
-    with pytest.raises(UsageError, match="newer storage format"), permit(0.1):
-        pass
-
-    clock.advance(seconds=6)
-    assert "older producers" in fleet.apply(BUDGET)[-1]
-    assert fleet.add(max_cost=1)

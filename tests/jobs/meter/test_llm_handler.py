@@ -8,14 +8,14 @@ import pytest
 
 from lowtide.dispatcher.router.triage.llm import question, read_answer
 from lowtide.dispatcher.router.triage.settings import LlmSettings
-from lowtide.jobs.enqueue import NewBatch
-from lowtide.jobs.handlers.runner import Runner
+from lowtide.jobs.kinds.runner import Runner
 from lowtide.jobs.meter.meter import Meter
 from lowtide.jobs.meter.proxy import relay
-from lowtide.jobs.policy import FleetPolicy
-from lowtide.jobs.records import fetch_with_result
-from lowtide.jobs.steps import block_on
-from lowtide.jobs.worker.performer import Performer
+from lowtide.jobs.policy.fleet import FleetPolicy
+from lowtide.jobs.query.records import fetch_with_result
+from lowtide.jobs.running.steps import block_on
+from lowtide.jobs.submit.enqueue import NewBatch
+from lowtide.jobs.worker.perform import Performer
 from lowtide.jobs.worker.settlement import settle_call
 from lowtide.service import Service
 from tests.support import wait_until

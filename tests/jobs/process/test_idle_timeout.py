@@ -5,10 +5,10 @@ from contextlib import closing
 
 import pytest
 
-from lowtide.jobs.handlers.settings import CommandHandler, FunctionHandler
 from lowtide.jobs.meter.call import Payer
 from lowtide.jobs.meter.meter import Meter
 from lowtide.jobs.meter.permit_call import PermitCall
+from lowtide.jobs.policy.handlers import CommandHandler, FunctionHandler
 from tests.support import wait_until
 from tests.support.executions import execution, logged
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from lowtide.jobs.handlers.settings import CommandHandler, FunctionHandler
+from lowtide.jobs.policy.handlers import CommandHandler, FunctionHandler
 from tests.support import wait_until
 from tests.support.executions import execution, logged
 
@@ -28,9 +28,9 @@ time.sleep(float(sys.argv[1]))
 
 WORKER = """
 import pathlib, sys
-from lowtide.jobs.execution import Execution
-from lowtide.jobs.handlers.runner import Runner
-from lowtide.jobs.handlers.settings import CommandHandler
+from lowtide.jobs.running.job import Execution
+from lowtide.jobs.kinds.runner import Runner
+from lowtide.jobs.policy.handlers import CommandHandler
 class Log:
     write = open(1, "wb", buffering=0, closefd=False).write
 job = Execution("e", "j", 1, "p", "a", "t", [], {}, 100, log=Log)
@@ -106,7 +106,7 @@ def test_a_job_canceled_beforehand_never_starts(runner, tmp_path):
 
 @linux_only
 def test_a_function_leaves_nothing_although_children_are_reused(runner, tmp_path):
-    handler = FunctionHandler(function="tests.jobs.handlers.functions.leave_a_daemon")
+    handler = FunctionHandler(function="tests.jobs.kinds.functions.leave_a_daemon")
     assert runner.run(handler, execution(str(tmp_path / "pid"))).state == "succeeded"
     assert not alive((tmp_path / "pid").read_text())
 

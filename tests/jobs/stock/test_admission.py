@@ -8,10 +8,10 @@ from rq import Queue, Retry
 from rq.serializers import JSONSerializer
 
 from lowtide import Client
-from lowtide.jobs.events import Started, read_events
-from lowtide.jobs.selection import list_jobs
-from lowtide.jobs.status import read_status
-from lowtide.jobs.why import why
+from lowtide.jobs.query.events import Started, read_events
+from lowtide.jobs.query.selection import list_jobs
+from lowtide.jobs.query.status import read_status
+from lowtide.jobs.query.why import why
 from tests.jobs.stock import tasks
 from tests.support import wait_until
 

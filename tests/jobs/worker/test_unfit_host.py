@@ -12,7 +12,7 @@ import pytest
 from lowtide import Client
 from lowtide.host.settings import load_settings
 from lowtide.host.worker import make_engine
-from lowtide.jobs.handlers.settings import CommandHandler, FunctionHandler
+from lowtide.jobs.policy.handlers import CommandHandler, FunctionHandler
 from lowtide.jobs.worker import backoff, claims, late
 from tests.support import wait_until
 from tests.support.executions import execution
@@ -89,7 +89,7 @@ def test_a_thread_that_cannot_start_costs_neither_the_worker_nor_an_attempt(
             raise refusals.pop()
         start(thread)
 
-    monkeypatch.setattr("lowtide.jobs.handlers.inheritance._START", start_unless_refused)
+    monkeypatch.setattr("lowtide.jobs.threads.inheritance._START", start_unless_refused)
     monkeypatch.setattr(threading.Thread, "start", start)  # so that it is restored afterwards
     job = tide.submit(os.getpid, provider="p")
     assert work(project, slots=1, max_jobs=1) == 1

@@ -11,8 +11,8 @@ from rq.job import Job
 from rq.serializers import JSONSerializer
 
 from lowtide import Client, JobFailed
-from lowtide.jobs.events import Started, read_events
-from lowtide.jobs.status import read_status
+from lowtide.jobs.query.events import Started, read_events
+from lowtide.jobs.query.status import read_status
 from tests.support import Project, wait_until
 
 WORK = """

@@ -92,7 +92,7 @@ local at_end = {}
 
 local function wake_everyone() redis.pcall("PUBLISH", KEY.WAKE, "") end
 
--- Wakes one idle worker of this kind, or else one of each kind. See jobs/idle.
+-- Wakes one idle worker of this kind, or else one of each kind. See waiting/idle.lua.
 local function wake_one_of(only_kind)
   local waiting, is_woken = call("HGETALL", KEY.IDLE), {}
   for i = 1, #waiting, 2 do
@@ -104,9 +104,7 @@ local function wake_one_of(only_kind)
   end
 end
 
--- Workers of the first format do not say when they are idle, so with those, all are woken.
 local function wake_workers(is_for_all)
-  is_for_all = is_for_all or (stored_format or FORMAT) < 2
   at_end.wake = is_for_all and wake_everyone or at_end.wake or wake_one_of
 end
 

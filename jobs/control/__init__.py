@@ -1,0 +1,1 @@
+"""What a person does to jobs that are there already."""

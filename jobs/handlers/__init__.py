@@ -1,1 +1,0 @@
-"""Everything between a claimed job and its outcome. Nothing here talks to Redis."""

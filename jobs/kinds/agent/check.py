@@ -1,0 +1,150 @@
+"""A handler's `check`: the command that decides whether an agent's DONE is true.
+
+It runs what the agent wrote, outside the agent's own sandbox, so it gets one of its own.
+"""
+
+import os
+import shlex
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from lowtide.admission.usage import NOTHING_USED
+from lowtide.base.text import one_line
+from lowtide.jobs.kinds.agent import sandbox
+from lowtide.jobs.model.outcome import Outcome
+from lowtide.jobs.policy.handlers import AgentHandler
+from lowtide.jobs.process.environment import minimal_environment, read_variables
+from lowtide.jobs.process.launch import Launch, cut_short, not_started
+from lowtide.jobs.process.output import Stream
+from lowtide.jobs.process.supervision import Ending, NotStarted, Process, Supervisors
+from lowtide.jobs.process.workspace import remove
+
+_LOGINS = (
+    *("~/.claude", "~/.claude.json", "~/.codex", "~/.dsh"),
+    *("~/.ssh", "~/.gnupg", "~/.netrc", "~/.git-credentials", "~/.config/gh"),
+    *("~/.aws", "~/.azure", "~/.config/gcloud", "~/.kube", "~/.docker"),
+)
+_AGENTS_HOMES = ("CLAUDE_CONFIG_DIR", "CODEX_HOME", "DSH_HOME")
+# Through these it could have something else write for it.
+_SERVICES = ("/run/user", "/run/dbus", "/run/systemd/private", "/run/docker.sock", "/run/podman")
+
+
+@dataclass(frozen=True)
+class CheckRun:
+    command: str
+    ending: Ending
+    output: str  # its end, which is where test runners sum up
+    last_line: str
+
+    @property
+    def has_passed(self) -> bool:
+        return self.ending == Ending("exited", 0)
+
+    @property
+    def is_for_the_agent(self) -> bool:
+        """Whether another turn could mend it. A test that hangs is as much a fault as any."""
+        return self.ending.cause == "exited" or self.ending.is_idle
+
+    @property
+    def failure(self) -> str:
+        how = "it hung" if self.ending.is_idle else self.ending.describe_exit()
+        return f"`{self.command}` failed ({how})"
+
+    def as_prompt(self) -> bytes:
+        return (
+            f"The task is not finished, since the check {self.failure}. Mend the cause, and do not "
+            f"weaken the check. Its output ended like this:\n\n{self.output or '(no output)'}"
+        ).encode(errors="replace")
+
+
+def why_check_cannot_run(handler: AgentHandler) -> str | None:
+    if handler.check and not handler.check_unconfined and (why := sandbox.why_agents_are_exposed()):
+        return (
+            f"its `check` would run the agent's code unconfined, since {why}. "
+            "To accept that, set `check_unconfined = true`"
+        )
+    return None
+
+
+def until_checked(
+    take_turn: Callable[[bytes], Outcome],
+    task: bytes,
+    handler: AgentHandler,
+    supervisors: Supervisors,
+    hidden: Sequence[Path],
+    launch: Launch,
+) -> Outcome:
+    """Give the agent turns until the check agrees with its DONE, or it has had all that it may."""
+    execution = launch.execution
+    execution.ends_at = time.monotonic() + execution.timeout_s
+    outcome, turn = take_turn(task), 1
+    while outcome.state == "succeeded" and not outcome.goes_on:
+        try:
+            check = _run_check(handler, supervisors, hidden, launch)
+        except (NotStarted, OSError) as error:
+            return _failed(outcome, f"its check could not start: {error}")
+        if check.has_passed:
+            passed = "passed" + f" after {turn} turns" * (turn > 1)
+            return replace(outcome, details={**outcome.details, "check": passed})
+        if not check.is_for_the_agent:
+            stopped = cut_short(check.ending, execution, check.command, "")
+            assert stopped
+            if stopped.state not in ("canceled", "unknown"):
+                return _failed(outcome, f"its check did not finish: {stopped.error}")
+            return replace(outcome, state=stopped.state, error=stopped.error, result_json=None)
+        if turn > handler.check_turns or not outcome.session:
+            failure = ": ".join(filter(None, [f"the check {check.failure}", check.last_line]))
+            return replace(_failed(outcome, failure), traceback=check.output)
+        outcome, turn = _go_on(take_turn, check, outcome), turn + 1
+    return outcome
+
+
+def _go_on(take_turn: Callable[[bytes], Outcome], check: CheckRun, before: Outcome) -> Outcome:
+    """Take another turn. If that cannot start, the job fails with what the earlier ones used."""
+    try:
+        outcome = take_turn(check.as_prompt())
+    except NotStarted as error:
+        outcome = not_started(str(error))
+    if outcome.usage == NOTHING_USED != before.usage:
+        return _failed(before, f"the check {check.failure}, and then: {outcome.error}")
+    return outcome
+
+
+def _failed(outcome: Outcome, error: str) -> Outcome:
+    """What the agent used and said stays in it."""
+    return replace(outcome, state="failed", error=error, result_json=None, needs_person=True)
+
+
+def _run_check(
+    handler: AgentHandler, supervisors: Supervisors, hidden: Sequence[Path], launch: Launch
+) -> CheckRun:
+    """Raises NotStarted or OSError if this host cannot start it."""
+    execution, workspace = launch.execution, launch.workspace
+    command = one_line(shlex.join(handler.check), 150)
+    execution.log.note(f"checking with {command}")
+    output = Stream(execution.log.write, launch.secrets)
+    # `env` finds the program from within the workspace, and says so if there is none.
+    argv = ["/usr/bin/env", "--", *handler.check]
+    if not handler.check_unconfined:
+        places = [*_LOGINS, *_SERVICES, *read_variables(_AGENTS_HOMES).values()]
+        unseen = [*hidden, *(Path(place).expanduser() for place in places)]
+        argv = sandbox.confine(argv, unseen, workspace)
+    temporary = tempfile.mkdtemp(prefix="lowtide-check-")
+    environment = {
+        **minimal_environment(),
+        "LOWTIDE_JOB_ID": execution.job_id,
+        "TMPDIR": temporary,
+        "XDG_CACHE_HOME": os.path.join(temporary, "cache"),
+    }
+    try:
+        with Process(supervisors, argv, environment, workspace.path) as process:
+            ending = process.follow(execution, output, output)
+    finally:
+        with suppress(OSError):
+            remove(temporary)
+    assert ending
+    return CheckRun(command, ending, output.ending(), output.last_line())

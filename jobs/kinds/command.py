@@ -1,0 +1,97 @@
+"""Runs a command: the job's text is its stdin, and its stdout is the job's result."""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from lowtide.jobs.in_job.call import RESULT_BYTES
+from lowtide.jobs.in_job.reporting import REPORT_VARIABLE
+from lowtide.jobs.meter.reported import USAGE_FIELDS
+from lowtide.jobs.model.outcome import Outcome
+from lowtide.jobs.process.environment import job_variables
+from lowtide.jobs.process.launch import Launch, cut_short, job_input, text_as_result
+from lowtide.jobs.process.output import Stream
+from lowtide.jobs.process.supervision import Process, Supervisors
+from lowtide.jobs.running.job import Execution
+from lowtide.jobs.running.reports import Reports
+
+_REPORT_BYTES = 1024 * 1024
+_NOT_SPACE = re.compile(r"\S")
+
+
+def run_command(argv: Sequence[str], supervisors: Supervisors, launch: Launch) -> Outcome:
+    execution, workspace = launch.execution, launch.workspace
+    stdout = Stream(execution.log.write, launch.secrets, RESULT_BYTES)
+    stderr = Stream(execution.log.write, launch.secrets)
+    environment = {
+        **launch.environment,
+        **job_variables(execution),
+        REPORT_VARIABLE: workspace.scratch,
+    }
+    reports = Reports(execution, launch.secrets)
+    report_file = _ReportFile(workspace.scratch, reports, execution)
+    with Process(
+        supervisors, argv, environment, workspace.path, stdin=job_input(execution)
+    ) as process:
+        ending = process.follow(execution, stdout, stderr, meanwhile=report_file.look)
+    assert ending
+
+    output = stdout.excerpt() or stderr.excerpt()
+    outcome = cut_short(ending, execution, argv[0], output)
+    if outcome is None and ending.status == 0:
+        outcome = Outcome(
+            "succeeded", result_json=text_as_result(stdout.head, stdout.size), output=output
+        )
+    elif outcome is None:
+        error = ": ".join(filter(None, [ending.describe_exit(), stderr.last_line()]))
+        outcome = Outcome("failed", output=output, error=error, traceback=stderr.ending())
+    report_file.finish()
+    return reports.apply_to(outcome)
+
+
+class _ReportFile:
+    """One JSON object, or several in a row. The command may append to it or write it anew."""
+
+    def __init__(self, path: str, reports: Reports, execution: Execution) -> None:
+        self._path, self._reports, self._execution = path, reports, execution
+        self._seen: tuple[int, int] | None = None
+
+    def look(self) -> None:
+        """Count the use that it shows so far. Its last object may be half written."""
+        with suppress(OSError):
+            found = os.stat(self._path)
+            if self._seen != (seen := (found.st_size, found.st_mtime_ns)):
+                self._execution.note_life()
+                self._seen, (entries, _) = seen, self._read()
+                used = [{name: e[name] for name in e.keys() & USAGE_FIELDS} for e in entries]
+                self._reports.add(*used, afresh=bool(used))
+
+    def finish(self) -> None:
+        if not self._seen:  # The last look came after the command's end.
+            return
+        entries, problem = self._read()
+        with suppress(OSError):
+            os.unlink(self._path)
+        self._reports.add(*entries, afresh=bool(entries))
+        if problem:
+            self._reports.complain(problem)
+
+    def _read(self) -> tuple[list[dict[str, Any]], str | None]:
+        entries: list[dict[str, Any]] = []
+        try:
+            with open(os.open(self._path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+                data = file.read(_REPORT_BYTES) or b""
+            text, decoder, end = data.decode("utf-8-sig", "replace"), json.JSONDecoder(), 0
+            while start := _NOT_SPACE.search(text, end):
+                entry, end = decoder.raw_decode(text, start.start())
+                if not isinstance(entry, dict):
+                    raise ValueError('write a JSON object, like {"cost": 0.05}')
+                entries.append(entry)
+        except FileNotFoundError:
+            pass
+        except (OSError, ValueError, RecursionError) as error:
+            return entries, str(error)
+        return entries, None

@@ -1,0 +1,36 @@
+-- Drops the index entries of jobs whose records expired or were lost, which could not say where
+-- they were listed.
+-- include jobs/records/record
+
+local index_upkeep = {}
+on_first_use(index_upkeep, function()
+  local MOST_DROPPED, MOST_FACETS = 100, 2
+
+  -- A stale entry comes to be the oldest in time. Returns whether there may be more of them.
+  local function trim(state, facet)
+    local key = indexes.key(state, facet)
+    for _ = 1, MOST_DROPPED do
+      local id = call("ZRANGE", key, 0, 0)[1]
+      if not id or call("ZSCORE", record.index(state), id) then return false end
+      call("ZREM", key, id)
+    end
+    return true
+  end
+
+  -- `state` keeps the place among the facets. Returns whether work is left.
+  function index_upkeep.step(state)
+    local from = "(" .. (state.facet_cursor or "")
+    local facets = call("ZRANGE", KEY.INDEXES, from, "+", "BYLEX", "LIMIT", 0, MOST_FACETS)
+    for _, facet in ipairs(facets) do
+      local keys = {}
+      for _, name in ipairs(facet:find("^batch ") and indexes.OPEN or indexes.STATES) do
+        if trim(name, facet) then return true end
+        keys[#keys + 1] = indexes.key(name, facet)
+      end
+      if call("EXISTS", unpack(keys)) == 0 then call("ZREM", KEY.INDEXES, facet) end
+      state.facet_cursor = facet
+    end
+    if #facets < MOST_FACETS then state.facet_cursor = "" end
+    return false
+  end
+end)

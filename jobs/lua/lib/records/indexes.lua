@@ -1,0 +1,78 @@
+-- Jobs by what people select them by. Each index is the part of a state's index that has one
+-- facet, with the same scores:
+--
+--   work PROVIDER HANDLER KIND   every job; KIND is "default" if that is its tenant, else "named"
+--   tenant NAME                  the jobs of a named tenant
+--   batch NAME                   the jobs of a batch
+--
+-- So a plain job costs one entry. Running jobs are no more than the fleet has slots, so they are
+-- indexed only by batch. Indexes only say where to look; the record decides.
+-- include store/base
+
+local indexes = {
+  OPEN = { "waiting", "running", "tracking" },
+  STATES = {
+    "waiting",
+    "running",
+    "tracking",
+    "succeeded",
+    "failed",
+    "canceled",
+    "expired",
+    "unknown",
+  },
+}
+do
+  function indexes.key(state, facet) return KEY.INDEX .. state .. " " .. facet end
+
+  local function facets_of(state, lane, handler, batch)
+    if state == "running" then return { batch and "batch " .. batch } end
+    local is_named = lane.tenant ~= "default"
+    local kind = is_named and " named" or " default"
+    local facets = { "work " .. lane.provider .. " " .. (handler or ".") .. kind }
+    facets[2] = is_named and "tenant " .. lane.tenant or nil
+    facets[#facets + 1] = batch and "batch " .. batch
+    return facets
+  end
+
+  -- The jobs that one script moves are mostly alike, so the keys of the last are kept.
+  local last_of = {}
+
+  local function keys_of(state, lane, handler, batch)
+    local keys = last_of[state]
+    if keys and keys.lane == lane and keys.handler == handler and keys.batch == batch then
+      return keys
+    end
+    local facets = facets_of(state, lane, handler, batch)
+    keys = { lane = lane, handler = handler, batch = batch, unregistered = facets }
+    for i = 1, #facets do
+      keys[i] = indexes.key(state, facets[i])
+    end
+    last_of[state] = keys
+    return keys
+  end
+
+  -- A job's lane and handler may change before it moves, so it remembers those that it is under.
+  function indexes.note(job)
+    job.indexed_lane, job.indexed_handler = job.lane, job.lt_handler
+  end
+
+  function indexes.add(job, state, score)
+    indexes.note(job)
+    local keys = keys_of(state, job.lane, job.lt_handler, job.batch)
+    for i = 1, #keys do
+      call("ZADD", keys[i], score, job.id)
+      if keys.unregistered then call("ZADD", KEY.INDEXES, "0", keys.unregistered[i]) end
+    end
+    keys.unregistered = nil
+  end
+
+  -- A batch counts its jobs by its indexes, so one that is only forgotten stays in those.
+  function indexes.remove(job, state, is_forgotten)
+    local batch = not is_forgotten and job.batch or nil
+    local keys = keys_of(state, job.indexed_lane or job.lane, job.indexed_handler, batch)
+    for i = 1, #keys do
+      call("ZREM", keys[i], job.id)
+    end
+  end
+end

@@ -1,0 +1,79 @@
+-- Adding jobs and their rows to a batch.
+-- include store/counts
+-- include jobs/relatives/batches
+
+local batch_filling = {}
+on_first_use(batch_filling, function()
+  local FILLING_MS = 60000
+
+  -- Why nothing can be added under this name; nil if it can.
+  function batch_filling.refusal(name)
+    local is_deleted = call("HEXISTS", batches.key(name), "is_deleted") == 1
+    if is_deleted then return "is being deleted" end
+    if
+      call("EXISTS", batches.key(name)) == 0 and call("EXISTS", batches.members_key(name)) == 1
+    then
+      return "is the name of a stock RQ group"
+    end
+  end
+
+  local function add_columns(key, columns)
+    local all, is_known = cjson.decode(call("HGET", key, "columns") or "[]"), {}
+    for _, column in ipairs(all) do
+      is_known[column] = true
+    end
+    for _, column in ipairs(columns) do
+      all[#all + 1] = not is_known[column] and column or nil
+    end
+    if all[1] then call("HSET", key, "columns", cjson.encode(all)) end
+  end
+
+  -- `wanted` has name; it may have is_named, notify_once, budget and columns.
+  function batch_filling.open(wanted)
+    local key, shared = batches.key(wanted.name), KEY.SHARED .. batches.scope(wanted.name)
+    if call("HSETNX", key, "created", now_ms) == 1 then
+      if wanted.is_named then call("HSET", key, "is_named", 1) end
+      -- Its jobs share this from the start, so that it can be given a budget later.
+      if wanted.is_named or wanted.budget then call("HSET", shared, "batch", wanted.name) end
+    end
+    if wanted.notify_once then call("HSET", key, "notify_once", 1) end
+    if wanted.budget then call("HSET", shared, "limit", digits(wanted.budget)) end
+    if wanted.columns then add_columns(key, wanted.columns) end
+    call("HSET", key, "filling_until", now_ms + FILLING_MS)
+    call("ZADD", KEY.BATCHES, now_ms, wanted.name)
+  end
+
+  local shared_scope = once(function(name)
+    local scope = batches.scope(name)
+    return call("EXISTS", KEY.SHARED .. scope) == 1 and scope
+  end)
+  local list_group = once(function(name) return call("SADD", batches.ALL_GROUPS, name) end)
+
+  -- For a job that is about to be stored, whose fields name its batch.
+  function batch_filling.join(id, fields, estimate)
+    local name = fields.group_id
+    fields.lt_shares = fields.lt_shares or shared_scope(name) or nil
+    call("SADD", batches.members_key(name), id)
+    list_group(name)
+    counts.add(batches.key(name), estimate and "priced" or "unpriced", 1)
+    if estimate then counts.add(batches.key(name), "estimate", estimate) end
+  end
+
+  function batch_filling.add_row(name, id, row)
+    call("RPUSH", KEY.ROWS .. name, row and id .. " " .. row or id)
+  end
+
+  -- A row whose key has a job already is answered by that job. Each such row is added once,
+  -- however often it is sent: `repeats` says how often its key came before in the same input.
+  function batch_filling.borrow(name, id, is_own, repeats, row)
+    if is_own and not repeats then return end
+    if call("HSETNX", KEY.BORROWED .. name, id .. " " .. (repeats or 0), 1) == 0 then return end
+    batch_filling.add_row(name, id, row)
+    if not is_own and not repeats then counts.add(batches.key(name), "borrowed", 1) end
+  end
+
+  function batch_filling.close(name, has_new_jobs)
+    call("HDEL", batches.key(name), "filling_until")
+    if has_new_jobs then batches.tally(name) end
+  end
+end)

@@ -1,0 +1,101 @@
+-- A batch: an RQ group, with its rows in input order and a hash of its own.
+--
+-- Its jobs are counted by its indexes.
+-- include jobs/records/indexes
+-- include jobs/rq/rq
+
+local batches = { ALL_GROUPS = RQ_PREFIX .. ":groups" }
+on_first_use(batches, function()
+  function batches.key(name) return KEY.BATCH .. name end
+  function batches.members_key(name) return rq.key("group", name) end
+  function batches.scope(name) return "batch:" .. name end
+
+  local FLAGS = { "created", "is_named", "notify_once", "is_deleted" }
+
+  -- Its flags; false if there is no such batch.
+  batches.find = once(function(name)
+    local flags, values = {}, call("HMGET", batches.key(name), unpack(FLAGS))
+    for i, flag in ipairs(FLAGS) do
+      flags[flag] = values[i]
+    end
+    return flags.created and flags
+  end)
+
+  local function flag_of(job, flag) return job.batch and (batches.find(job.batch) or {})[flag] end
+
+  -- A named batch keeps its ended jobs for as long as it is kept itself.
+  function batches.keeps(job) return flag_of(job, "is_named") and not flag_of(job, "is_deleted") end
+  function batches.takes_relatives_of(job)
+    return flag_of(job, "created") and not flag_of(job, "is_deleted")
+  end
+  function batches.notifies_once(job) return flag_of(job, "notify_once") end
+
+  function batches.count(name, states)
+    local total, by_state = 0, {}
+    for _, state in ipairs(states) do
+      by_state[state] = call("ZCARD", indexes.key(state, "batch " .. name))
+      total = total + by_state[state]
+    end
+    return total, by_state
+  end
+
+  -- The producer may die before the batch is whole, so this runs out.
+  function batches.is_filling(name)
+    return (tonumber(call("HGET", batches.key(name), "filling_until")) or 0) > now_ms
+  end
+
+  -- Publishes the tally if the batch is whole and all of its jobs have ended.
+  function batches.tally(name)
+    if batches.count(name, indexes.OPEN) > 0 or batches.is_filling(name) then return end
+    local total, by_state = batches.count(name, indexes.STATES)
+    if total < (batches.find(name).notify_once and 1 or 2) then return end
+    local fields = { kind = "tally", at = now_ms, id = name, batch = name }
+    fields.spent = call("HGET", batches.key(name), "spent") or nil
+    for state, count in pairs(by_state) do
+      fields["state:" .. state] = count > 0 and count or nil
+    end
+    call("XADD", KEY.EVENTS, "*", from_map(fields))
+  end
+
+  function batches.note_end(job)
+    if not flag_of(job, "created") or flag_of(job, "is_deleted") then return end
+    at_end["batch " .. job.batch] = function()
+      call("ZADD", KEY.BATCHES, "XX", now_ms, job.batch)
+      batches.tally(job.batch)
+    end
+  end
+
+  -- Only a person can raise its budget, so they are told, once for each amount that runs out.
+  function batches.note_spent(name, blocker)
+    local limit = digits(blocker.limit)
+    if not batches.find(name) or call("HGET", batches.key(name), "told_of") == limit then return end
+    call("HSET", batches.key(name), "told_of", limit)
+    local event = { kind = "held", at = digits(now_ms), id = name, hold = cjson.encode(blocker) }
+    call("XADD", KEY.EVENTS, "*", from_map(event))
+  end
+
+  function batches.charge(job, cost)
+    if not (cost and flag_of(job, "created")) then return end
+    call("HINCRBY", batches.key(job.batch), "spent", digits(cost))
+  end
+
+  -- All but its jobs.
+  function batches.remove(name)
+    local keys = { batches.key(name), KEY.ROWS .. name, KEY.BORROWED .. name }
+    for _, state in ipairs(indexes.STATES) do
+      keys[#keys + 1] = indexes.key(state, "batch " .. name)
+    end
+    call("UNLINK", KEY.SHARED .. batches.scope(name), unpack(keys))
+    call("SREM", batches.ALL_GROUPS, name)
+    call("ZREM", KEY.BATCHES, name)
+  end
+
+  -- For a job that is deleted. A batch without a name goes with the last of its jobs.
+  function batches.leave(job)
+    local members = job.batch and batches.members_key(job.batch)
+    if not members or call("SREM", members, job.id) == 0 or flag_of(job, "is_named") then return end
+    if call("EXISTS", members) == 0 and not batches.is_filling(job.batch) then
+      batches.remove(job.batch)
+    end
+  end
+end)

@@ -1,0 +1,66 @@
+-- A running job's children.
+-- include admission/shares
+-- include jobs/records/record
+-- include jobs/running/reservations
+
+local family = {}
+on_first_use(family, function()
+  local MOST_DEEP, MOST_JOBS = 5, 20000
+
+  -- From now on the parent's max_cost is for its children too.
+  local function share_max_cost(parent, reservation)
+    local scope, demand = "family:" .. parent.id, reservation.demand
+    if not reservation.max_cost or (parent.lt_shares or ""):find(scope, 1, true) then return end
+    local in_flight = 0
+    for _, bound in pairs(reservation.calls or {}) do
+      in_flight = in_flight + bound
+    end
+    local fields = {
+      limit = digits(reservation.max_cost),
+      spent = digits(reservation.spent_before + (reservation.used and reservation.used.cost or 0)),
+      reserved = digits(demand.cost or 0),
+      in_flight = digits(in_flight),
+    }
+    call("HSET", KEY.SHARED .. scope, from_map(fields))
+    demand.shares = demand.shares or {}
+    table.insert(demand.shares, scope)
+    reservations.save(parent.id, reservation)
+    record.set(parent, { lt_shares = table.concat(demand.shares, " ") })
+  end
+
+  -- For the retry of a child that a max_cost above it has stopped: one that is used up, or that its
+  -- error names. One grant serves all that had been stopped by then. Returns what was done, in words.
+  function family.grant_afresh(job)
+    for id in (job.lt_needs_person and job.lt_shares or ""):gmatch("family:(%S+)") do
+      local key, error = KEY.SHARED .. "family:" .. id, job.lt_error or ""
+      local left = id ~= job.id and error:find("max_cost") and shares.left({ "family:" .. id })
+      local is_its_cap = left and (left <= 0 or error:find(id, 1, true))
+      local granted_ms = tonumber(call("HGET", key, "granted_ms")) or 0
+      if is_its_cap and tonumber(job.lt_ended) > granted_ms then
+        call("HSET", key, "spent", 0, "granted_ms", now_ms)
+        return "the max_cost of job " .. id .. " is granted afresh"
+      end
+    end
+  end
+
+  -- Makes a job that is about to be stored the child of `asker` {job, execution}, by adding to
+  -- its fields. Returns nil, or why it may not be.
+  function family.adopt(asker, id, fields)
+    local reservation, parent = reservations.find(asker.job), record.load(asker.job)
+    if not (parent and reservation and reservation.fence == asker.execution) or parent.lt_stop then
+      return "the job is over, or is being canceled"
+    end
+    local depth, root = (parent.lt_depth or 0) + 1, parent.lt_root or parent.id
+    if depth > MOST_DEEP then return "a family may be " .. MOST_DEEP .. " generations deep" end
+    local first = record.load(root)
+    if first and (first.lt_descendants or 0) >= MOST_JOBS then
+      return "a job may have " .. MOST_JOBS .. " descendants"
+    end
+    if first then record.set(first, { lt_descendants = (first.lt_descendants or 0) + 1 }) end
+    share_max_cost(parent, reservation)
+    record.set(parent, { lt_children = call("RPUSH", KEY.CHILDREN .. parent.id, id) })
+    fields.lt_parent, fields.lt_root, fields.lt_depth = parent.id, root, depth
+    fields.lt_shares, fields.lt_batch = parent.lt_shares, parent.lt_batch
+    fields.group_id = parent.batch
+  end
+end)

@@ -1,0 +1,203 @@
+-- An execution from its start to the moment that it gives back what it held.
+-- include jobs/money/calls
+-- include jobs/running/ending
+-- include jobs/running/reservations
+
+local executions = {}
+on_first_use(executions, function()
+  local function reserve_for(job, demand, execution, worker)
+    local handler, max_cost = record.handler(job), record.max_cost(job)
+    local reservation = {
+      lane = job.lane.name,
+      demand = demand,
+      launch = execution,
+      fence = execution,
+      worker = worker,
+      day = budget.today(),
+      handler = job.lt_handler,
+      parks = handler.parks,
+      max_cost = max_cost,
+      spent_before = max_cost and record.spent_since_asked(job),
+      is_metered = policy.limits(job.lane.provider_scope).is_metered
+          and not (job.lane.is_stock or handler.is_remote)
+        or nil,
+      idempotent = job.lt_idempotent == "1"
+        or (not job.lt_idempotent and handler.idempotent)
+        or nil,
+    }
+    rq.begin_execution(job.lane.name, job.id, execution, worker)
+    return reservation
+  end
+
+  function executions.start(job, demand, execution, worker)
+    local lane = job.lane
+    local waited_ms = (now_us - (job.lt_seq or now_us)) / 1000
+    local is_peak = peak.is_now(lane.provider)
+    local has_waited = not is_peak
+      and not lane.allow_peak
+      and peak.was_since(lane.provider, now_ms - math.max(0, waited_ms))
+    turns.send_to_back(lane)
+    waiting.leave(job)
+    -- Stock RQ has had the job: as its producer, or as a worker that found it in our lane.
+    if lane.is_stock or job.status ~= "queued" then ending.reopen(job) end
+    rules.admit(lane, demand, job.id)
+    local reservation = reserve_for(job, demand, execution, worker)
+    reservation.has_waited = has_waited or nil
+    reservations.save(job.id, reservation)
+    reservations.lease(job.id)
+    record.move(job, "running", {
+      started_at = rq.now(),
+      worker_name = worker,
+      lt_started = now_ms,
+      lt_execution = execution,
+      lt_attempts = (job.lt_attempts or 0) + 1,
+      lt_lost = false,
+      lt_heard = false,
+      lt_peak_price = is_peak and 1,
+      lt_needs = false,
+      lt_parked = false,
+    })
+    stats.count(lane.provider, "launched")
+    stats.time(lane.provider, "wait", waited_ms)
+    events.publish("started", job)
+  end
+
+  -- A remote job keeps its reservation between polls, but has no lease and no worker.
+  function executions.track(job, reservation, poll_in_ms)
+    if not reservation.is_tracked then concurrency.take("tracking:" .. job.lane.provider) end
+    reservation.fence, reservation.is_tracked = nil, true
+    reservations.save(job.id, reservation)
+    call("ZREM", KEY.LEASES, job.id)
+    local poll_at_ms = job.lt_stop and now_ms or now_ms + poll_in_ms
+    call("ZADD", KEY.POLLS .. job.lane.provider, poll_at_ms, job.id)
+    if job.lt_deadline then call("ZADD", KEY.DEADLINES, job.lt_deadline, job.id) end
+    if job.state ~= "tracking" then record.move(job, "tracking", {}) end
+    -- Whoever makes an earlier poll learns of this one then.
+    if call("ZRANK", KEY.POLLS .. job.lane.provider, job.id) == 0 then wake_workers() end
+  end
+
+  function executions.start_poll(id, reservation, execution)
+    reservation.fence = execution
+    reservations.save(id, reservation)
+    reservations.lease(id)
+  end
+
+  -- Asks the execution, or the next poll, to end the job as "canceled" or "expired".
+  function executions.request_stop(job, state, reason)
+    if job.lt_stop then return end
+    record.set(job, { lt_stop = state, lt_stop_reason = reason })
+    if job.state == "tracking" then
+      call("ZADD", KEY.POLLS .. job.lane.provider, "XX", now_ms, job.id)
+      wake_workers()
+    else
+      rq.tell_worker(job.worker_name, { command = "stop-job", job_id = job.id })
+    end
+  end
+
+  local freed = {}
+
+  -- Gives back all that the job held and charges what it used, or else its estimate.
+  -- `used` has cost and tokens; `verdict` is for the breaker. Returns the charge.
+  function executions.release(job, reservation, used, verdict)
+    local lane, demand = job.lane, reservation.demand
+    for id in pairs(reservation.calls or {}) do
+      calls.lose(id, reservation)
+    end
+    local charged = charges.close(job, reservation, used)
+    call("HDEL", KEY.RESERVATIONS, job.id)
+    call("ZREM", KEY.LEASES, job.id)
+    if reservation.is_tracked then
+      concurrency.release("tracking:" .. lane.provider)
+      call("ZREM", KEY.POLLS .. lane.provider, job.id)
+      call("ZREM", KEY.DEADLINES, job.id)
+    end
+    rq.end_execution(lane.name, job.id, reservation.launch, reservation.worker)
+
+    rules.release(lane, demand)
+    rate.spend("tokens", lane.provider, charged.tokens - demand.tokens)
+    breaker.observe(lane.provider, job.id, verdict)
+
+    freed[lane.tenant_scope], freed[lane.account_scope], freed[lane.provider_scope] =
+      true, true, true
+    for _, lock in ipairs(demand.locks) do
+      waiting.recall(lock, 1)
+    end
+    -- A line for a shared cap is never closed, so a claim will find what this has freed.
+    if demand.shares then wake_workers() end
+    return charged
+  end
+
+  -- Follows a script's last release, so that a long list of lanes is gone through only once.
+  function executions.unblock_freed()
+    for scope in pairs(freed) do
+      if lanes.may_wait_for(scope) then lanes.unblock(scope) end
+    end
+  end
+
+  -- The charge of an execution whose end nobody saw stays open to correction, once.
+  local function charge_field(execution) return "lt_charge:" .. execution end
+
+  function executions.leave_open(job, execution, charged)
+    record.set(job, { [charge_field(execution)] = cjson.encode(charged) })
+  end
+
+  function executions.correct(job, execution, used)
+    if not job[charge_field(execution)] then return false end
+    local _, charged = pcall(cjson.decode, job[charge_field(execution)])
+    record.set(job, { [charge_field(execution)] = false })
+    if type(charged) ~= "table" or not charged.tokens then return true end -- damaged, so it stands
+    charges.correct(job, charged, used)
+    local lane = charges.lane_of(job, charged)
+    if used.tokens then rate.spend("tokens", lane.provider, used.tokens - charged.tokens) end
+    lanes.unblock(lane.tenant_scope)
+    lanes.unblock(lane.provider_scope)
+    if call("EXISTS", KEY.BLOCKED .. ":" .. lane.provider_scope) == 1 then
+      call("HDEL", KEY.REVIEW, "stamp") -- what came back goes by turn, as on a new day
+    end
+    return true
+  end
+
+  -- Takes up a job that turned out to be with its provider. That starts nothing, so no rule is
+  -- asked; its charge becomes a reservation again.
+  function executions.attach(job, poll_in_ms)
+    local demand, execution = record.demand(job), job.lt_execution or "attached"
+    executions.correct(job, execution, { cost = 0 })
+    rules.occupy(job.lane, demand)
+    executions.track(job, reserve_for(job, demand, execution, job.worker_name or ""), poll_in_ms)
+  end
+
+  -- A lease ran out.
+  function executions.lose(id)
+    local reservation = reservations.find(id)
+    if not reservation then return call("ZREM", KEY.LEASES, id) end
+    local job = record.load_or_replace(
+      id,
+      reservation.lane,
+      reservation.is_tracked and "tracking" or "running"
+    )
+    if job.state == "tracking" then return executions.track(job, reservation, 0) end
+
+    -- A metered job pays through its calls, so its estimate is not charged as well.
+    local used =
+      { cost = reservation.is_metered and ((reservation.reported or {}).cost or 0) or nil }
+    executions.leave_open(
+      job,
+      reservation.fence,
+      executions.release(job, reservation, used, "lost")
+    )
+    branches.open(job)
+    local state = reservations.state_if_lost(reservation, job)
+    record.set(job, { lt_lost = reservation.fence, lt_losses = (job.lt_losses or 0) + 1 })
+    local error = "worker "
+      .. reservation.worker
+      .. " fell silent, so the job may or may not have run"
+    history.add_execution(job, { state = "unknown", error = error })
+    if state == "unknown" then
+      ending.finish(job, "unknown", { error = error })
+    elseif state ~= "waiting" then
+      ending.finish(job, state, { error = job.lt_stop_reason })
+    else
+      waiting.enter(job, {}, true)
+    end
+  end
+end)

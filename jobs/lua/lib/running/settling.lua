@@ -1,0 +1,162 @@
+-- Recording how executions ended, as jobs/settle describes it.
+-- include jobs/running/executions
+-- include jobs/waiting/fitness
+-- include jobs/running/retries
+-- include jobs/running/troubles
+
+local settling = {}
+on_first_use(settling, function()
+  local function place_hold(job, wanted)
+    local lane = job.lane
+    local is_account = wanted.scope == "account" or (not wanted.scope and lane.account ~= "default")
+    local scope = is_account and lane.account_scope or lane.provider_scope
+    troubles.place_hold(scope, wanted, "job " .. job.id)
+  end
+
+  local function conclude(job, outcome)
+    local state = outcome.state
+    if outcome.session then sessions.keep(job, outcome.session) end
+    if outcome.place or job.lt_place or job.lt_heard then
+      for _, other in ipairs(branches.settle(job, outcome) or {}) do
+        if other ~= job and other.lt_ended then ending.stop_keeping(other) end
+      end
+    end
+    local goes_on = state == "put_back" or outcome.retry_in_ms or outcome.next_step
+    if job.lt_stop and (goes_on or state == "canceled") then
+      outcome.error = job.lt_stop_reason .. (outcome.remark or "")
+      ending.finish(job, job.lt_stop, outcome)
+    elseif goes_on and job.lt_damaged then
+      ending.finish(
+        job,
+        "failed",
+        { error = "its record in Redis was deleted or damaged", needs_person = true }
+      )
+    elseif outcome.next_step then
+      retries.go_on_after_children(job, outcome)
+    elseif outcome.is_parked then
+      retries.park(job, outcome)
+    elseif state == "put_back" then
+      retries.put_back(job, outcome)
+    elseif outcome.retry_in_ms then
+      retries.retry(job, outcome)
+    else
+      ending.finish(job, state, outcome)
+    end
+    if job.lt_history and job.state ~= "waiting" then history.add_execution(job) end
+  end
+
+  local function charge_so_far(job, reservation, outcome)
+    if not outcome.cost and not outcome.tokens then return end
+    charges.report(reservation, outcome)
+    charges.reserve_anew(reservation)
+    local max_cost = reservation.max_cost
+    if
+      max_cost
+      and reservation.spent_before + charges.spent(reservation) > max_cost
+      and not job.lt_stop
+    then
+      record.set(job, { lt_stop = "canceled", lt_stop_reason = "it passed its max_cost" })
+    end
+  end
+
+  local function settle_in_time(reservation, outcome)
+    local job = record.load_or_replace(
+      outcome.job,
+      reservation.lane,
+      reservation.is_tracked and "tracking" or "running"
+    )
+    troubles.observe(job, outcome)
+    if outcome.hold then place_hold(job, outcome.hold) end
+    if outcome.state == "tracking" or (outcome.state == "put_back" and reservation.is_tracked) then
+      record.set(job, { lt_remote = outcome.remote })
+      if outcome.state == "tracking" then charge_so_far(job, reservation, outcome) end
+      executions.track(job, reservation, outcome.poll_in_ms or 0)
+      return job.state
+    end
+
+    -- In the middle of a rollout, another worker may have the function.
+    local may_pass_on = outcome.is_unimportable
+      and not (job.lane.is_stock or reservation.is_tracked)
+    if may_pass_on and fitness.has_untried(job, reservation.worker) then
+      outcome.state, outcome.retry_in_ms = "put_back", nil
+      record.set(job, { lt_tried = fitness.tried_by(job, reservation.worker) })
+    end
+
+    local verdict = not (outcome.hold or outcome.is_at_cap)
+      and (outcome.state == "unknown" and "failed" or outcome.state)
+    local charged = executions.release(job, reservation, outcome, verdict)
+    if outcome.state == "unknown" then
+      executions.leave_open(job, job.lt_execution or "", charged)
+    end
+    if outcome.state ~= "put_back" then
+      stats.time(job.lane.provider, "run", now_ms - (job.lt_started or now_ms))
+    end
+    conclude(job, outcome)
+    return job.state
+  end
+
+  -- The lease ran out first. The outcome still counts, unless a person or a newer execution has
+  -- decided since; then it only corrects the cost.
+  local function settle_late(outcome)
+    local job = record.load(outcome.job)
+    if not job then return "absent" end
+    local is_undecided = job.lt_lost == outcome.execution
+      and (job.state == "unknown" or job.state == "waiting")
+    local is_remote = is_undecided and outcome.state == "tracking"
+    if not is_remote then
+      local before = job.lt_spent or 0
+      local was_open = executions.correct(job, outcome.execution, outcome)
+      if not (was_open or (is_undecided and job.lt_corrected)) then return false end
+      history.amend(job, outcome.execution, (job.lt_spent or 0) - before, outcome)
+    end
+    if not is_undecided then return false end
+
+    if job.state == "waiting" then
+      waiting.leave(job)
+    else
+      outcome.corrects = job.state
+    end
+    local stop = { lt_stop = job.lt_stop, lt_stop_reason = job.lt_stop_reason }
+    ending.reopen(job)
+    record.set(job, stop)
+    if outcome.hold then place_hold(job, outcome.hold) end
+    if is_remote then
+      record.set(job, { lt_remote = outcome.remote })
+      executions.attach(job, outcome.poll_in_ms)
+    else
+      conclude(job, outcome)
+    end
+    return job.state
+  end
+
+  local function costs_so_far(outcomes)
+    local costs = {}
+    for _, outcome in ipairs(outcomes) do
+      local job = record.load(outcome.job)
+      if job and job.lt_spent then
+        costs[job.id] =
+          { lt_spent = job.lt_spent, lt_estimated = job.lt_estimated, lt_basis = job.lt_basis }
+      end
+    end
+    return costs
+  end
+
+  function settling.record(outcomes, with_costs)
+    local states = {}
+    for i, outcome in ipairs(outcomes) do
+      for _, ended in ipairs(outcome.calls or {}) do
+        calls.settle(ended)
+      end
+      local reservation = reservations.find(outcome.job)
+      if reservation and reservation.fence == outcome.execution then
+        states[i] = settle_in_time(reservation, outcome)
+      else
+        states[i] = settle_late(outcome)
+      end
+      -- A claim that follows must find the job as Redis has it, like any other.
+      record.forget(outcome.job)
+    end
+    executions.unblock_freed()
+    return with_costs and { states = states, costs = costs_so_far(outcomes) } or states
+  end
+end)

@@ -1,0 +1,240 @@
+-- Finds the job that should start next, clearing away what stands in front of it.
+-- include jobs/relatives/batches
+-- include jobs/running/executions
+-- include jobs/waiting/fitness
+
+local candidates = { wait_us = nil, waits_for_token = false }
+do
+  -- Bounds the clearing that one claim does. What is left makes the worker ask again at once.
+  local clearings_left = 20
+  local MOST_OPEN_LINES = "64"
+
+  function candidates.look_again_in(wait_us)
+    if wait_us and (not candidates.wait_us or wait_us < candidates.wait_us) then
+      candidates.wait_us = wait_us
+    end
+  end
+
+  local function is_blocked(blockers)
+    if not blockers[1] then return false end
+    candidates.look_again_in(rules.wait_us(blockers))
+    if blockers[1].is_brief and blockers[1].wait_us then candidates.waits_for_token = true end
+    return true
+  end
+
+  local function cleared_one()
+    clearings_left = clearings_left - 1
+    if clearings_left <= 0 then candidates.look_again_in(0) end
+    return clearings_left > 0
+  end
+
+  -- With clearing left undone, jobs of up to this priority may yet be hidden at these providers.
+  local hidden_priority, is_unclear = -math.huge, {}
+
+  local function leave_unclear(provider, priority)
+    hidden_priority, is_unclear[provider] = math.max(hidden_priority, priority), true
+    candidates.look_again_in(0)
+  end
+
+  function candidates.may_hide_better(candidate)
+    local lane = candidate.job.lane
+    return lane.priority < hidden_priority or is_unclear[lane.provider]
+  end
+
+  -- The scope under which this job must be set aside, and whether only for this worker's sake. Or
+  -- else, if its family has used up its max_cost and waiting cannot help, the id of that job.
+  local function obstacle(job, demand)
+    local lack = fitness.lack(job, request.worker, request.skip)
+    if lack then return waiting.unable_scope(lack), true end
+    if job.lt_resumes and job.lt_host ~= request.host then
+      return "host:" .. redis.sha1hex(job.lt_host or ""):sub(1, 8), true
+    end
+    local blocker = rules.check_job({}, demand)[1]
+    if blocker and blocker.needs_person and blocker.scope:find("^family:") then
+      return nil, false, blocker.scope:sub(8)
+    end
+    if blocker and blocker.needs_person and blocker.scope:find("^batch:") then
+      batches.note_spent(blocker.scope:sub(7), blocker)
+    end
+    return blocker and blocker.scope, false
+  end
+
+  -- Returns a candidate; or moves the head or the whole lane out of the way, and may say why.
+  local function judge_head(lane)
+    local id, seq = lanes.head(lane)
+    if not id then return lanes.review(lane) end
+    local job = record.load_or_replace(id, lane.name, "waiting")
+    job.lt_seq, job.lt_due, job.lt_aside = seq, nil, nil
+
+    if job.state ~= "waiting" then
+      return lanes.remove(job)
+    elseif job.lt_damaged then
+      return ending.finish_waiting(
+        job,
+        "failed",
+        "its record in Redis was deleted or damaged",
+        true
+      )
+    elseif job.status == "canceled" then
+      return ending.finish_waiting(job, "canceled", "canceled through RQ")
+    elseif job.lt_deadline and job.lt_deadline <= now_ms then
+      return ending.expire(job)
+    elseif waiting.follow(job) then
+      -- Its new lane may be one that this claim has passed.
+      return leave_unclear(job.lane.provider, lane.priority)
+    end
+
+    local demand = record.demand(job)
+    local shut = lanes.account_blocker(lane)
+    local blocker = shut or lanes.blocker(job, demand)
+    if blocker then
+      local hold_back = shut and lanes.hold_back or lanes.block
+      hold_back(lane, blocker)
+      -- The job may have been sent ahead by a lock's line, which must then send another.
+      for _, lock in ipairs(demand.locks) do
+        if not concurrency.is_full(lock) then lines.open(lock) end
+      end
+      return nil, blocker
+    end
+    local scope, is_own, spender = obstacle(job, demand)
+    if spender then
+      local error = "not started, since job %s and its children have used up their max_cost"
+      return ending.finish_waiting(job, "failed", error:format(spender), true)
+    end
+    if is_own then wake_workers(true) end
+    if scope then return waiting.set_aside(job, scope) end
+    return { job = job, demand = demand }
+  end
+
+  -- These two send the front of a scope's line on to the ready lanes. They return whether this
+  -- line has no more to give for now.
+  local function send_lane(lane, scope)
+    if lanes.line(lane) ~= scope then return lines.remove(scope, lane, lane.name) end
+    local candidate, blocker = judge_head(lane)
+    if candidate then lanes.review(lane) end
+    if not candidate and not (blocker and lanes.line(lane) == scope) then return false end
+    lines.close(lane, scope, blocker)
+    return true
+  end
+
+  local function send_job(job, scope)
+    local lane, is_lock = job.lane, scope:find("^lock:") and not scope:find("unable:")
+    if is_lock and concurrency.is_full(scope) then
+      lines.close(lane, scope)
+      return true
+    end
+    -- Other workers may be able to run it, so the line stays open.
+    local found, is_own = obstacle(job, record.demand(job))
+    if is_own or found == scope then return true, true end
+    waiting.recall_job(job, scope)
+    if not judge_head(lane) then return false end
+    if is_lock then lines.close(lane, scope) end
+    return true, not is_lock
+  end
+
+  local function lane_of(member) return record.lane(member:match("%S+$")) end
+
+  local function send_ahead(desk, scope)
+    repeat
+      local member = lines.first(desk, scope)
+      if not member then return call("ZREM", KEY.LINES .. desk, scope) end
+      local lane, is_done, stays_open = lane_of(member), false, false
+      if clearings_left <= 0 then return leave_unclear(lane.provider, lane.priority) end
+      if member == lane.name then
+        is_done = send_lane(lane, scope)
+      else
+        local job = waiting.find_aside(scope, member)
+        if job then
+          is_done, stays_open = send_job(job, scope)
+        end
+      end
+      -- Every claim comes by a line that stays open, so that must not use up its clearings.
+      if not stays_open then cleared_one() end
+    until is_done
+  end
+
+  local function best_at(desk)
+    while true do
+      -- A lane that is cleared away may open the lines behind it, so they come first each time.
+      for _, scope in ipairs(lines.open_at(desk, MOST_OPEN_LINES)) do
+        send_ahead(desk, scope)
+      end
+      local name, seq = lines.first(desk, lines.READY)
+      if not name then return candidates.look_again_in(lines.next_opening_us(desk)) end
+      local lane = record.lane(name)
+      if select(2, lanes.head(lane)) == seq then
+        local candidate = judge_head(lane)
+        if candidate then return candidate end
+      else
+        lines.remove(lines.READY, lane, name)
+        lanes.review(lane)
+      end
+      if not cleared_one() then return leave_unclear(lane.provider, lane.priority) end
+    end
+  end
+
+  -- Finds the lanes that workers and producers of the first format have readied.
+  local function line_up(provider)
+    for name, gate in pairs(lanes.gates(provider)) do
+      local lane = gate.jobs.ready and not lanes.account_blocker(gate.lane) and lanes.peek(name)
+      if lane then lanes.review(lane) end
+    end
+  end
+
+  -- Stock producers write to their queue without us, so it is judged as it stands.
+  local function best_of_stock(lane)
+    local is_passed = {}
+    repeat
+      local id = rq.head(lane.name)
+      if not id or is_passed[id] then return nil end
+      local job = rq.load_pushed(id, lane.name)
+      if job and reservations.find(id) then
+        -- Enqueued again while it runs: it gets its next run when this one is over.
+        rq.push(lane.name, rq.pop(lane.name))
+        is_passed[id] = true
+      elseif job and job.origin == lane.name and job.status == "queued" and job.data then
+        job.lt_seq = rq.parse_us(job.enqueued_at) or now_us
+        local demand = record.demand(job)
+        if is_blocked({ lanes.blocker(job, demand) }) then return nil end
+        return { job = job, demand = demand }
+      else
+        rq.pop(lane.name)
+      end
+    until not cleared_one()
+  end
+
+  function candidates.better(one, other)
+    if not one or not other then return one or other end
+    return turns.goes_before(one.job, other.job) and one or other
+  end
+
+  -- While a claim fills its slots no job arrives, so what was empty stays so.
+  local had_stock_jobs = once(rq.head)
+  local had_jobs = once(lines.exist_at)
+
+  -- Its second answer is true if the provider has no jobs, so that it need not be asked again.
+  function candidates.best(provider, with_stock)
+    if lines.ARE_PARTIAL then line_up(provider) end
+    local stock = with_stock
+      and had_stock_jobs(provider)
+      and rq.head(provider)
+      and record.lane(provider)
+    local plain, exempt = lines.desk(provider), lines.desk(provider, true)
+    if not (stock or had_jobs(plain) or had_jobs(exempt)) then return nil, true end
+    if is_blocked(rules.check_provider({}, provider)) then return nil end
+
+    local best = had_jobs(exempt) and best_at(exempt) or nil
+    if had_jobs(plain) then
+      local peaks = {}
+      peak.check(peaks, provider)
+      if not is_blocked(peaks) then best = candidates.better(best, best_at(plain)) end
+    end
+    if stock and not is_blocked(rules.check_account({}, stock)) then
+      best = candidates.better(best, best_of_stock(stock))
+    end
+    if is_unclear[provider] then return nil end
+    if best and not is_blocked(rules.check_turn({}, best.job.lane, best.demand)) then
+      return best
+    end
+  end
+end

@@ -1,0 +1,1 @@
+"""What `apply` publishes: the fleet's settings and its handlers."""

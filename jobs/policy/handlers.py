@@ -1,0 +1,280 @@
+"""The `[handlers.NAME]` tables: each is a named way to run jobs."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    JsonValue,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from lowtide.base.errors import UsageError, did_you_mean
+from lowtide.base.model import Model, Money, Name, PositiveDuration, Variable, kind_among
+from lowtide.base.names import DEFAULT, dotted_path
+
+
+def _check_word(word: str) -> str:
+    if "\0" in word:
+        raise UsageError(f"{word!r:.80} holds a NUL character, which no program can be given.")
+    return word
+
+
+def _check_list(given: Any) -> Any:
+    if isinstance(given, str | dict):
+        raise UsageError('write a list with one item for each word, like ["first", "second"].')
+    return given
+
+
+def _check_path(given: str) -> str:
+    if not (path := dotted_path(given)):
+        raise UsageError(f'{given!r:.80} is not a dotted path. Write it like "myapp.ocr".')
+    return path
+
+
+def _anchor(path: str, info: ValidationInfo) -> str:
+    """A relative path is from the settings file. `~` is left for each worker to expand."""
+    if not path.strip():
+        raise UsageError("name a folder.")
+    base = (info.context or {}).get("base")
+    if base and not path.startswith("~"):
+        path = os.path.join(os.path.abspath(base), path)
+    return os.path.normpath(path)
+
+
+DottedPath = Annotated[str, AfterValidator(_check_path)]
+Word = Annotated[str, AfterValidator(_check_word)]
+Folder = Annotated[Word, AfterValidator(_anchor)]
+Words = Annotated[tuple[Word, ...], BeforeValidator(_check_list)]
+Variables = Annotated[tuple[Variable, ...], BeforeValidator(_check_list)]
+AgentName = Literal["dsh", "claude", "codex"]
+ParkCause = Literal["hold", "budget", "peak", "paused"]
+
+
+def _check_causes(given: Any) -> Any:
+    if not isinstance(given, list | tuple):
+        raise UsageError('list what it stops for, like park = ["hold", "budget"].')
+    for cause in given:
+        if cause not in (known := get_args(ParkCause)):
+            raise UsageError(f"no job parks for {cause!r:.80}. {did_you_mean(str(cause), known)}")
+    return given
+
+
+class BaseHandler(Model):
+    """The defaults that a handler gives its jobs."""
+
+    provider: Name = DEFAULT
+    account: Name | None = None
+    timeout: PositiveDuration = timedelta(minutes=30)
+    cost: Money | None = None
+    max_cost: Money | None = None
+    tokens: Annotated[int, Field(ge=0, le=10**12)] | None = None
+    idempotent: bool = False
+    retries: Annotated[int, Field(ge=0, le=1000)] = 0
+    backoff: PositiveDuration = timedelta(seconds=10)
+
+    @property
+    def lock(self) -> str | None:
+        """A name that only one running job of the fleet may hold."""
+        return None
+
+
+class ProcessHandler(BaseHandler):
+    """A handler that starts a process."""
+
+    env: Variables = ()
+    # The handlers that its jobs' children may use.
+    spawns: Annotated[tuple[Name, ...], BeforeValidator(_check_list)] = ()
+    workspace: Word | None = None  # None: a fresh folder for each job
+
+    @field_validator("workspace")
+    @classmethod
+    def _anchor_workspace(cls, path: str | None, info: ValidationInfo) -> str | None:
+        if path is None:
+            return None
+        if not path.strip():
+            raise UsageError("name a folder, or leave `workspace` out for a fresh one each time.")
+        return _anchor(path, info)
+
+    @property
+    def lock(self) -> str | None:
+        if self.workspace is None:
+            return None
+        return f"workspace-{hashlib.sha256(os.fsencode(self.workspace)).hexdigest()[:16]}"
+
+
+class LocalHandler(ProcessHandler):
+    """A handler whose work is done in its process, and so may be done on a repository."""
+
+    idle_timeout: PositiveDuration | None = None
+    repo: Folder | None = None
+    # A job may name a repository of its own in or under these.
+    repos: Annotated[tuple[Folder, ...], BeforeValidator(_check_list)] = ()
+    base: Annotated[Word | None, Field(pattern=r"^[^-\s~^:][^\s~^:]*$")] = None
+    max_unreviewed: Annotated[int | None, Field(ge=1, le=10**6)] = None
+    publish: Words = ()
+    publish_env: Variables = ()
+
+    @property
+    def uses_git(self) -> bool:
+        return bool(self.repo or self.repos)
+
+    @model_validator(mode="after")
+    def _check_repository(self) -> Self:
+        if self.uses_git and self.workspace:
+            raise UsageError("a job on a repository works in a worktree, so leave `workspace` out.")
+        for name in ("base", "max_unreviewed", "publish"):
+            if getattr(self, name) and not self.uses_git:
+                raise UsageError(f"`{name}` needs a `repo`.")
+        if self.publish_env and not self.publish:
+            raise UsageError("`publish_env` needs a command in `publish`.")
+        return self
+
+
+class CommandHandler(LocalHandler):
+    kind: Literal["command"] = "command"
+    argv: Words
+
+    @field_validator("argv")
+    @classmethod
+    def _check_program(cls, argv: tuple[str, ...]) -> tuple[str, ...]:
+        if not argv or not argv[0]:
+            raise UsageError('name a program, like argv = ["./report.sh", "--short"].')
+        return argv
+
+
+class FunctionHandler(LocalHandler):
+    kind: Literal["function"] = "function"
+    function: DottedPath
+    # It hands `current_job().api` to its SDK itself, so it can be metered in a thread.
+    passes_api: bool = False
+    # How many jobs a child process runs before it is replaced. 1 gives each job a new one.
+    jobs_per_process: Annotated[int, Field(ge=1, le=10**9)] | None = None
+
+
+class RemoteHandler(ProcessHandler):
+    """`timeout` is for the submit; the job's deadline is what ends the tracking."""
+
+    kind: Literal["remote"] = "remote"
+    remote: DottedPath  # a subclass of lowtide.remote.Remote
+    poll_every: PositiveDuration = timedelta(seconds=10)
+    poll_timeout: PositiveDuration = timedelta(minutes=1)
+    max_poll_errors: Annotated[int, Field(ge=1, le=1000)] = 10  # in a row
+
+
+def _read_schema(given: Any) -> Any:
+    """A table, or JSON as text, which is how schemas are usually handed around."""
+    from jsonschema import Draft202012Validator, SchemaError, validators  # It is slow to import.
+
+    try:
+        schema = json.loads(given) if isinstance(given, str) else given
+        if not isinstance(schema, dict):
+            raise ValueError("it is no table or object")
+        validators.validator_for(schema, Draft202012Validator).check_schema(schema)
+    except (ValueError, SchemaError) as error:
+        raise UsageError(f"this is no JSON schema: {getattr(error, 'message', error)}") from None
+    return schema
+
+
+class LlmHandler(BaseHandler):
+    """One model call through the meter. The job's text is the prompt."""
+
+    kind: Literal["llm"] = "llm"
+    model: Annotated[str, Field(pattern=r"^[!-~]{1,200}$")]
+    system: str = ""
+    answer_schema: Annotated[dict[str, JsonValue] | None, BeforeValidator(_read_schema)] = Field(
+        None, alias="schema"
+    )
+    max_tokens: Annotated[int, Field(ge=1, le=10**6)] = 4096
+    parameters: dict[str, JsonValue] = Field(default_factory=dict)  # more fields for the request
+
+    @field_validator("parameters")
+    @classmethod
+    def _check_parameters(cls, given: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        for name in sorted(
+            given.keys() & {"model", "messages", "system", "stream", "n", "max_tokens"}
+        ):
+            raise UsageError(f"lowtide sets `{name}` itself. Leave it out.")
+        return given
+
+
+class PoolHandler(BaseHandler):
+    """Hands each job to one of its members, whose own settings then apply."""
+
+    kind: Literal["pool"] = "pool"
+    members: Annotated[tuple[Name, ...], BeforeValidator(_check_list), Field(min_length=1)]
+    strategy: Literal["round_robin", "random", "weighted", "hash", "least_active"] = "round_robin"
+    weights: dict[Name, Annotated[float, Field(gt=0)]] = Field(default_factory=dict)  # default 1
+    hash_by: Literal["key", "tenant", "text"] = "key"
+    move_waiting: bool = False  # away from a member that cannot work
+
+    @model_validator(mode="after")
+    def _check_settings(self) -> Self:
+        for name in sorted(self.model_fields_set & BaseHandler.model_fields.keys()):
+            raise UsageError(f"a pool has no `{name}` of its own. Set it on the members.")
+        for name in sorted(self.weights.keys() - set(self.members)):
+            raise UsageError(f"weights: {name!r} is no member. {did_you_mean(name, self.members)}")
+        if self.weights and self.strategy != "weighted":
+            raise UsageError('weights count only with strategy = "weighted".')
+        return self
+
+
+class AgentHandler(LocalHandler):
+    kind: Literal["agent"] = "agent"
+    agent: AgentName
+    program: Word | None = None  # None: the agent's name, on the worker's PATH
+    args: Words = ()  # further options for the program
+    shut_off: bool = False  # only a worker that can hide lowtide from the agent may run it
+    check: Words = ()  # the command that decides whether it is done
+    check_turns: Annotated[int, Field(ge=0, le=20)] = 2  # after a check that failed
+    check_unconfined: bool = False
+    # Of a subscription's five-hour or weekly window: once it is used, the account is held.
+    subscription_share: Annotated[float | None, Field(gt=0, le=1)] = None
+    # What it stops for between two steps, and goes on after.
+    park: Annotated[tuple[ParkCause, ...], BeforeValidator(_check_causes)] = ()
+
+    @model_validator(mode="after")
+    def _check_share(self) -> Self:
+        if self.subscription_share and self.agent == "dsh":
+            raise UsageError("dsh has no subscription to share. Give its provider a `budget`.")
+        return self
+
+    @field_validator("agent", mode="before")
+    @classmethod
+    def _check_agent(cls, name: Any) -> Any:
+        if name not in (known := get_args(AgentName)):
+            raise UsageError(f"unknown agent {name!r:.80}. {did_you_mean(str(name), known)}")
+        return name
+
+
+def _python_is_function(given: Any) -> Any:
+    is_python = isinstance(given, dict) and given.get("kind") == "python"
+    return {**given, "kind": "function"} if is_python else given
+
+
+Handler = Annotated[
+    CommandHandler | FunctionHandler | AgentHandler | LlmHandler | RemoteHandler | PoolHandler,
+    Field(discriminator="kind"),
+    kind_among("handler", "command", "function", "agent", "llm", "remote", "pool"),
+    BeforeValidator(_python_is_function),
+]
+
+
+def handlers_behind(name: str, handlers: Mapping[str, Handler]) -> dict[str, Handler]:
+    """Those that run the jobs which are given to `name`: a pool's members, or else itself."""
+    names = handler.members if (handler := handlers[name]).kind == "pool" else (name,)
+    return {member: handlers[member] for member in names}
+
+
+def with_members(names: Iterable[str], handlers: Mapping[str, Handler]) -> set[str]:
+    """The handlers that jobs for these may have. A pool's job belongs to the member that got it."""
+    known = [name for name in names if name in handlers]
+    return {*known, *(member for name in known for member in handlers_behind(name, handlers))}

@@ -1,0 +1,1 @@
+"""Reading what Redis knows of jobs and workers."""

@@ -1,0 +1,1 @@
+"""A job while it runs, and how its outcome is decided."""

@@ -1,0 +1,1 @@
+"""Functions that run inside their worker, on a thread or on its event loop."""

@@ -1,0 +1,160 @@
+"""Runs Python functions inside the worker: the fastest way, and the least contained.
+
+Such a function shares the worker's directory and environment. A plain one has its slot's thread,
+and nothing can end it. An async one moves to the event loop, where a timeout or a cancel does.
+"""
+
+import sys
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from concurrent.futures import wait
+from contextvars import copy_context
+from dataclasses import replace
+from typing import Any, TextIO
+
+from lowtide.admission.usage import NOTHING_USED
+from lowtide.jobs.in_job import job_logging, reporting
+from lowtide.jobs.in_job.call import Answer, Invocation, as_text
+from lowtide.jobs.kinds.function import conclude
+from lowtide.jobs.model import tracing
+from lowtide.jobs.model.outcome import Outcome
+from lowtide.jobs.model.secrets import Secrets
+from lowtide.jobs.process.launch import describe_timeout, host_fault
+from lowtide.jobs.running.job import Execution
+from lowtide.jobs.running.steps import Steps
+from lowtide.jobs.threads import inheritance
+from lowtide.jobs.threads.thread_job import LazyThreadJob
+
+_LAST_PROGRESS_S = 1.0
+_CANNOT_STOP = "asked to stop, but a plain function in a thread runs on until it returns"
+
+
+class _Diverted:
+    """Stands in for sys.stdout or sys.stderr, and sends what a job prints to that job's log."""
+
+    def __init__(self, name: str, original: TextIO) -> None:
+        self.original = original
+        self._name = name
+
+    def write(self, text: str) -> int:
+        if (job := reporting.thread_job.get()) and (stream := job.stream(self._name)):
+            stream.write(text.encode(errors="replace"))
+            return len(text)
+        return self.original.write(text)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        self.write("".join(lines))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.original, name)
+
+
+class Threads:
+    def __init__(self, directory: str) -> None:
+        if sys.path[:1] != [directory]:
+            sys.path.insert(0, directory)
+        for name in ("stdout", "stderr"):
+            setattr(sys, name, _Diverted(name, getattr(sys, name)))
+        inheritance.install()
+        self._on_loop: dict[str, Execution] = {}
+        self._stop_logging = job_logging.start_in_threads()
+
+    def steps(
+        self,
+        function: str,
+        execution: Execution,
+        secrets: Secrets,
+        open_bill: Callable[[], object] | None,
+    ) -> Steps[Outcome]:
+        run = _Run(execution, secrets, LazyThreadJob(execution, secrets, open_bill))
+        begun = copy_context().run(run.begin, function)
+        if isinstance(begun, Outcome):
+            return begun
+        from lowtide.jobs.threads import event_loop
+
+        try:
+            ended = run.invocation.context.run(event_loop.start, run.finish(begun))
+        except (OSError, RuntimeError) as error:
+            return host_fault(f"this host has no room for an event loop: {error}")
+        self._on_loop[execution.id] = execution
+        yield ended
+        del self._on_loop[execution.id]
+        return ended.result()
+
+    def close(self) -> None:
+        for execution in self._on_loop.copy().values():
+            execution.cancellation.request()
+        inheritance.uninstall()
+        self._stop_logging()
+        for name in ("stdout", "stderr"):
+            if isinstance(stream := getattr(sys, name), _Diverted):
+                setattr(sys, name, stream.original)
+
+
+class _Run:
+    def __init__(self, execution: Execution, secrets: Secrets, job: LazyThreadJob) -> None:
+        self._execution, self._secrets, self._job = execution, secrets, job
+        self._is_called, self._is_in_time = False, True
+        self.invocation = Invocation(job.report)
+
+    def begin(self, function: str) -> Outcome | Awaitable[Any]:
+        """In the slot's thread, and in a context that becomes the job's."""
+        execution = self._execution
+        reporting.thread_job.set(self._job)
+        with execution.cancellation.calling(self._explain):
+            begun = self.invocation.begin(function, execution.args, execution.kwargs, self._prepare)
+        if not self._is_in_time:
+            return self._conclude(Outcome("canceled", usage=NOTHING_USED))
+        if not isinstance(begun, Answer):
+            return begun
+        if sent := self._job.progress_sent:
+            wait([sent], _LAST_PROGRESS_S)
+        return self._conclude(begun, is_plain=True)
+
+    async def finish(self, awaitable: Awaitable[Any]) -> Outcome:
+        import asyncio
+
+        from lowtide.jobs.threads.event_loop import supervise
+
+        end = await supervise(awaitable, self._execution, self._keep_late)
+        answer = end if isinstance(end, Outcome) else self.invocation.end(*end)
+        if sent := self._job.progress_sent:
+            await asyncio.wait([asyncio.wrap_future(sent)], timeout=_LAST_PROGRESS_S)
+        if (bill := self._execution.bill) and bill.has_open_calls:  # Concluding waits for them.
+            return await asyncio.to_thread(self._conclude, answer)
+        return self._conclude(answer)
+
+    def _prepare(self) -> None:
+        self._is_called = True
+        if self._execution.cancellation.requested:  # An import can take seconds.
+            self._is_in_time = False
+            raise InterruptedError
+        self._execution.cancellation.times_out_at = time.monotonic() + self._execution.timeout_s
+        if trace := self._execution.trace:  # Its context is new, so it has no earlier trace.
+            tracing.adopt(trace)
+
+    def _explain(self) -> None:
+        if self._is_called:
+            self._execution.log.note(_CANNOT_STOP)
+
+    def _keep_late(self, value: Any) -> None:
+        self._execution.log.note_returned(self._secrets.mask(as_text(value)))
+
+    def _conclude(self, answer: Answer | Outcome, *, is_plain: bool = False) -> Outcome:
+        printed = self._job.end()
+        if isinstance(answer, Outcome):
+            return self._job.apply_reports(replace(answer, output=printed))
+        outcome = conclude(answer, printed, self._execution, self._secrets)
+        return self._job.apply_reports(self._if_it_gave_up(outcome) if is_plain else outcome)
+
+    def _if_it_gave_up(self, outcome: Outcome) -> Outcome:
+        """A plain function stops by returning or raising, so only the cause tells how it ended."""
+        cancellation = self._execution.cancellation
+        if cancellation.requested and outcome.state == "failed" and not outcome.needs_person:
+            return replace(outcome, state="canceled")
+        if cancellation.has_told_timeout and not cancellation.requested:
+            if outcome.result_json and outcome.result_json != "null":
+                self._execution.log.note_returned(outcome.result_json)
+            error = describe_timeout(self._execution)
+            return replace(outcome, state="failed", result_json=None, error=error)
+        return outcome

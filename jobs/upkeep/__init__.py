@@ -1,0 +1,1 @@
+"""Keeping a fleet's records in order: the regular sweep, and repairs."""

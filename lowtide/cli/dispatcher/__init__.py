@@ -1,0 +1,1 @@
+"""The commands of the dispatcher: its sources, receipts and triage."""

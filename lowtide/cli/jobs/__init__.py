@@ -1,0 +1,1 @@
+"""The commands that add, show and change jobs."""

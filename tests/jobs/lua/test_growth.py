@@ -1,0 +1,93 @@
+"""What an ended job keeps in Redis."""
+
+import base64
+import json
+import random
+
+import pytest
+import rq
+
+from lowtide.jobs.query.log import fold, unfold
+from lowtide.jobs.query.records import NoSuchJob, fetch_with_result, read_log
+from lowtide.jobs.upkeep.repair import check_books
+from lowtide.jobs.worker.unsettled import ship_logs
+from lowtide.store import keys
+
+MIB = 2**20
+
+
+def noise(size):
+    return base64.encodebytes(random.Random(size).randbytes(size))[:size]
+
+
+def memory(store, job):
+    return sum(store.redis.memory_usage(key, samples=0) for key in store.redis.keys(f"*{job}"))
+
+
+def run(fleet, printed, result=None, state="succeeded", **outcome):
+    (claim,) = fleet.claim()
+    claim.log.write(printed)
+    claim.log.close()
+    ((shipping, _),) = ship_logs([claim])
+    for _ in range(2):  # as after a lost reply
+        fleet.store.run(*shipping)
+        fleet.settle(claim, state, result_json=result and json.dumps(result.decode()), **outcome)
+    return claim.log.whole()
+
+
+def test_a_job_without_output_is_small(fleet, store):
+    fleet.apply("[providers.p]\ndefault_cost = 0.01")
+    job = fleet.add()
+    fleet.drain()
+    assert memory(store, job) < 2000
+    assert rq.job.Job.fetch(job, store.redis).latest_result().type.name == "SUCCESSFUL"
+
+
+@pytest.mark.parametrize("size", [MIB - 50_000, 3 * MIB])
+def test_output_that_is_also_the_result_is_stored_once(fleet, store, size):
+    fleet.apply()
+    job, stdout = fleet.add(), noise(size)
+    earlier = run(fleet, b"first try\n", state="failed", retry_in_ms=0)
+    printed = stdout[:5000] + b"a warning \xff\n" + stdout[5000:]
+    log = earlier + run(fleet, printed, stdout[: MIB - 50_000])
+    assert read_log(store, job) == log and read_log(store, job, 7000) == log[7000:]
+    assert fetch_with_result(store, job)[1] == stdout[: MIB - 50_000].decode()
+    assert memory(store, job) < 2 * MIB  # the result is in base64, as RQ has it
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_folded_log_unfolds_to_itself(seed):
+    chance = random.Random(seed)
+    text = "".join(chance.choices(["aaaa", "整理\n", "x" * 100, '"\\', "ok "], k=3000))
+    log = bytearray(text.encode())
+    for _ in range(seed):
+        at = chance.randrange(len(log))
+        log[at : at + chance.randrange(40)] = chance.randbytes(chance.randrange(40))
+    result = json.dumps(text).encode()
+    assert unfold(fold(bytes(log), result).encode(), result) == log
+
+
+def test_the_oldest_jobs_go_when_all_take_too_many_bytes(fleet, store):
+    fleet.apply('max_ended_bytes = "1MB"\n[providers.p]')
+    jobs = []
+    for number in range(6):
+        jobs.append(fleet.add())
+        run(fleet, noise(300_000), state="failed", needs_person=number == 0)
+        fleet.clock.advance(seconds=1)
+    fleet.sweeper.catch_up()
+    assert all(fleet.job(job) for job in jobs)  # nobody may have read them yet
+    fleet.clock.advance(minutes=1)
+    fleet.sweeper.catch_up()
+    assert [bool(store.redis.keys(f"*{job}")) for job in jobs] == [1, 0, 0, 0, 1, 1]
+    with pytest.raises(NoSuchJob):
+        fleet.job(jobs[1])
+    assert check_books(store).miscounts == check_books(store).strays == []
+
+    fleet.clock.advance(days=8)
+    fleet.sweeper.catch_up()
+    assert not store.redis.exists(keys.SIZES)
+
+
+def test_a_cap_that_would_keep_nothing_is_refused(fleet):
+    with pytest.raises(ValueError, match="1 MB to 10 TB"):
+        fleet.apply("max_ended_bytes = 500")

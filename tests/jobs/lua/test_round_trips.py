@@ -1,0 +1,90 @@
+"""What speed rests on, as far as it can be counted. `make bench` has the times."""
+
+import pytest
+from redis.connection import AbstractConnection
+
+from lowtide.host.settings import load_settings
+from lowtide.host.worker import make_engine
+from lowtide.jobs.model.outcome import Outcome
+from lowtide.jobs.query.status import read_status
+from lowtide.jobs.query.why import why
+from lowtide.jobs.worker.settlement import settle_call, to_settlement
+
+
+@pytest.fixture
+def round_trips(monkeypatch):
+    """Gives how many an action takes."""
+    sent, send = [], AbstractConnection.send_packed_command
+
+    def counting(connection, *args, **kwargs):
+        sent.append(connection)
+        send(connection, *args, **kwargs)
+
+    def count(action):
+        sent.clear()
+        action()
+        return len(sent)
+
+    monkeypatch.setattr(AbstractConnection, "send_packed_command", counting)
+    return count
+
+
+def commands(fleet, action):
+    """How many Redis runs for an action, those inside its scripts included."""
+    fleet.store.redis.config_resetstat()
+    action()
+    return sum(entry["calls"] for entry in fleet.store.redis.info("commandstats").values())
+
+
+def add_for_tenants(fleet, count, **options):
+    fleet.enqueuer.enqueue([fleet.request(tenant=f"t{n}", **options) for n in range(count)])
+
+
+def test_submit_status_and_why_take_one_round_trip_each(fleet, round_trips):
+    fleet.apply()
+    job_id = fleet.add()
+    for action in (fleet.add, lambda: read_status(fleet.store), lambda: why(fleet.store, job_id)):
+        action()  # Redis learns the script
+        assert round_trips(action) == 1
+    assert round_trips(lambda: fleet.add_many(320)) == 10
+
+
+def test_a_worker_settles_a_job_and_claims_the_next_in_one_round_trip(
+    fleet, round_trips, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    fleet.apply()
+    fleet.add_many(200)
+    engine = make_engine(load_settings(), fleet.store, slots=1, isolation="thread")
+    # The rest is starting, stopping, and a heartbeat twice a second.
+    assert round_trips(lambda: engine.run(max_jobs=200)) < 300
+    assert fleet.provider().ended["succeeded"] == 200
+
+
+def test_a_claim_runs_no_more_commands_behind_a_backlog_and_blocked_tenants(fleet):
+    fleet.apply()
+    for number in range(200):
+        fleet.store.redis.set(f"lowtide:pause:tenant:t{number}", "unpaid")
+    add_for_tenants(fleet, 1)
+    fleet.add_many(10)
+    fleet.claim(1)
+    at_first = commands(fleet, lambda: fleet.claim(1))
+
+    add_for_tenants(fleet, 200)
+    fleet.add_many(2000)
+    assert commands(fleet, lambda: fleet.claim(1)) == at_first
+
+
+def test_lanes_that_wait_for_a_budget_are_looked_at_once_for_a_batch_of_outcomes(fleet):
+    fleet.apply("[providers.p]\nbudget.daily = 10\ndefault_cost = 1")
+    fleet.add_many(10)
+    claims = fleet.claim(10)
+
+    def settle(batch):
+        fleet.store.run(*settle_call([to_settlement(one, Outcome("succeeded")) for one in batch]))
+
+    settle(claims[:1])
+    fleet.enqueuer.enqueue([fleet.request(tenant=f"t{n}", cost=10) for n in range(200)])
+    for_one = commands(fleet, lambda: settle(claims[1:2]))
+    assert commands(fleet, lambda: settle(claims[2:])) < 3 * for_one
