@@ -27,7 +27,6 @@ from tests.chaos.steady import run_steady
 from tests.chaos.stock import run_stock_rq
 from tests.chaos.storm import Storm
 from tests.chaos.trial import Findings, run_trial
-from tests.chaos.upgrade import RELEASE, has_release
 from tests.chaos.workload import billed_job, long_idempotent_job, slow_job, tangled_job, varied_job
 
 _MOST_MIXED_ROUNDS = 50
@@ -134,15 +133,6 @@ def varied(run: Run) -> Findings:
             storm.mixed([*ANYWHERE, *ALONE])
 
     return run_trial(run.network, run.folder, run.seed, rounds, jobs_per_s=8, make_job=varied_job)
-
-
-def upgrade(run: Run) -> Findings:
-    """From the release: worker by worker, then the dispatchers and the producer, then `apply`."""
-
-    def rounds(storm: Storm, history: History) -> None:
-        storm.mixed([*ANYWHERE, *ALONE])
-
-    return run_trial(run.network, run.folder, run.seed, rounds, jobs_per_s=20, upgrades=True)
 
 
 def muddled(run: Run) -> Findings:
@@ -254,7 +244,7 @@ def steady(run: Run) -> Findings:
 TRIALS: dict[str, Callable[[Run], Findings]] = {
     trial.__name__: trial
     for trial in (
-        *(single, dense, sentinel, billed, tangled, varied, upgrade),
+        *(single, dense, sentinel, billed, tangled, varied),
         *(muddled, careless, miscounted, unfenced, unreplicated, stock, steady),
     )
 }
@@ -337,9 +327,6 @@ def main() -> None:
     names = list(dict.fromkeys(options.trials)) or (SHORT if options.short else list(TRIALS))
     if not network.is_isolated:
         names = [name for name in names if name != "unreplicated"]
-    if "upgrade" in names and not has_release():
-        print(f"Skipping the trial upgrade: it needs git, and commit {RELEASE} in the history.")
-        names = [name for name in names if name != "upgrade"]
     failed = []
     for name in names:
         print(f"{name}, seed {options.seed}. {TRIALS[name].__doc__}", flush=True)

@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Any
 
 from lowtide.store import keys
-from tests.chaos.fleet import RELEASED, Fleet
+from tests.chaos.fleet import Fleet
 from tests.chaos.history import History
 from tests.chaos.judge import CUTTING, LINGERS_S, Case, Violation, life_of
 from tests.chaos.ledger import read_unanswered
@@ -18,7 +18,6 @@ class Books:
     def __init__(self, fleet: Fleet, history: History, cases: list[Case]) -> None:
         self._redis: Any = fleet.store.redis
         self._history, self._items = history, fleet.provider.items
-        self._was_upgraded = (fleet.folder / RELEASED).exists()
         self._cases = [c for c in cases if c.order.request.options.get("provider") in BILLED]
         self._of_job, self._of_payer = defaultdict(list), defaultdict(list)
         for item in self._items:
@@ -153,9 +152,7 @@ class Books:
         for period in ("????-??-??", "????-??"):
             spent = self._read(keys.SPENT + period)
             for scope in sorted(rows.keys() | spent.keys()):
-                # The workers of the release count what they spend, but keep no usage rows.
-                is_partial = self._was_upgraded and scope.partition(":")[2] not in BILLED
-                if rows[scope] > spent[scope] or (rows[scope] < spent[scope] and not is_partial):
+                if rows[scope] != spent[scope]:
                     detail = f"{scope}: rows of {rows[scope]}, but {spent[scope]} spent"
                     yield Violation("usage does not add up", detail)
 

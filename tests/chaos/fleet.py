@@ -30,7 +30,7 @@ HERE = Path(__file__).parent
 SLOTS = 8
 CLOCK_OFFSETS_S = {"a": 0, "b": -300, "c": 300}
 WITH_THREADS = "a"  # Its clock is right, and jobs in threads read their worker's.
-PRESENT, RELEASED = "build", "released"  # the folders with the code
+BUILD = "build"  # the folder with the code
 
 _OWN_SOURCE = """
 [sources.{name}]
@@ -71,9 +71,7 @@ class Member(Daemon):
 
     @property
     def has_threads(self) -> bool:
-        """Jobs tell their attempt by `current_job()` there, which the release lacks."""
-        is_present = (self.env or {})["PYTHONPATH"].endswith(PRESENT)
-        return self.role == "worker" and self.site.name == WITH_THREADS and is_present
+        return self.role == "worker" and self.site.name == WITH_THREADS
 
     def start(self, *arguments: str, cwd: Path | None = None) -> None:
         self.lives += 1
@@ -91,10 +89,6 @@ class Member(Daemon):
         wait_for(lambda: self.process.poll() is not None, f"the {self.role} {self.life} to stop")
         self.start()
 
-    def upgrade(self) -> None:
-        self.env = {**(self.env or {}), "PYTHONPATH": str(self._folder / PRESENT)}
-        self.restart()
-
 
 class Fleet:
     def __init__(
@@ -104,34 +98,22 @@ class Fleet:
         redis: Alone | UnderSentinel,
         provider: ItemisingProvider,
     ) -> None:
-        """It starts with the release, if that is in the folder."""
         self.network, self.folder, self.redis, self.provider = network, folder, redis, provider
         self.store = Store.connect(redis.url)
         self.repo = Repo(folder / "repo")
         self.sites = [Site(n, network.add_host(), folder / f"host-{n}") for n in CLOCK_OFFSETS_S]
         for site in self.sites:
             network.add_disk(site.home)
-        build = RELEASED if (folder / RELEASED).exists() else PRESENT
-        places = [(site, folder, self.environment(site, build)) for site in self.sites]
-        if build == RELEASED:
-            self._read_settings()
-            argv = [sys.executable, "-P", "-m", "lowtide", "apply"]
-            subprocess.check_output(argv, env=self.environment(self.sites[0], build), cwd=folder)
-        else:
-            self.add_newer_settings()
-            apply(self.store, self.policy)
+        places = [(site, folder, self.environment(site)) for site in self.sites]
+        self._read_settings()
+        apply(self.store, self.policy)
         self.workers = [Member("worker", *place) for place in places]
         self.dispatchers = [Member("dispatcher", *place) for place in places[:2]]
         self.members = self.workers + self.dispatchers
         self.wait_until_heard()
 
-    def environment(self, site: Site, build: str = PRESENT) -> dict[str, str]:
-        return _environment(site, self.folder / build, self.redis.url)
-
-    def add_newer_settings(self) -> None:
-        with (self.folder / "lowtide.toml").open("a") as settings:
-            settings.write((self.folder / "newer.toml").read_text())
-        self._read_settings()
+    def environment(self, site: Site) -> dict[str, str]:
+        return _environment(site, self.folder / BUILD, self.redis.url)
 
     def _read_settings(self) -> None:
         path = self.folder / "lowtide.toml"
@@ -205,9 +187,9 @@ class Fleet:
 
 def lay_out(folder: Path) -> None:
     """The project's folder, with a copy of lowtide that a control run may tamper with."""
-    shutil.copytree(Path(lowtide.__file__).parent, folder / PRESENT / "lowtide")
+    shutil.copytree(Path(lowtide.__file__).parent, folder / BUILD / "lowtide")
     programs = ("agent.py", "calls.py", "mock_calls.py", "work.py", "work.sh")
-    for name in (*programs, "lowtide.toml", "newer.toml"):
+    for name in (*programs, "lowtide.toml"):
         shutil.copy(HERE / name, folder)
     (folder / "sessions").mkdir()
     (folder / "agent").write_text(f'#!/bin/sh\nexec "{sys.executable}" -S "$0.py" "$@"\n')

@@ -29,7 +29,6 @@ from tests.chaos.schedule import Occurrences
 from tests.chaos.servers import Alone, UnderSentinel
 from tests.chaos.sessions import check_sessions, session_figures
 from tests.chaos.storm import Storm
-from tests.chaos.upgrade import Upgrade, unpack_release
 from tests.chaos.workload import Producer, mixed_job
 
 _WARM_UP_S = 3  # so that the first fault finds jobs running
@@ -51,25 +50,16 @@ def run_trial(
     redis: type[Alone | UnderSentinel] = Alone,
     jobs_per_s: float,
     make_job: Callable[[Random, str], JobRequest] = mixed_job,
-    upgrades: bool = False,
 ) -> Findings:
-    """With `upgrades`, the fleet starts on the release, and is upgraded before the rounds."""
-    if upgrades:
-        unpack_release(folder)
     with running_fleet(network, folder, redis) as fleet:
         history, findings = History(), Findings()
         storm = Storm(fleet, history, Random(f"faults {seed}"))
         producer = Producer(fleet, history, Random(f"jobs {seed}"), make_job)
-        upgrade = Upgrade(fleet, producer) if upgrades else None
         try:
             with _beside(history.watch_for_stalls):
-                with _beside(lambda stop: producer.run(jobs_per_s, stop)):
-                    if upgrade:
-                        time.sleep(_WARM_UP_S)
-                        upgrade.run(storm, history, Random(f"upgrade {seed}"))
-                    with fleet.with_guest():
-                        time.sleep(_WARM_UP_S)
-                        rounds(storm, history)
+                with _beside(lambda stop: producer.run(jobs_per_s, stop)), fleet.with_guest():
+                    time.sleep(_WARM_UP_S)
+                    rounds(storm, history)
                 storm.lift_pauses()
                 is_idle = producer.person.look_in
                 wait_for(lambda: is_idle() and _is_calm(fleet, history), "every job to end")

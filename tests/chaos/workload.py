@@ -122,7 +122,6 @@ def document_job(random: Random, name: str) -> JobRequest:
 
 
 def plain_job(random: Random, name: str) -> JobRequest:
-    """Of the kinds that the release has too."""
     seconds = _length_s(random)
     options: dict[str, dict[str, Any]] = {
         "idempotent": {"idempotent": True},
@@ -191,7 +190,7 @@ class Producer:
         make_job: Callable[[Random, str], JobRequest],
     ) -> None:
         self._fleet, self._history, self._random = fleet, history, random
-        self.make_job, self.enqueue = make_job, self._enqueue
+        self._make_job = make_job
         self._enqueuer = Enqueuer(fleet.store, fleet.policy)
         self.person = Person(fleet, history, random)
 
@@ -202,7 +201,7 @@ class Producer:
             due = int((time.monotonic() - began) * jobs_per_s) - len(self._history.orders)
             if due > 0 and self._backlog() < _MOST_BACKLOG_S * jobs_per_s:
                 self._submit(min(due, 50))
-                batches_due = len(self._history.orders) / _BATCHES.get(self.make_job, inf)
+                batches_due = len(self._history.orders) / _BATCHES.get(self._make_job, inf)
                 if len(self._history.batches) < batches_due:
                     self.person.add_batch(self._random.choice(TENANTS))
                 if self._random.random() < 0.2:
@@ -220,14 +219,14 @@ class Producer:
     def _submit(self, count: int) -> None:
         orders = self._history.orders
         names = [f"job{len(orders) + n}" for n in range(count)]
-        requests = [self.make_job(self._random, name) for name in names]
+        requests = [self._make_job(self._random, name) for name in names]
         after = {}
         for name, request in zip(names, requests, strict=True):
             request.options.update(title=name, key=name)
             if request.target == _CHAINED and (others := self._pick_awaited()):
                 after[name], request.options["after"] = others, [orders[n].id for n in others]
         sent_at = time.time()
-        ids = wait_for(lambda: self.enqueue(requests), "jobs to be accepted")
+        ids = wait_for(lambda: self._enqueue(requests), "jobs to be accepted")
         for name, request, job_id in zip(names, requests, ids, strict=True):
             orders[name] = Order(request, sent_at, job_id, after.get(name, ()))
             if request.target == "agent":
