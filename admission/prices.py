@@ -8,12 +8,12 @@ from functools import partial
 from lowtide.admission.policy import Price, Provider
 from lowtide.admission.presets import PRESETS
 from lowtide.admission.published import find_listing
-from lowtide.admission.usage import Usage
+from lowtide.admission.usage import STANDARD, Usage
 
 
 @dataclass(frozen=True, slots=True)
 class Tariff:
-    """What one model of a provider charges."""
+    """What one model of a provider charges, in one tier."""
 
     cost: Callable[[Usage], Decimal]  # off peak, of the tokens and searches
     peak_ratio: Decimal | None
@@ -22,8 +22,10 @@ class Tariff:
     left_out: tuple[str, ...] = ()  # of "input" and "output"
 
 
-def tariff_of(limits: Provider, model: str | None) -> Tariff | None:
-    """By the model's own price, else by the provider's."""
+def tariff_of(limits: Provider, model: str | None, tier: str = STANDARD) -> Tariff | None:
+    """By the model's own price, else by the provider's. Those are of the standard tier alone."""
+    if tier != STANDARD:
+        return None
     listed = limits.listed_model(model)
     if not (price := (listed and limits.models[listed].price) or limits.price):
         return None
@@ -47,7 +49,8 @@ def cost_of(usage: Usage, limits: Provider, *, in_peak: bool) -> Decimal | None:
 def cost_of_tokens(usage: Usage, limits: Provider, *, in_peak: bool) -> Decimal | None:
     total = Decimal(0)
     for share in usage.shares or [usage]:
-        if share.total_tokens is None or not (tariff := tariff_of(limits, share.model)):
+        tariff = tariff_of(limits, share.model, share.tier)
+        if share.total_tokens is None or not tariff:
             return None
         total += cost_by(tariff, share) * (
             tariff.peak_ratio if in_peak and tariff.peak_ratio else 1

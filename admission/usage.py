@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from decimal import Decimal
 
+# A tier is a way to buy a model's answers, with a price of its own.
+STANDARD = "standard"
+
 
 @dataclass(frozen=True, slots=True)
 class Usage:
@@ -17,6 +20,7 @@ class Usage:
     long_cache_write_tokens: int = 0
     web_searches: int = 0
     model: str | None = None
+    tier: str = STANDARD
     # Where it is a sum over several models: the share of each.
     shares: tuple["Usage", ...] = field(default=(), compare=False)
 

@@ -1,18 +1,21 @@
-"""A paid call on its way through admission, in the forms that lib/money/calls.lua takes."""
+"""Paid calls and reports of use, in the forms that the scripts in lib/money/ take."""
 
 import secrets
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from decimal import Decimal
-from typing import Any, NamedTuple, Required, TypedDict
+from typing import Any, NamedTuple, Required, TypedDict, cast
 
 from lowtide.admission.policy import Provider
+from lowtide.admission.prices import cost_of
 from lowtide.admission.reasons import Blocker, Reason, explain
+from lowtide.admission.usage import STANDARD, Usage
 from lowtide.base.errors import LowtideError
 from lowtide.base.names import DEFAULT
 from lowtide.base.units import MOST_MONEY
 from lowtide.jobs.model.outcome import Hold
+from lowtide.store import present
 
 
 class Payer(NamedTuple):
@@ -53,16 +56,28 @@ class Grant(NamedTuple):
     cap: "Refused | None"  # which lowered it
 
 
-class CallEnd(TypedDict, total=False):
-    """What a call used and cost. The spool keeps it too, so its fields are a stored format."""
+class Spent(TypedDict, total=False):
+    """The spool keeps this and its kinds, so their fields are a stored format."""
+
+    cost: float  # in millionths; absent if it has no price
+    tokens: int
+    model: str
+    tier: str
+
+
+class Totals(Spent, total=False):
+    """All that an execution has reported so far."""
+
+    parts: list[Spent]  # of several models: what is known to have fallen on each
+
+
+class CallEnd(Spent, total=False):
+    """What a call used and cost."""
 
     id: Required[str]
-    cost: float  # in millionths; absent if it has no price
     is_estimate: bool
     basis: str
-    tokens: int
     calls: int  # 1 if it was billed
-    model: str
     hold: dict[str, Any]
 
 
@@ -106,6 +121,7 @@ class PaidCall:
     model: str | None = None
     is_patient: bool = False  # whether it sits out a long wait, such as a peak
     on_wait: Callable[[Reason], None] | None = None
+    tier: str = STANDARD
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     granted: Future[Grant] = field(default_factory=Future)
     settled: Future[None] = field(default_factory=Future)
@@ -115,3 +131,23 @@ class PaidCall:
 def in_micros(amount: Decimal) -> float:
     """With the fraction, which the scripts carry over from one charge to the next."""
     return float(min(amount, MOST_MONEY) * 1_000_000)
+
+
+def totals_of(usage: Usage, limits: Provider, *, in_peak: bool) -> Totals:
+    """A cost that the job states is of all its models together, so no part has a share of it."""
+    cost = cost_of(usage, limits, in_peak=in_peak)
+    totals = cast(Totals, _spent(usage, cost))
+    if usage.shares:
+        is_their_sum = usage.cost is None and cost is not None and cost <= MOST_MONEY
+        totals["parts"] = [
+            _spent(share, cost_of(share, limits, in_peak=in_peak) if is_their_sum else None)
+            for share in usage.shares
+        ]
+        totals["tokens"] = sum(part.get("tokens", 0) for part in totals["parts"])
+    return totals
+
+
+def _spent(usage: Usage, cost: Decimal | None) -> Spent:
+    micros = None if cost is None else in_micros(cost)
+    spent = {"cost": micros, "tokens": usage.total_tokens, "model": usage.model, "tier": usage.tier}
+    return cast(Spent, present(spent))
