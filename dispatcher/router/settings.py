@@ -21,7 +21,7 @@ from lowtide.base.model import (
     kind_among,
 )
 from lowtide.dispatcher.router.triage.settings import Phrase, Phrases
-from lowtide.jobs.policy.handlers import AgentHandler, Handler, handlers_behind
+from lowtide.jobs.policy.handlers import AgentHandler, Handler, agents_among, handlers_behind
 
 ANYONE = "*"
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
@@ -244,4 +244,4 @@ def why_not_handler(channel: BaseChannel, name: str, handlers: Mapping[str, Hand
 
 
 def agents_behind(name: str, handlers: Mapping[str, Handler]) -> dict[str, AgentHandler]:
-    return {n: h for n, h in handlers_behind(name, handlers).items() if h.kind == "agent"}
+    return agents_among(handlers_behind(name, handlers))

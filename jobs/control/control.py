@@ -92,7 +92,7 @@ def cancel(store: Store, job_id: str, *, by: str | None = None, seen: Seen = UNS
 def is_function(store: Store, job: JobRecord) -> bool:
     if job.handler:
         handler = read_applied(store).handlers.get(job.handler)
-        return not handler or handler.kind == "function"
+        return not handler or handler.is_function
     call = payload.read_call(store, job.id)
     return not call or call.function != payload.COMMAND
 

@@ -15,11 +15,10 @@ from collections.abc import Set
 from functools import partial
 from typing import Any
 
-from lowtide.jobs.in_job import job_logging, reporting, spare
+from lowtide.jobs.in_job import job_logging, reporting, spare, supervisor
 from lowtide.jobs.in_job.call import call
 from lowtide.jobs.in_job.freshness import this_child
 from lowtide.jobs.model import tracing
-from lowtide.jobs.process import supervisor
 
 _LINK_FD = 3
 _STOCK = "lowtide.jobs.stock."

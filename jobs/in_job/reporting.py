@@ -17,7 +17,6 @@ from lowtide.base.units import parse_duration, parse_money
 
 if TYPE_CHECKING:
     from lowtide.jobs.in_job.link import Link
-    from lowtide.jobs.process.output import Stream
 
 Listener = Callable[[dict[str, Any]], None]
 
@@ -26,12 +25,16 @@ MOST_TOKENS = 10**12
 COUNTS = ("tokens", "input_tokens", "cached_tokens", "output_tokens")
 
 
+class Output(Protocol):
+    def write(self, chunk: bytes) -> None: ...
+
+
 class ThreadJob(Protocol):
     def report(self, entry: dict[str, Any]) -> None: ...
 
     def link(self) -> "Link | None": ...
 
-    def stream(self, name: str) -> "Stream | None":
+    def stream(self, name: str) -> Output | None:
         """Its "stdout" or "stderr", until it has ended."""
 
 

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field, replace
 
 from lowtide.admission.usage import NOTHING_USED
 from lowtide.base.text import one_line
+from lowtide.jobs.in_job import supervisor
 from lowtide.jobs.in_job.call import Answer
 from lowtide.jobs.meter.bill import new_token
 from lowtide.jobs.model.outcome import Outcome
 from lowtide.jobs.model.secrets import Secrets
-from lowtide.jobs.process import supervisor
 from lowtide.jobs.process.environment import job_variables
 from lowtide.jobs.process.launch import Launch, cut_short
 from lowtide.jobs.process.output import EXCERPT_BYTES, Stream

@@ -60,7 +60,7 @@ local function next_execution() return request.execution .. "-" .. #taken end
 -- being stopped is never kept waiting for a handler that is gone.
 local function put_off_until(job)
   if policy.problem or not job.lt_handler then return nil end
-  if not record.handler(job).is_remote then return not job.lt_stop and now_ms + POLL_LATER_MS end
+  if not record.handler(job).can_track then return not job.lt_stop and now_ms + POLL_LATER_MS end
   return request.skip[fitness.key(job.lane.provider, job.lt_handler)] and now_ms
 end
 

@@ -30,6 +30,7 @@ class Session:
     totals: Totals = Totals()
     has_files: bool = True  # An empty workspace is removed, and made again to go on.
     host: str = ""
+    handler: str = ""  # that it ran under, which its job may since have left
     stopped_in: str = ""  # the job whose prompt it had taken up, if it was stopped before the end
 
     @classmethod

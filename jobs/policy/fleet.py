@@ -38,7 +38,7 @@ class FleetPolicy(Policy):
                     f"handlers.{name}: there is no provider {handler.provider!r}. {hint} "
                     f"A new one needs a table [providers.{handler.provider}]."
                 )
-            if handler.kind == "llm" and not self.provider(handler.provider).api:
+            if handler.is_model_call and not self.provider(handler.provider).api:
                 raise UsageError(
                     f"handlers.{name}: its calls go through the meter, so give it a provider "
                     'that has an `api`, like api = "deepseek".'
@@ -48,7 +48,7 @@ class FleetPolicy(Policy):
     @model_validator(mode="after")
     def _check_spawns(self) -> Self:
         for name, handler in self.handlers.items():
-            for child in sorted(set(getattr(handler, "spawns", ())) - self.handlers.keys()):
+            for child in sorted(set(handler.may_spawn) - self.handlers.keys()):
                 hint = did_you_mean(child, self.handlers)
                 raise UsageError(f"handlers.{name}.spawns: there is no handler {child!r}. {hint}")
         return self
@@ -178,7 +178,8 @@ def _compile(policy: FleetPolicy, now: datetime) -> Entries:
             "idempotent": handler.idempotent,
             "lock": handler.lock,
             "max_unreviewed": getattr(handler, "max_unreviewed", None),
-            "is_remote": handler.kind == "remote",
+            "is_remote": handler.is_remote,
+            "can_track": handler.can_track or None,
             "parks": dict.fromkeys(getattr(handler, "park", ()), True) or None,
         } | (
             {"members": handler.members, "moves": handler.move_waiting}

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, get_args
 
 from pydantic import (
     AfterValidator,
@@ -68,8 +68,29 @@ def _check_causes(given: Any) -> Any:
     return given
 
 
+class Repositories(NamedTuple):
+    """Where a handler's jobs may work on a branch."""
+
+    own: str | None = None
+    folders: tuple[str, ...] = ()  # A job may name one of its own in or under these.
+    base: str | None = None  # None: the branch that is checked out
+
+
+_NO_REPOSITORIES = Repositories()
+
+
 class BaseHandler(Model):
-    """The defaults that a handler gives its jobs."""
+    """The defaults that a handler gives its jobs, and the facts about its kind.
+
+    Code outside policy/ and kinds/ asks for these facts, and never for the kind itself.
+    """
+
+    is_pool: ClassVar[bool] = False  # it runs no job itself, and has no provider
+    is_function: ClassVar[bool] = False  # its jobs call the user's Python
+    is_agent: ClassVar[bool] = False  # its jobs have sessions, in which a reply goes on
+    is_model_call: ClassVar[bool] = False  # each job is a text for the meter to send
+    is_remote: ClassVar[bool] = False  # its jobs spend at their provider, out of the meter's sight
+    can_track: ClassVar[bool] = False  # a run may end as "tracking", and the job is then polled
 
     provider: Name = DEFAULT
     account: Name | None = None
@@ -86,12 +107,45 @@ class BaseHandler(Model):
         """A name that only one running job of the fleet may hold."""
         return None
 
+    @property
+    def variables(self) -> tuple[str, ...]:
+        """Those of the worker's that it lists for its jobs."""
+        return ()
+
+    @property
+    def may_spawn(self) -> tuple[str, ...]:
+        """The handlers that its jobs' children may use."""
+        return ()
+
+    @property
+    def fixed_workspace(self) -> str | None:
+        return None
+
+    @property
+    def idle_timeout_s(self) -> float | None:
+        return None
+
+    @property
+    def repositories(self) -> Repositories:
+        return _NO_REPOSITORIES
+
+    @property
+    def uses_git(self) -> bool:
+        return False
+
+    def default_of(self, option: str) -> Any:
+        """What it gives a job that has no such option of its own."""
+        return getattr(self, option, None)
+
+    def going_on_in(self, function: str) -> Self:
+        """The handler for a job's next step, in another function."""
+        raise ValueError("its handler is no longer a function")
+
 
 class ProcessHandler(BaseHandler):
     """A handler that starts a process."""
 
     env: Variables = ()
-    # The handlers that its jobs' children may use.
     spawns: Annotated[tuple[Name, ...], BeforeValidator(_check_list)] = ()
     workspace: Word | None = None  # None: a fresh folder for each job
 
@@ -110,18 +164,37 @@ class ProcessHandler(BaseHandler):
             return None
         return f"workspace-{hashlib.sha256(os.fsencode(self.workspace)).hexdigest()[:16]}"
 
+    @property
+    def variables(self) -> tuple[str, ...]:
+        return self.env
+
+    @property
+    def may_spawn(self) -> tuple[str, ...]:
+        return self.spawns
+
+    @property
+    def fixed_workspace(self) -> str | None:
+        return self.workspace
+
 
 class LocalHandler(ProcessHandler):
     """A handler whose work is done in its process, and so may be done on a repository."""
 
     idle_timeout: PositiveDuration | None = None
     repo: Folder | None = None
-    # A job may name a repository of its own in or under these.
     repos: Annotated[tuple[Folder, ...], BeforeValidator(_check_list)] = ()
     base: Annotated[Word | None, Field(pattern=r"^[^-\s~^:][^\s~^:]*$")] = None
     max_unreviewed: Annotated[int | None, Field(ge=1, le=10**6)] = None
     publish: Words = ()
     publish_env: Variables = ()
+
+    @property
+    def idle_timeout_s(self) -> float | None:
+        return self.idle_timeout.total_seconds() if self.idle_timeout else None
+
+    @property
+    def repositories(self) -> Repositories:
+        return Repositories(self.repo, self.repos, self.base)
 
     @property
     def uses_git(self) -> bool:
@@ -152,6 +225,8 @@ class CommandHandler(LocalHandler):
 
 
 class FunctionHandler(LocalHandler):
+    is_function = True
+
     kind: Literal["function"] = "function"
     function: DottedPath
     # It hands `current_job().api` to its SDK itself, so it can be metered in a thread.
@@ -159,9 +234,14 @@ class FunctionHandler(LocalHandler):
     # How many jobs a child process runs before it is replaced. 1 gives each job a new one.
     jobs_per_process: Annotated[int, Field(ge=1, le=10**9)] | None = None
 
+    def going_on_in(self, function: str) -> Self:
+        return self.model_copy(update={"function": function})
+
 
 class RemoteHandler(ProcessHandler):
     """`timeout` is for the submit; the job's deadline is what ends the tracking."""
+
+    is_remote = can_track = True
 
     kind: Literal["remote"] = "remote"
     remote: DottedPath  # a subclass of lowtide.remote.Remote
@@ -187,6 +267,8 @@ def _read_schema(given: Any) -> Any:
 class LlmHandler(BaseHandler):
     """One model call through the meter. The job's text is the prompt."""
 
+    is_model_call = True
+
     kind: Literal["llm"] = "llm"
     model: Annotated[str, Field(pattern=r"^[!-~]{1,200}$")]
     system: str = ""
@@ -209,6 +291,8 @@ class LlmHandler(BaseHandler):
 class PoolHandler(BaseHandler):
     """Hands each job to one of its members, whose own settings then apply."""
 
+    is_pool = True
+
     kind: Literal["pool"] = "pool"
     members: Annotated[tuple[Name, ...], BeforeValidator(_check_list), Field(min_length=1)]
     strategy: Literal["round_robin", "random", "weighted", "hash", "least_active"] = "round_robin"
@@ -228,6 +312,8 @@ class PoolHandler(BaseHandler):
 
 
 class AgentHandler(LocalHandler):
+    is_agent = True
+
     kind: Literal["agent"] = "agent"
     agent: AgentName
     program: Word | None = None  # None: the agent's name, on the worker's PATH
@@ -266,6 +352,14 @@ Handler = Annotated[
     kind_among("handler", "command", "function", "agent", "llm", "remote", "pool"),
     BeforeValidator(_python_is_function),
 ]
+
+
+def pools_among(handlers: Mapping[str, Handler]) -> dict[str, PoolHandler]:
+    return {name: handler for name, handler in handlers.items() if handler.kind == "pool"}
+
+
+def agents_among(handlers: Mapping[str, Handler]) -> dict[str, AgentHandler]:
+    return {name: handler for name, handler in handlers.items() if handler.kind == "agent"}
 
 
 def handlers_behind(name: str, handlers: Mapping[str, Handler]) -> dict[str, Handler]:

@@ -16,7 +16,7 @@ from signal import Signals
 from typing import Literal, Self
 
 from lowtide.base.errors import LowtideError
-from lowtide.jobs.process import supervisor
+from lowtide.jobs.in_job import supervisor
 from lowtide.jobs.process.output import Stream
 from lowtide.jobs.running.job import Execution
 

@@ -18,8 +18,8 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any, BinaryIO
 
+from lowtide.jobs.in_job import supervisor
 from lowtide.jobs.model.outcome import Outcome
-from lowtide.jobs.process import supervisor
 from lowtide.jobs.process.launch import describe_timeout, host_fault
 from lowtide.jobs.process.supervision import describe_refusal
 from lowtide.jobs.running.job import Execution

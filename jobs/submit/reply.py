@@ -9,7 +9,6 @@ from lowtide.base.text import digest
 from lowtide.jobs.model import payload
 from lowtide.jobs.model.request import OPTIONS, JobRequest, Options, option_in_force
 from lowtide.jobs.policy.fleet import read_applied
-from lowtide.jobs.policy.handlers import AgentHandler
 from lowtide.jobs.query.records import JobRecord, fetch_many
 from lowtide.store import Store
 
@@ -31,7 +30,7 @@ def reply_to(store: Store, job: JobRecord, text: str, *, by: str) -> JobRequest:
     if not isinstance(text, str) or not text.strip():
         raise UsageError("Say what the agent should know or do.")
     handler = read_applied(store).handlers.get(job.handler or "")
-    if not isinstance(handler, AgentHandler):
+    if not (handler and handler.is_agent):
         raise UsageError(f"Job {job.id} is no agent's job, so nobody would read a reply.")
     options: dict[str, Any] = {
         name: option_in_force(name, job.options, None)

@@ -25,7 +25,7 @@ def check_host(settings: Settings, policy: FleetPolicy) -> Iterator[Finding]:
     """`policy` is the one that workers obey."""
     yield from _keys(policy)
     yield from _handlers(settings, policy)
-    if any(handler.kind == "agent" for handler in policy.handlers.values()):
+    if any(handler.is_agent for handler in policy.handlers.values()):
         yield _sandbox()
     for name, source in settings.dispatcher.sources.items():
         yield _attempt(f"source {name}", partial(_read_source, source, policy))

@@ -13,6 +13,7 @@ from lowtide.base.errors import UsageError
 from lowtide.dispatcher.receipts.settings import VARIABLE
 from lowtide.host.settings import Settings
 from lowtide.jobs.kinds.agent.run import AGENTS
+from lowtide.jobs.policy.handlers import agents_among
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _USUAL = (
@@ -36,9 +37,8 @@ def gather_variables(
     for url in [*receipts.notify, *(webhook.url for webhook in receipts.webhook)]:
         named.update(VARIABLE.findall(url))
     wanted = {*named, *kept, *_USUAL, *(n for n in os.environ if n.startswith("LOWTIDE_"))}
-    for handler in settings.policy.handlers.values():
-        if handler.kind == "agent":
-            wanted.update(AGENTS[handler.agent].variables)
+    for handler in agents_among(settings.policy.handlers).values():
+        wanted.update(AGENTS[handler.agent].variables)
     available = {**kept, **os.environ}
     if missing := sorted(named - available.keys()):
         raise UsageError(

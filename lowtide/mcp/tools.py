@@ -170,6 +170,6 @@ class Tools:
 
 def _shown(handler: Handler) -> set[str]:
     """Not its program or its variables, which may hold secrets."""
-    if handler.kind == "pool":
+    if handler.is_pool:
         return {"kind", "members"}
     return {"kind", "agent", "provider", "workspace", "repo", "timeout", "cost", "max_cost"}

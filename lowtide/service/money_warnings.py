@@ -29,7 +29,7 @@ def money_warnings(policy: FleetPolicy) -> Iterator[MoneyWarning]:
         handlers: dict[str, Handler] = {
             handler_name: handler
             for handler_name, handler in policy.handlers.items()
-            if handler.provider == name and handler.kind != "pool"
+            if handler.provider == name and not handler.is_pool
         }
         if name not in policy.providers and not handlers:
             continue
@@ -70,7 +70,7 @@ def _without_meter(
     if provider.api:
         return
     # A remote job spends at its provider, where neither the meter nor a cap could stop it.
-    uncapped = [n for n, h in handlers.items() if h.max_cost is None and h.kind != "remote"]
+    uncapped = [n for n, h in handlers.items() if h.max_cost is None and not h.is_remote]
     if budget and uncapped:
         yield (
             f"Nothing stops a running job of {_named('handler', uncapped)} at {budget}.",

@@ -8,7 +8,6 @@ from fastapi import APIRouter, Response
 
 from lowtide.base.text import one_line
 from lowtide.jobs.model import payload
-from lowtide.jobs.policy.handlers import AgentHandler
 from lowtide.web.pages.visit import MOST_SHOWN, Visiting
 
 router = APIRouter()
@@ -34,7 +33,7 @@ def job_page(visit: Visiting, job_id: str, whole: bool = False) -> Response:
         job=job,
         why=answer,
         given=_describe(jobs.call(job_id)),
-        takes_reply=isinstance(handler, AgentHandler) and job.receipt and not job.reply,
+        takes_reply=handler and handler.is_agent and job.receipt and not job.reply,
         family=family,
         board=_as_text(family.board) if family and family.board else None,
         result=result,
