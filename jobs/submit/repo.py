@@ -9,7 +9,7 @@ from lowtide.jobs.policy.handlers import BaseHandler
 
 def choose_repo(handler: BaseHandler, wanted: str | None) -> str | None:
     """The job's own, if the handler allows that, or else the handler's."""
-    own, folders, _ = (handler.repo, handler.repos) if isinstance(handler) else (None, ())
+    own, folders, _ = handler.repositories
     if wanted is None:
         if folders and not own:
             raise UsageError(f"Name a repository under {' or '.join(folders)}, with --repo.")
