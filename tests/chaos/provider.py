@@ -63,7 +63,7 @@ class ItemisingProvider(BillingProvider):
         self._ledger, self._runs = folder / "ledger", set[str]()
         self._prompts = Counter[str]()
         (folder / "provider.json").write_text(json.dumps({"url": f"{self.url}/v1", "key": KEY}))
-        with (folder / "newer.toml").open("a") as settings:
+        with (folder / "lowtide.toml").open("a") as settings:
             settings.write(_SETTINGS.format(api=self.api, price=PRICE, cost=DEFAULT_COST))
             for tenant in CAPPED_TENANTS:
                 settings.write(f"[tenants.{tenant}]\nbudget = {{ monthly = {TENANT_BUDGET} }}\n")
