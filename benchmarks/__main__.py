@@ -15,13 +15,12 @@ from benchmarks.rows.growth import accounts, conversation, ended, herd, provider
 from benchmarks.rows.meter import meter
 from benchmarks.rows.producers import latency, startup, submit
 from benchmarks.rows.rate import rate
-from benchmarks.rows.release import release
 from benchmarks.rows.scale import backlog, blocked, selectors, table
 from benchmarks.rows.scripts import relatives, scripts
 from benchmarks.rows.throughput import capacity, commands, processes, threads
 
 USUAL = (
-    *(threads, processes, commands, submit, rate, latency, release),
+    *(threads, processes, commands, submit, rate, latency),
     *(accounts, providers, tracked, herd, ended, conversation),
     *(backlog, blocked, scripts, relatives, idle, memory, startup, capacity, awaiting),
 )

@@ -126,18 +126,18 @@ class Rig:
         return sum(info.get(f"cmdstat_{name}", {}).get("calls", 0) for name in ("eval", "evalsha"))
 
     def successes(self) -> int:
-        """Cheaper than `count`, and the same in every version."""
+        """Cheaper than `count`."""
         return self.redis.zcard("lowtide:jobs:succeeded")
 
     def wait_for_successes(self, count: int) -> int:
         wait_until(lambda: self.successes() >= count, "the jobs to run")
         return self.successes()
 
-    def ms_a_job(self, jobs: int, *clocks: Callable[[], float]) -> list[float]:
-        """How far each clock runs for a job of a backlog, once a fifth of `jobs` have run."""
-        first, began = self.wait_for_successes(jobs // 5), [clock() for clock in clocks]
+    def redis_ms_a_job(self, jobs: int) -> float:
+        """Redis's processor time for a job of a backlog, once a fifth of `jobs` have run."""
+        first, began_s = self.wait_for_successes(jobs // 5), self.redis_cpu_s()
         done = self.wait_for_successes(jobs) - first
-        return [(clock() - at) * 1000 / done for clock, at in zip(clocks, began, strict=True)]
+        return (self.redis_cpu_s() - began_s) * 1000 / done
 
     def count(self, state: str) -> int:
         return read_status(self.store).jobs[state]

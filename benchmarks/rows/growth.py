@@ -142,4 +142,4 @@ def _compare(
 
 def _redis_ms_a_job(rig: Rig) -> float:
     with rig.workers("--isolation", "thread", "--slots", 1):
-        return rig.ms_a_job(_JOBS, rig.redis_cpu_s)[0]
+        return rig.redis_ms_a_job(_JOBS)
