@@ -146,7 +146,7 @@ def _with_columns(function: Any, args: list[Any], kwargs: dict[str, Any]) -> dic
     """A function asks for a column by having a parameter of its name."""
     from inspect import signature
 
-    columns, keeps_defaults = kwargs[ROW]["columns"], kwargs[ROW]["keeps_defaults"]
+    columns = kwargs[ROW]["columns"]
     given = {name: value for name, value in kwargs.items() if name != ROW}
     try:
         known = signature(function)
@@ -158,7 +158,6 @@ def _with_columns(function: Any, args: list[Any], kwargs: dict[str, Any]) -> dic
         for name, it in known.parameters.items()
         if it.kind in (it.POSITIONAL_OR_KEYWORD, it.KEYWORD_ONLY)
         and name.casefold() in columns
-        and (it.default is it.empty or not keeps_defaults)
         and name not in bound
     }
 

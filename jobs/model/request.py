@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from decimal import Decimal
 from pathlib import PurePath
-from typing import Annotated, Any, Literal, NamedTuple, TypedDict, Unpack, cast, get_type_hints
+from typing import Annotated, Any, Literal, TypedDict, Unpack, cast, get_type_hints
 
 from lowtide.base.errors import UsageError, quoted
 from lowtide.base.units import from_micros, parse_duration, parse_money, to_micros, to_ms
@@ -30,7 +30,9 @@ class Option:
     stored: str | None = None  # the field of the job's record; a handler may have a default for it
     bounds: tuple[int, int] = (0, 10**12)  # of a whole number
     for_tenants: bool = False  # whether a tenant's token may set it
-    since: int = 1  # the storage format whose workers obey it
+    # Whether a job file's column of this name sets it. A new option is none, since users' files
+    # may have data of their own under its name.
+    is_column: bool = False
 
 
 Span = str | float | timedelta | None
@@ -41,50 +43,85 @@ class Options(TypedDict, total=False):
     """None stands for an option that is not given."""
 
     key: Annotated[
-        str | None, Option("text", "Adding the same key again adds nothing.", for_tenants=True)
+        str | None,
+        Option("text", "Adding the same key again adds nothing.", for_tenants=True, is_column=True),
     ]
-    title: Annotated[str | None, Option("text", "What the receipt calls it.", for_tenants=True)]
-    batch: Annotated[str | None, Option("name", "The batch that it joins.", "Batch", since=2)]
-    provider: Annotated[str | None, Option("name", "The service that it draws on.", "Whose")]
-    account: Annotated[str | None, Option("name", "The provider's account.", "Whose")]
-    tenant: Annotated[str | None, Option("name", "Whom it is for.", "Whose")]
+    title: Annotated[
+        str | None, Option("text", "What the receipt calls it.", for_tenants=True, is_column=True)
+    ]
+    batch: Annotated[str | None, Option("name", "The batch that it joins.", "Batch")]
+    provider: Annotated[
+        str | None, Option("name", "The service that it draws on.", "Whose", is_column=True)
+    ]
+    account: Annotated[
+        str | None, Option("name", "The provider's account.", "Whose", is_column=True)
+    ]
+    tenant: Annotated[str | None, Option("name", "Whom it is for.", "Whose", is_column=True)]
     priority: Annotated[
-        int, Option("whole", "Higher goes first, from -1000 to 1000.", "When", bounds=(-1000, 1000))
+        int,
+        Option(
+            "whole",
+            "Higher goes first, from -1000 to 1000.",
+            "When",
+            bounds=(-1000, 1000),
+            is_column=True,
+        ),
     ]
-    delay: Annotated[Span, Option("duration", "Start no sooner.", "When", for_tenants=True)]
-    at: Annotated[Moment, Option("time", "Start no sooner.", "When", for_tenants=True)]
+    delay: Annotated[
+        Span, Option("duration", "Start no sooner.", "When", for_tenants=True, is_column=True)
+    ]
+    at: Annotated[
+        Moment, Option("time", "Start no sooner.", "When", for_tenants=True, is_column=True)
+    ]
     deadline: Annotated[
-        Span | Moment, Option("duration|time", "The latest start.", "When", for_tenants=True)
+        Span | Moment,
+        Option("duration|time", "The latest start.", "When", for_tenants=True, is_column=True),
     ]
-    allow_peak: Annotated[bool, Option("flag", "Start in a peak too.", "When")]
-    by: Annotated[Moment, Option("time", "Use a peak only to finish by this.", "When")]
+    allow_peak: Annotated[bool, Option("flag", "Start in a peak too.", "When", is_column=True)]
+    by: Annotated[
+        Moment, Option("time", "Use a peak only to finish by this.", "When", is_column=True)
+    ]
     after: Annotated[
         Sequence[Any] | None,  # of ids, or of handles that have one
-        Option("jobs", "Start when this job has succeeded. Repeat it for more.", "When", since=2),
+        Option("jobs", "Start when this job has succeeded. Repeat it for more.", "When"),
     ]
     run_anyway: Annotated[
         bool | None,
-        Option("flag", "Start even if one of those fails.", "When", "lt_run_anyway", since=2),
+        Option("flag", "Start even if one of those fails.", "When", "lt_run_anyway"),
     ]
-    timeout: Annotated[Span, Option("duration", "Stop it after this.", "How", "lt_timeout")]
+    timeout: Annotated[
+        Span, Option("duration", "Stop it after this.", "How", "lt_timeout", is_column=True)
+    ]
     cost: Annotated[
-        str | float | Decimal | None, Option("amount", "Its estimated cost.", "How", "lt_cost")
+        str | float | Decimal | None,
+        Option("amount", "Its estimated cost.", "How", "lt_cost", is_column=True),
     ]
     max_cost: Annotated[
         str | float | Decimal | None,
-        Option("amount", "Stop it at this cost.", "How", "lt_max_cost", since=2),
+        Option("amount", "Stop it at this cost.", "How", "lt_max_cost"),
     ]
-    repo: Annotated[
-        str | None, Option("path", "The git repository to work on.", "How", "lt_repo", since=2)
+    repo: Annotated[str | None, Option("path", "The git repository to work on.", "How", "lt_repo")]
+    tokens: Annotated[
+        int | None, Option("whole", "Its estimated tokens.", "How", "lt_tokens", is_column=True)
     ]
-    tokens: Annotated[int | None, Option("whole", "Its estimated tokens.", "How", "lt_tokens")]
     retries: Annotated[
-        int | None, Option("whole", "Run it again if it fails.", "How", "lt_retries", (0, 1000))
+        int | None,
+        Option(
+            "whole", "Run it again if it fails.", "How", "lt_retries", (0, 1000), is_column=True
+        ),
     ]
-    backoff: Annotated[Span, Option("duration", "The first wait to retry.", "How", "lt_backoff")]
+    backoff: Annotated[
+        Span, Option("duration", "The first wait to retry.", "How", "lt_backoff", is_column=True)
+    ]
     idempotent: Annotated[
         bool | None,
-        Option("flag", "It may run again if its worker is lost.", "How", "lt_idempotent"),
+        Option(
+            "flag",
+            "It may run again if its worker is lost.",
+            "How",
+            "lt_idempotent",
+            is_column=True,
+        ),
     ]
     metadata: Annotated[
         Mapping[str, Any] | None,
@@ -107,13 +144,6 @@ OPTIONS: dict[str, Option] = {
 _STORED = {option.stored: name for name, option in OPTIONS.items() if option.stored}
 
 
-class Offered(NamedTuple):
-    """The columns of a job's row that its function may ask for as arguments."""
-
-    columns: Mapping[str, Any]
-    keeps_defaults: bool = False  # a parameter that has a default does not ask
-
-
 @dataclass(init=False, slots=True)
 class JobRequest:
     """One of `target` (a handler's name or a function's dotted path) and `argv` says what runs."""
@@ -127,7 +157,7 @@ class JobRequest:
     serial: str | None  # jobs that share this name run one at a time, oldest first
     origin: Mapping[str, Any] | None  # where the job came from; comes back in its receipt
     row: Mapping[str, Any] | None  # its own columns, which come back in its batch's results
-    offered: Offered | None
+    offered: Mapping[str, Any] | None  # the columns that its function may ask for as arguments
     replies_to: Mapping[str, str] | None  # the `job` that it follows, `by` whom, what was `said`
 
     def __init__(
@@ -141,7 +171,7 @@ class JobRequest:
         serial: str | None = None,
         origin: Mapping[str, Any] | None = None,
         row: Mapping[str, Any] | None = None,
-        offered: Offered | None = None,
+        offered: Mapping[str, Any] | None = None,
         replies_to: Mapping[str, str] | None = None,
         **options: Unpack[Options],
     ) -> None:

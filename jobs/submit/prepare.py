@@ -110,8 +110,8 @@ class Preparer:
         peak = ".peak" if options.get("allow_peak") else ""
         wanted = _wanted(request, f"{provider}.{account}.{tenant}.{priority}{peak}", estimate)
         is_function = isinstance(handler, FunctionHandler) if handler else not request.argv
-        if request.offered and request.offered.columns and is_function:
-            fields["lt_row"] = _encode_row(request.offered._asdict())
+        if request.offered and is_function:
+            fields["lt_row"] = _encode_row({"columns": request.offered})
         if "key" in options:
             # "myapp:ocr" and "myapp.ocr" are one function, so they share their keys.
             scope = request.target if handler or request.argv is not None else function

@@ -16,7 +16,7 @@ from lowtide.base.textfile import Lines
 from lowtide.base.units import parse_duration, parse_money
 from lowtide.files.rows import TRUTH, Row, rows_of
 from lowtide.files.template import Template
-from lowtide.jobs.model.request import OPTIONS, JobRequest, Offered
+from lowtide.jobs.model.request import OPTIONS, JobRequest
 
 _TEXT = "text"
 _LONGEST_NUMBER = 100
@@ -51,9 +51,6 @@ class JobFile:
         taken = {_TEXT, *self._named} if self._template else set()
         taken |= {"key"} if self._key else set()
         self._readers = {name: read for name, read in _READERS.items() if name not in taken}
-        # The first release ignored a row's own columns. So that its commands keep their meaning, a
-        # column replaces a parameter's default only with --template or --batch, which it lacked.
-        self._keeps_defaults = not (self._template or defaults.options.get("batch"))
         self._lines = Lines(path, encoding=encoding)
 
     def __iter__(self) -> Iterator[JobRequest]:
@@ -118,7 +115,7 @@ class JobFile:
             target=self._defaults.target,
             args=[text],
             row=row.own,
-            offered=Offered(data, self._keeps_defaults),
+            offered=data,
             **{**self._defaults.options, **options},
         )
 
@@ -202,9 +199,6 @@ _READER_OF: dict[str, Callable[[str], Any]] = {
     "time": _moment,
     "duration|time": _moment,
 }
-# A later option is no column, since a file that worked may have data of its own under that name.
 _READERS = {_TEXT: _READER_OF["text"]} | {
-    name: _READER_OF[option.kind]
-    for name, option in OPTIONS.items()
-    if option.since == 1 and option.kind in _READER_OF
+    name: _READER_OF[option.kind] for name, option in OPTIONS.items() if option.is_column
 }

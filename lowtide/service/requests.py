@@ -7,7 +7,7 @@ from lowtide.base.errors import UsageError, did_you_mean
 from lowtide.base.names import column_name
 from lowtide.jobs.in_job.naming import path_of
 from lowtide.jobs.in_job.typed import handler_of, signature_if_typed
-from lowtide.jobs.model.request import OPTIONS, JobRequest, Offered
+from lowtide.jobs.model.request import OPTIONS, JobRequest
 
 _KEYWORDS = {*OPTIONS, "target", "text", "args", "kwargs", "row"}
 
@@ -22,7 +22,7 @@ def make_request(given: Mapping[str, Any]) -> JobRequest:
     if (row := given.get("row")) is not None:
         if not isinstance(row, Mapping) or not all(isinstance(name, str) for name in row):
             raise UsageError('A row is a dict of its columns, like {"customer": 17}.')
-        given |= {"row": dict(row), "offered": Offered({column_name(k): v for k, v in row.items()})}
+        given |= {"row": dict(row), "offered": {column_name(k): v for k, v in row.items()}}
     return JobRequest(**given)
 
 

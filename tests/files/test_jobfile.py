@@ -1,11 +1,13 @@
+import re
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
 import pytest
 
 from lowtide.base.errors import UsageError
-from lowtide.jobs.model.request import JobRequest
+from lowtide.jobs.model.request import OPTIONS, JobRequest
 from tests.files.reading import read_jobs
+from tests.support import ROOT
 
 DEFAULTS = JobRequest(target="report", tenant="acme")
 EXPECTED = [
@@ -91,10 +93,17 @@ def test_the_time_in_a_row_replaces_a_default_delay(read):
     assert (job.options["at"], job.options.get("delay")) == ("09:00", None)
 
 
-def test_other_columns_are_the_rows_own_even_if_a_later_option_has_their_name(read):
+def test_the_columns_that_set_options_are_those_of_the_manual():
+    manual = (ROOT / "docs/job-files.md").read_text(encoding="utf-8")
+    table = manual.partition("| Column | Cell |")[2].partition("\n\n")[0]
+    listed = re.findall(r"`(\w+)`", "".join(re.findall(r"(?m)^\|[^|]*", table)))
+    assert {*listed} == {"text", *(name for name, it in OPTIONS.items() if it.is_column)}
+
+
+def test_other_columns_are_the_rows_own_even_if_another_option_has_their_name(read):
     job = read("text,My notes,batch,max_cost,key\nx,mine,7,,k")[2]
     assert job.row == {"text": "x", "My notes": "mine", "batch": "7", "max_cost": "", "key": "k"}
-    assert job.offered == ({"my_notes": "mine", "batch": "7", "max_cost": ""}, True)
+    assert job.offered == {"my_notes": "mine", "batch": "7", "max_cost": ""}
     assert job.options == {"tenant": "acme", "key": "k"}
 
 

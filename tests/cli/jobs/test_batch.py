@@ -44,10 +44,10 @@ def test_rows_come_back_in_order_and_failures_are_run_again_once(project, monkey
             ["t", 1, "nobody", None]
         ]
     assert len(project.read("ran").splitlines()) == ROWS + 10 + 1
-    # Without a template or a name, a column leaves a parameter's default alone.
+    # A column replaces a parameter's default, also without a template or a batch's name.
     project.write("plain.csv", "text,stars,shop\nu,2,acme\n")
     (added,) = project.json("add", "classify", "--from", "plain.csv", "--wait")
-    assert added["result"] == ["u", "2", "nobody", None]
+    assert added["result"] == ["u", "2", "acme", None]
 
     project.run("results", "reviews", "-o", "out.csv")
     with (project.folder / "out.csv").open(encoding="utf-8-sig", newline="") as file:
