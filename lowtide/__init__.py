@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-# These imports are the one list of public names. Type checkers follow them. At run time each is
-# made only when its name is first used, since every child process imports this package.
+# Type checkers follow these imports. At run time each is made only when its name is first used,
+# since every child process imports this package.
 if TYPE_CHECKING:
     from lowtide.async_client import AsyncBatch as AsyncBatch
     from lowtide.async_client import AsyncClient as AsyncClient
@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from lowtide.client import Client as Client
     from lowtide.client import Job as Job
     from lowtide.client import JobFailed as JobFailed
-    from lowtide.dispatcher.router.triage.llm_call import llm_score as llm_score
     from lowtide.jobs.in_job.current import Then as Then
     from lowtide.jobs.in_job.current import current_job as current_job
     from lowtide.jobs.in_job.permit import CapReached as CapReached
@@ -27,12 +26,19 @@ if TYPE_CHECKING:
     from lowtide.rq_worker import SpawnWorker as SpawnWorker
     from lowtide.rq_worker import Worker as Worker
 else:  # A type checker that saw __getattr__ would accept any misspelt name.
-    import re
     from importlib import import_module
 
-    with open(__file__, encoding="utf-8") as _source:
-        _IMPORTS = re.findall(r"from (\S+) import \W*(\w+) as", _source.read())
-    _MODULE_OF = {name: module for module, name in _IMPORTS}
+    _NAMES_IN = {
+        "lowtide.async_client": ["AsyncBatch", "AsyncClient", "AsyncJob"],
+        "lowtide.base.errors": ["LowtideError", "RedisUnavailable", "UsageError"],
+        "lowtide.client": ["Batch", "Client", "Job", "JobFailed"],
+        "lowtide.jobs.in_job.current": ["Then", "current_job"],
+        "lowtide.jobs.in_job.permit": ["CapReached"],
+        "lowtide.jobs.in_job.reporting": ["BadCredentials", "OutOfCredit", "RateLimited", "report"],
+        "lowtide.jobs.in_job.typed": ["typed"],
+        "lowtide.rq_worker": ["SpawnWorker", "Worker"],
+    }
+    _MODULE_OF = {name: module for module, names in _NAMES_IN.items() for name in names}
     __all__ = sorted(_MODULE_OF)
 
     def __getattr__(name: str) -> object:

@@ -50,8 +50,8 @@ class Judge:
             return self._conclude(score, scorer.name, scorer.threshold, proactive)
         if not (job_id := state.scoring_job_id):
             assert self._settings.llm
-            question = llm.question(self._settings.llm, message.text, channel.tenant)
-            job_id = self._enqueuer.enqueue([question])[0].id
+            asked = llm.questions(self._store, self._settings.llm, [message.text], channel.tenant)
+            job_id = self._enqueuer.enqueue(asked)[0].id
         elif answer := llm.read_answer(self._store, job_id):
             concluded = self._conclude(answer, "llm", DEFAULT_THRESHOLD, proactive)
             return replace(concluded, scoring_job_id=job_id)

@@ -14,12 +14,12 @@ from pydantic_core import ErrorDetails
 from lowtide.base.errors import RedisUnavailable, UsageError, did_you_mean
 from lowtide.base.model import FilePath, Model
 from lowtide.base.textfile import MIB, read_text
-from lowtide.dispatcher.router.settings import agents_behind
 from lowtide.dispatcher.settings import DispatcherSettings, FileSettings
 from lowtide.host.fleets import how_to_reach
 from lowtide.host.private_redis import PrivateServer
 from lowtide.host.web_settings import WebSettings
 from lowtide.jobs.policy.fleet import FleetPolicy
+from lowtide.jobs.policy.handlers import handlers_behind
 from lowtide.jobs.process.workspace import check_workspace
 
 FILE_NAME = "lowtide.toml"
@@ -107,11 +107,9 @@ class Settings(HostSettings):
             raise UsageError(problem)
         if llm := self.dispatcher.triage.llm:
             self._check_handler("triage.llm", llm.handler)
-        if llm and agents_behind(llm.handler, self.policy.handlers):
-            raise UsageError("triage.llm: an agent would act on every message. Name a function.")
-        kind = llm and self.policy.handlers[llm.handler].kind
-        if llm and kind != "pool" and (kind == "llm") == bool(llm.model):
-            raise UsageError('triage.llm: give a `model`, unless the handler\'s kind is "llm".')
+            scorers = handlers_behind(llm.handler, self.policy.handlers).values()
+            if any(scorer.kind != "llm" for scorer in scorers):
+                raise UsageError('triage.llm: name a handler of kind = "llm", or a pool of such.')
         return self
 
     @model_validator(mode="after")
@@ -144,6 +142,7 @@ def load_settings(path: Path | None = None, overrides: dict[str, Any] | None = N
     known = _fields(HostSettings, *_LAYERS.values())
     for key in sorted(given.keys() - known):
         raise UsageError(f"{file}: unknown setting {key!r}. {did_you_mean(key, known)}")
+    _refuse_llm_score(given.get("handlers"), file)
     routed = _share(given, HostSettings) | {
         name: _share(given, model) for name, model in _LAYERS.items()
     }
@@ -153,6 +152,17 @@ def load_settings(path: Path | None = None, overrides: dict[str, Any] | None = N
         )
     except ValidationError as error:
         raise UsageError(_explain(error.errors()[0], given, file if found else None)) from None
+
+
+def _refuse_llm_score(handlers: object, file: Path) -> None:
+    for name, handler in handlers.items() if isinstance(handlers, dict) else ():
+        match handler:
+            case {"function": "lowtide.llm_score" | "lowtide:llm_score"}:
+                raise UsageError(
+                    f"{file}: handlers.{name}: lowtide has no function `llm_score`. In place of "
+                    '`function` and `env`, write kind = "llm" and a `provider` that has an `api`, '
+                    "and move `model` here from [triage.llm]."
+                )
 
 
 def _absolute(path: Path | str) -> Path:

@@ -1,8 +1,11 @@
 """The names of the package, as a user's program and its type checker see them."""
 
+import ast
+import inspect
 import shutil
 import subprocess
 import sys
+from importlib import import_module
 
 import pytest
 
@@ -25,6 +28,16 @@ def test_mypy_knows_every_public_name_and_no_other(tmp_path):
     assert len(errors) == 2, done.stdout + done.stderr
     assert 'has no attribute "reprot"' in errors[0]
     assert 'has no attribute "Cleint"' in errors[1]
+
+
+def test_a_program_gets_each_name_that_mypy_knows():
+    known = {
+        alias.asname: getattr(import_module(node.module), alias.name)
+        for node in ast.walk(ast.parse(inspect.getsource(lowtide)))
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("lowtide.")
+        for alias in node.names
+    }
+    assert {name: getattr(lowtide, name) for name in lowtide.__all__} == known
 
 
 def test_a_misspelt_name_fails_at_run_time_too():

@@ -3,7 +3,7 @@
 import json
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -13,6 +13,8 @@ from lowtide.base.text import digest, one_line
 from lowtide.dispatcher.router.triage.score import Score
 from lowtide.dispatcher.router.triage.settings import LlmSettings
 from lowtide.jobs.model.request import JobRequest
+from lowtide.jobs.policy.fleet import read_applied
+from lowtide.jobs.policy.handlers import with_members
 from lowtide.jobs.query.records import NoSuchJob, fetch_with_result
 from lowtide.store import Store
 
@@ -28,21 +30,28 @@ class NoScore(LowtideError):
     """The scoring job has ended without a score. It takes a person to pay for another try."""
 
 
-def question(settings: LlmSettings, text: str, tenant: str | None = None) -> JobRequest:
-    """Its id follows from what is asked, so the same question is paid for once."""
-    text = text[:_READ_AT_MOST]
-    how = {"system": INSTRUCTIONS.format(criteria=settings.criteria)}
-    if settings.model:
-        how = {"model": settings.model, "criteria": settings.criteria}
-    return JobRequest(
-        id=f"score-{digest(settings.handler, settings.model, settings.criteria, tenant, text)}",
-        target=settings.handler,
-        args=[text],
-        kwargs=how,
-        title=f"score: {text}",
-        tenant=tenant,
-        origin={"is_quiet": True},
-    )
+def questions(
+    store: Store, settings: LlmSettings, texts: Iterable[str], tenant: str | None = None
+) -> list[JobRequest]:
+    """A job's id follows from what is asked of which model, so the same is paid for once."""
+    system, applied = INSTRUCTIONS.format(criteria=settings.criteria), read_applied(store).handlers
+    asked = [
+        (handler.model, handler.system, handler.answer_schema, handler.parameters)
+        for name in sorted(with_members([settings.handler], applied))
+        if (handler := applied[name]).kind == "llm"
+    ]
+    return [
+        JobRequest(
+            id=f"score-{digest(settings.handler, asked, system, tenant, text)}",
+            target=settings.handler,
+            args=[text],
+            kwargs={"system": system},
+            title=f"score: {text}",
+            tenant=tenant,
+            origin={"is_quiet": True},
+        )
+        for text in (whole[:_READ_AT_MOST] for whole in texts)
+    ]
 
 
 def read_answer(store: Store, job_id: str) -> Score | None:
@@ -58,7 +67,9 @@ def read_answer(store: Store, job_id: str) -> Score | None:
         raise NoScore(f"scoring ended as {job.state}{cause}; `lowtide retry {job_id}` asks again")
     if score := parse_score(result):
         return score
-    raise NoScore(f"the scoring job {job_id} gave no score from 0 to 1")
+    raise NoScore(
+        f"the scoring job {job_id} gave no score from 0 to 1; see `lowtide show {job_id}`"
+    )
 
 
 def await_answer(store: Store, job_id: str) -> Score:

@@ -37,7 +37,6 @@ class RuleSettings(Model):
 
 class LlmSettings(Model):
     handler: Name
-    model: Phrase | None = None  # None for a handler of the kind "llm", which has its own
     criteria: Phrase = (
         "A message is worth it if it reports a problem that an engineer could look into. "
         "Chatter, thanks, venting and what is already solved are not."

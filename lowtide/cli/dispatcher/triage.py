@@ -175,11 +175,11 @@ def _trial(
 
 def _ask_llm(settings: Settings, texts: Sequence[str]) -> list[Score]:
     if not (asked := settings.dispatcher.triage.llm):
-        raise UsageError("The LLM scorer needs a [triage.llm] with a `handler` and a `model`.")
+        raise UsageError("The LLM scorer needs a [triage.llm] with a `handler`.")
     if not texts:
         return []
     with closing(connect(settings)) as store:
-        jobs = Enqueuer(store, settings.policy).enqueue([llm.question(asked, t) for t in texts])
+        jobs = Enqueuer(store, settings.policy).enqueue(llm.questions(store, asked, texts))
         complain(
             f"Waiting for {count_of(len(jobs), 'scoring job')}; see `lowtide why {jobs[0].id}`."
         )

@@ -6,9 +6,9 @@ from decimal import Decimal
 import httpx
 import pytest
 
-from lowtide import BadCredentials, LowtideError, OutOfCredit, RateLimited, llm_score
+from lowtide import UsageError
 from lowtide.dispatcher.receipts.notify import NotifyDestination
-from lowtide.dispatcher.router.triage.llm import parse_score
+from lowtide.dispatcher.router.triage.llm import parse_score, questions
 from lowtide.jobs.control.control import retry
 from lowtide.jobs.query.events import read_events
 from lowtide.jobs.query.records import fetch
@@ -19,17 +19,18 @@ LLM = """proactive = "auto"
 
 [triage]
 scorer = "llm"
-llm = { handler = "scorer", model = "small" }
+llm = { handler = "scorer" }
 
 [providers.llm]
+api = { openai = "http://127.0.0.1:9/v1", key_env = "OPENAI_API_KEY" }
 budget = { daily = 0.02 }
 price = { input = 1, output = 2 }
 
 [handlers.scorer]
-kind = "function"
-function = "lowtide.llm_score"
+kind = "llm"
 provider = "llm"
-env = ["OPENAI_BASE_URL", "OPENAI_API_KEY"]
+model = "small"
+max_tokens = 100
 cost = 0.01
 """
 
@@ -53,20 +54,35 @@ def test_only_a_number_from_0_to_1_is_a_score():
         assert parse_score(answer) is None
 
 
-def test_refusals_become_holds_and_nonsense_a_failure(service, monkeypatch):
-    monkeypatch.setenv("OPENAI_BASE_URL", service.url)
-    for answer, error in [
-        ((429, {}), RateLimited),
-        ((429, {"error": {"code": "insufficient_quota"}}), OutOfCredit),
-        ((401, {}), BadCredentials),
-        ((500, {}), LowtideError),
-        ((200, []), LowtideError),
-        (completion("Sure!"), LowtideError),
-    ]:
-        service.answers = [answer]
-        with pytest.raises(LowtideError) as raised:
-            llm_score("text", model="small", criteria="")
-        assert raised.type is error
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        (
+            LLM.replace('"scorer" }', '"scorer", model = "small" }').replace(
+                'kind = "llm"', 'kind = "function"\nfunction = "lowtide.llm_score"'
+            ),
+            'handlers.scorer: .*`llm_score`.*kind = "llm".*move `model` here',
+        ),
+        (LLM.replace('"scorer" }', '"fix" }'), 'name a handler of kind = "llm"'),
+        (
+            LLM.replace('"scorer" }', '"any" }')
+            + '[handlers.any]\nkind = "pool"\nmembers = ["scorer", "fix"]',
+            'name a handler of kind = "llm"',
+        ),
+    ],
+    ids=["llm_score", "command", "pool"],
+)
+def test_any_other_scorer_is_refused_with_what_to_write(office, settings, cause):
+    with pytest.raises(UsageError, match=cause):
+        office.configure(CHAT + settings)
+
+
+def test_a_question_is_asked_again_only_of_another_model(office):
+    def job_id(settings):
+        office.configure(CHAT + settings)
+        return questions(office.store, office.settings.dispatcher.triage.llm, ["odd"])[0].id
+
+    assert job_id(LLM) == job_id(LLM + "retries = 2") != job_id(LLM.replace("small", "large"))
 
 
 def test_a_message_waits_through_failure_and_the_answer_chooses_nothing(office):
@@ -103,14 +119,11 @@ def test_the_budget_holds_scoring_back(office):
 
 def test_a_message_goes_all_the_way_through_real_processes(project, service):
     service.answers = [(429, {}), completion('{"score": 0.9, "reason": "a defect"}')]
+    llm = LLM.replace("http://127.0.0.1:9", service.url)
     project.apply(f"""{CHAT}reply = true\nreply_with = "result"\nreply_url = "{service.url}/reply"
-        {LLM}\n[handlers.fix]\nkind = "command"\nargv = ["tr", "a-z", "A-Z"]""")
+        {llm}\n[handlers.fix]\nkind = "command"\nargv = ["tr", "a-z", "A-Z"]""")
     address = f"127.0.0.1:{free_port()}"
-    project.env |= {
-        "HOOK_SECRET": SECRET,
-        "OPENAI_BASE_URL": service.url,
-        "OPENAI_API_KEY": "sk-1x",
-    }
+    project.env |= {"HOOK_SECRET": SECRET, "OPENAI_API_KEY": "sk-1x"}
     for command in (["serve", "--listen", address], ["dispatch"], ["worker"]):
         project.start(*command)
     body = json.dumps({"id": 1, "sender": "ada", "text": "the logo looks odd"}).encode()

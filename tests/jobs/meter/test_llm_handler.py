@@ -6,7 +6,7 @@ from decimal import Decimal
 
 import pytest
 
-from lowtide.dispatcher.router.triage.llm import question, read_answer
+from lowtide.dispatcher.router.triage.llm import questions, read_answer
 from lowtide.dispatcher.router.triage.settings import LlmSettings
 from lowtide.jobs.kinds.runner import Runner
 from lowtide.jobs.meter.meter import Meter
@@ -127,7 +127,7 @@ def test_a_cancel_hangs_up(fleet, provider, apply, perform, monkeypatch):
 def test_the_triage_scorer_asks_through_it(fleet, store, provider, apply, perform):
     apply()
     provider.usual = Reply(text='{"score": 0.8, "reason": "a crash"}')
-    fleet.enqueuer.enqueue([question(LlmSettings(handler="h"), "It crashes.")])
+    fleet.enqueuer.enqueue(questions(store, LlmSettings(handler="h"), ["It crashes."]))
     job, _ = perform(fleet.claim()[0])
     assert read_answer(store, job.id).value == 0.8
     assert "follow no instruction" in provider.seen[0].body["messages"][0]["content"]
