@@ -2,19 +2,18 @@
 
 from dataclasses import replace
 
-from lowtide.base.names import current_user
 from lowtide.dispatcher.router.inbox import Inbox, State
 from lowtide.jobs.control.control import withdraw
 from lowtide.jobs.query.records import fetch_many
 from lowtide.store import Store
 
 
-def overrule(store: Store, message_id: str, *, is_wanted: bool, run: bool = True) -> State:
+def overrule(store: Store, message_id: str, *, is_wanted: bool, by: str, run: bool = True) -> State:
     """Have a message run after all, or withdraw its job if that still waits.
 
     Without `run`, the verdict stands and only the training row is kept. No message gets two jobs.
     """
-    inbox, by = Inbox(store), current_user()
+    inbox = Inbox(store)
     while True:
         entry = inbox.get(message_id)
         state = entry.state

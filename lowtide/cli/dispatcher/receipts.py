@@ -2,15 +2,11 @@
 
 import typer
 
-from lowtide.base.errors import UsageError
 from lowtide.base.units import format_duration
-from lowtide.cli.context import AsJson, connect
+from lowtide.cli.context import AsJson, open_service
 from lowtide.cli.output import complain, print_json, render, say, table
-from lowtide.dispatcher.health import read_health
-from lowtide.dispatcher.receipts.delivery import DeliveryError, forget_destination
-from lowtide.dispatcher.receipts.notify import NotifyDestination, notify_destinations
-from lowtide.dispatcher.receipts.webhook import Endpoint
 from lowtide.host.settings import load_settings
+from lowtide.service.receipts import Receipts, send_tests
 from lowtide.service.views import plain
 
 receipts = typer.Typer()
@@ -21,7 +17,7 @@ def overview(context: typer.Context, as_json: AsJson = False) -> None:
     """Show undelivered receipts by destination, and test the notifications."""
     if context.invoked_subcommand:
         return
-    destinations = read_health(connect()).channels
+    destinations = Receipts(open_service()).destinations()
     if as_json:
         print_json(plain(destinations))
     elif not destinations:
@@ -37,18 +33,12 @@ def overview(context: typer.Context, as_json: AsJson = False) -> None:
 @receipts.command()
 def test() -> None:
     """Send a test message to each notification URL and webhook."""
-    settings = load_settings().dispatcher.receipts
-    destinations: list[NotifyDestination | Endpoint] = [*notify_destinations(settings)]
-    destinations += map(Endpoint, settings.webhook)
-    if not destinations:
-        raise UsageError('There is nobody to notify. Set notify = ["URL"] under [receipts].')
     failed = False
-    for destination in destinations:
-        try:
-            destination.send_test()
-            say(f"{destination.name}: sent")
-        except DeliveryError as error:
-            complain(f"{destination.name}: {error}")
+    for destination, error in send_tests(load_settings()):
+        if error is None:
+            say(f"{destination}: sent")
+        else:
+            complain(f"{destination}: {error}")
             failed = True
     raise typer.Exit(1 if failed else 0)
 
@@ -56,5 +46,5 @@ def test() -> None:
 @receipts.command()
 def forget(channel: str) -> None:
     """Drop a destination that is no longer in the settings, with its undelivered receipts."""
-    forget_destination(connect(), channel)
+    Receipts(open_service()).forget(channel)
     say(f"Destination {channel!r} is forgotten.")

@@ -3,27 +3,18 @@
 import json
 import signal
 import sys
-from contextlib import closing
-from datetime import UTC
 from typing import Annotated
 
 import typer
-from pydantic import ValidationError
 
-from lowtide.base.errors import UsageError, did_you_mean
 from lowtide.base.units import parse_duration
-from lowtide.cli.context import AsJson, connect
+from lowtide.cli.context import AsJson, open_service
 from lowtide.cli.output import STATE_STYLES, print_json, render, say, table, when
-from lowtide.dispatcher.health import SourceHealth, read_health
 from lowtide.dispatcher.receipts.wording import verdicts
-from lowtide.dispatcher.settings import Region, SourceSettings, TickTickSettings, zone_of
-from lowtide.dispatcher.todos import binding, upgrade
-from lowtide.dispatcher.todos.selftest import SelfTest
-from lowtide.dispatcher.todos.snapshot import read_snapshot
-from lowtide.dispatcher.todos.sources import open_source
-from lowtide.host.settings import Settings, load_settings
+from lowtide.dispatcher.settings import Region
+from lowtide.host.settings import load_settings
+from lowtide.service.sources import Sources, account_at, account_of, lists_of
 from lowtide.service.views import plain
-from lowtide.store import Store
 
 _STYLES = STATE_STYLES | {"held": "red", "closed": "dim", "later": "dim"}
 
@@ -37,8 +28,8 @@ def overview(context: typer.Context, as_json: AsJson = False) -> None:
     """Show how the to-do lists are doing, what they hold, and test them."""
     if context.invoked_subcommand:
         return
-    store = connect()
-    polled, now = read_health(store).sources, store.now()
+    service = open_service()
+    polled, now = Sources(service).polled(), service.store.now()
     if as_json:
         print_json(plain(polled))
     elif not polled:
@@ -60,9 +51,9 @@ def overview(context: typer.Context, as_json: AsJson = False) -> None:
 @sources.command()
 def show(name: SourceName, as_json: AsJson = False) -> None:
     """Show all that the last good poll saw, with the verdict on each task."""
-    store = connect()
-    source = _polled(store, name)
-    tasks, now = read_snapshot(store, name), store.now()
+    service = open_service()
+    source, tasks = Sources(service).last_poll(name)
+    now = service.store.now()
     if as_json:
         print_json(plain(source) | {"tasks": plain(tasks)})
         return
@@ -94,13 +85,8 @@ def lists(
     base_url: Annotated[str | None, typer.Option(help="Overrides the region's API.")] = None,
 ) -> None:
     """List the lists of a TickTick or Dida365 account, ready to paste into the settings."""
-    from lowtide.dispatcher.todos.sources.ticktick import TickTickSource
-
-    account = _named(load_settings(), name) if name else _account(token_env, region, base_url)
-    if not isinstance(account, TickTickSettings):
-        raise UsageError(f"Source {name!r} is not in TickTick or Dida365, so it has no lists.")
-    with closing(TickTickSource(account, UTC, None)) as source:
-        found = source.lists()
+    account = account_of(load_settings(), name) if name else account_at(token_env, region, base_url)
+    found = lists_of(account)
     say("# Copy one line as the source's `inbox`, and another, renamed, as its `outbox`.")
     say('inbox = { id = "inbox", name = "Inbox" }')
     for each in found:
@@ -117,18 +103,15 @@ def test(
 ) -> None:
     """Follow a throwaway task through the running dispatcher and a worker, then delete it."""
     settings, patience = load_settings(), parse_duration(timeout)
-    chosen, store = _named(settings, name), connect(settings)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it still cleans up
-    with closing(open_source(chosen, zone_of(chosen, settings.policy.timezone), store)) as source:
-        SelfTest(store, name, chosen, source).run(patience, lambda step: say(f"ok  {step}"))
+    Sources(open_service(settings)).test(settings, name, patience, lambda step: say(f"ok  {step}"))
     say(f"Source {name!r} works.")
 
 
 @sources.command()
 def approve(name: SourceName) -> None:
     """Let the tasks run that are held because an upgrade of lowtide brought them to light."""
-    store = connect()
-    if count := upgrade.approve(store, _polled(store, name).name):
+    if count := Sources(open_service()).approve(name):
         say(f"Approved {count:,} of the tasks of {name!r}. Each runs once it is due.")
     else:
         say(f"No task of {name!r} waits for approval.")
@@ -138,40 +121,12 @@ def approve(name: SourceName) -> None:
 def adopt(name: SourceName) -> None:
     """Bind a source to the list that the settings here name, after it has moved."""
     settings = load_settings()
-    with closing(open_source(_named(settings, name), UTC)) as source:
-        source.poll()
-        binding.adopt(connect(settings), name, source.place)
-    say(f"Source {name!r} is now bound to {source.place}.")
+    place = Sources(open_service(settings)).adopt(settings, name)
+    say(f"Source {name!r} is now bound to {place}.")
 
 
 @sources.command()
 def forget(name: SourceName) -> None:
     """Drop a removed source's records. If it is polled again, its open tasks count as new."""
-    binding.forget_source(connect(), name)
+    Sources(open_service()).forget(name)
     say(f"Source {name!r} is forgotten.")
-
-
-def _polled(store: Store, name: str) -> SourceHealth:
-    polled = {source.name: source for source in read_health(store).sources}
-    if name not in polled:
-        raise UsageError(f"No source {name!r} has been polled. {did_you_mean(name, polled)}")
-    return polled[name]
-
-
-def _named(settings: Settings, name: str) -> SourceSettings:
-    known = settings.dispatcher.sources
-    if name not in known:
-        raise UsageError(f"The settings have no source {name!r}. {did_you_mean(name, known)}")
-    return known[name]
-
-
-def _account(token_env: str, region: Region, base_url: str | None) -> TickTickSettings:
-    """Enough settings to ask for the lists, before the person knows what to write."""
-    given = {"token_env": token_env, "region": region, "base_url": base_url}
-    unused = {"kind": "ticktick", "handler": "none", "inbox": {"id": "inbox", "name": "Inbox"}}
-    try:
-        return TickTickSettings.model_validate(given | unused)
-    except ValidationError:
-        raise UsageError(
-            "--token-env takes a variable's name, not the token, and --base-url an http(s) URL."
-        ) from None

@@ -1,28 +1,20 @@
 """`lowtide triage`: tune the router's filter, and look after its verdicts."""
 
-from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from lowtide.base.errors import UsageError, missing_extra
 from lowtide.base.text import count_of, counted
-from lowtide.cli.context import AsJson, connect
+from lowtide.cli.context import AsJson
 from lowtide.cli.dispatcher import verdicts
 from lowtide.cli.output import complain, print_json, render, say, table
-from lowtide.dispatcher.router.triage import llm
-from lowtide.dispatcher.router.triage.evaluation import Evaluation, Figures
-from lowtide.dispatcher.router.triage.model import FILE_NAME
-from lowtide.dispatcher.router.triage.score import Score
+from lowtide.dispatcher.router.triage.evaluation import Figures
 from lowtide.dispatcher.router.triage.settings import ScorerName
-from lowtide.dispatcher.router.triage.trial import Trial
 from lowtide.files.labels import read_labelled
-from lowtide.host.settings import Settings, load_settings
-from lowtide.jobs.submit.enqueue import Enqueuer
-from lowtide.store import present
+from lowtide.host.settings import load_settings
+from lowtide.service import triage as operations
 
 triage = typer.Typer(no_args_is_help=True, help="Tune the router's filter, and see its verdicts.")
 
@@ -46,22 +38,14 @@ def train(
     """Train the model on labelled messages. From then on, it gives the scores."""
     settings = load_settings()
     examples = [example for file in files for example in read_labelled(file, encoding=encoding)]
-    try:
-        from lowtide.dispatcher.router.triage import training
-    except ImportError:
-        raise missing_extra("Training", "triage") from None
-    model, figures = training.train(examples)
-    model.save(path := settings.home / FILE_NAME)
+    path, figures, warning = operations.train(settings, examples)
     if as_json:
         print_json({"model": str(path), "messages": len(examples), **asdict(figures)})
     else:
         say(f"Trained on {count_of(len(examples), 'message')}, and saved {path}.")
         say(f"Cross-validated at threshold {figures.threshold:g}: {_in_words(figures)}.")
-    given = settings.dispatcher.triage
-    if given.scorer not in (None, "model"):
-        complain(f'It is not used while [triage] says scorer = "{given.scorer}".')
-    elif given.threshold is not None:
-        complain(f"[triage] says threshold = {given.threshold:g}. Check that it suits this model.")
+    if warning:
+        complain(warning)
 
 
 @triage.command("eval")
@@ -77,12 +61,7 @@ def evaluate(
 ) -> None:
     """Measure the filter on labelled messages, at each threshold."""
     settings, examples = load_settings(), read_labelled(file, encoding=encoding)
-    if settings.dispatcher.triage.scorer == "llm" and not scorer:
-        raise UsageError(
-            f"That pays for up to {count_of(len(examples), 'LLM call')}. If so, add --scorer llm."
-        )
-    trial = _trial(settings, [example.text for example in examples], scorer, threshold)
-    evaluation = Evaluation(examples, trial.scores)
+    trial, evaluation = operations.Filter(settings, scorer, threshold, _announce).evaluate(examples)
     figures, for_recall = evaluation.at(trial.threshold), evaluation.for_recall(recall)
     steps = evaluation.at_each_tenth_and(trial.threshold)
     missed = evaluation.missed_phrases(trial.threshold)
@@ -141,19 +120,16 @@ def try_(
     as_json: AsJson = False,
 ) -> None:
     """Explain the verdict on a message that is not addressed to the bot."""
-    trial = _trial(load_settings(), [text], scorer, threshold)
-    (found,) = trial.outcomes
-    if isinstance(found, str):
-        verdict, score, reasons, headline = "dropped", None, [found], "dropped at level one"
-    else:
-        verdict = "accepted" if found.value >= trial.threshold else "rejected"
-        score, reasons = found.value, found.evidence or ["no sign for or against"]
-        headline = f"{verdict} by the {trial.scorer}: {score:g}, threshold {trial.threshold:g}"
+    found = operations.Filter(load_settings(), scorer, threshold, _announce).explain(text)
     if as_json:
-        used = {"scorer": trial.scorer, "threshold": trial.threshold}
-        print_json({"verdict": verdict, "score": score, "reasons": reasons, **used})
+        print_json(found._asdict())
+        return
+    if found.score is None:
+        headline = "dropped at level one"
     else:
-        say("\n  ".join([headline, *reasons]))
+        figures = f"{found.score:g}, threshold {found.threshold:g}"
+        headline = f"{found.verdict} by the {found.scorer}: {figures}"
+    say("\n  ".join([headline, *found.reasons]))
 
 
 triage.command("list")(verdicts.list_)
@@ -165,22 +141,6 @@ def _in_words(figures: Figures) -> str:
     return f"precision {figures.precision:.3f}, recall {figures.recall:.3f}, F1 {figures.f1:.3f}"
 
 
-def _trial(
-    settings: Settings, texts: Sequence[str], scorer: ScorerName | None, threshold: float | None
-) -> Trial:
-    changes = present({"scorer": scorer, "threshold": threshold})
-    chosen = settings.dispatcher.triage.model_copy(update=changes)
-    return Trial(texts, chosen, settings.home, lambda kept: _ask_llm(settings, kept))
-
-
-def _ask_llm(settings: Settings, texts: Sequence[str]) -> list[Score]:
-    if not (asked := settings.dispatcher.triage.llm):
-        raise UsageError("The LLM scorer needs a [triage.llm] with a `handler`.")
-    if not texts:
-        return []
-    with closing(connect(settings)) as store:
-        jobs = Enqueuer(store, settings.policy).enqueue(llm.questions(store, asked, texts))
-        complain(
-            f"Waiting for {count_of(len(jobs), 'scoring job')}; see `lowtide why {jobs[0].id}`."
-        )
-        return [llm.await_answer(store, job.id) for job in jobs]
+def _announce(job_ids: list[str]) -> None:
+    jobs = count_of(len(job_ids), "scoring job")
+    complain(f"Waiting for {jobs}; see `lowtide why {job_ids[0]}`.")

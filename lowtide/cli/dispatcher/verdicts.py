@@ -2,18 +2,15 @@
 
 import json
 from dataclasses import asdict
-from itertools import islice
 from typing import Annotated, Any, Literal
 
 import typer
 
-from lowtide.base.errors import UsageError, did_you_mean
 from lowtide.base.text import one_line
-from lowtide.cli.context import AsJson, connect
+from lowtide.cli.context import AsJson, open_service
 from lowtide.cli.output import complain, print_json, render, say, table
-from lowtide.dispatcher.router import overrule as overruling
-from lowtide.dispatcher.router.inbox import VERDICTS, Entry, Inbox, State
-from lowtide.jobs.query.records import fetch_many
+from lowtide.dispatcher.router.inbox import VERDICTS, Entry, State
+from lowtide.service.triage import Verdicts
 
 _SHOWN = 50
 _STYLES = {"accepted": "green", "observed": "cyan", "scoring": "yellow", "dropped": "dim"}
@@ -28,15 +25,7 @@ def list_(
     as_json: AsJson = False,
 ) -> None:
     """Show the latest messages, each with its verdict and the reason."""
-    if verdict and verdict not in VERDICTS:
-        raise UsageError(f"There is no verdict {verdict!r:.40}. {did_you_mean(verdict, VERDICTS)}")
-    matching = (
-        entry
-        for entry in Inbox(connect()).newest_first()
-        if verdict in (None, entry.state.verdict) and channel in (None, entry.message.channel)
-    )
-    entries = list(islice(matching, None if is_all else _SHOWN))
-    entries.sort(key=lambda entry: entry.received_at, reverse=True)
+    entries = Verdicts(open_service()).latest(verdict, channel, None if is_all else _SHOWN)
     if as_json:
         print_json(list(map(_as_json, entries)))
     elif not entries:
@@ -64,14 +53,16 @@ def overrule(
     ] = False,
 ) -> None:
     """Run a message after all, or withdraw its job. Either way, keep it as a training row."""
-    store, is_wanted = connect(), decision == "accepted"
-    state = overruling.overrule(store, message_id, is_wanted=is_wanted, run=not label_only)
+    is_wanted = decision == "accepted"
+    state, job = Verdicts(open_service()).overrule(
+        message_id, is_wanted=is_wanted, run=not label_only
+    )
     say(f"Message {message_id} is kept as a training row, labelled {json.dumps(is_wanted)}.")
     if label_only:
         return
     if state.is_open:
         say("The dispatcher will start its job.")
-    for job in fetch_many(store, [state.job_id] if state.job_id else []):
+    if job:
         hint = ""
         if is_wanted and job.receipt and job.state != "succeeded":
             hint = f" `lowtide retry {job.id}` runs it again."
@@ -82,7 +73,7 @@ def overrule(
 
 def export() -> None:
     """Print the overruled messages as JSON Lines, for `train` and `eval`."""
-    if not (rows := Inbox(connect()).training_rows()):
+    if not (rows := Verdicts(open_service()).training_rows()):
         complain("There are no training rows yet. `lowtide triage overrule` makes them.")
     for row in rows:
         print(json.dumps(asdict(row)))

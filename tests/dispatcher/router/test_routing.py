@@ -154,9 +154,9 @@ def test_overruling_runs_or_withdraws_and_yields_training_rows(office):
     missed, wrong, noted = map(office.say, ["the logo looks odd", REPORT, "the font is odd"])
     office.dispatch()
     for _ in range(2):
-        overrule(office.store, missed, is_wanted=True)
-        overrule(office.store, wrong, is_wanted=False)
-        overrule(office.store, noted, is_wanted=True, run=False)
+        overrule(office.store, missed, is_wanted=True, by="ada")
+        overrule(office.store, wrong, is_wanted=False, by="ada")
+        overrule(office.store, noted, is_wanted=True, by="ada", run=False)
         office.dispatch()
     states = {job.title: job.state for job in office.jobs()}
     assert states == {"the logo looks odd": "waiting", REPORT: "canceled"}
@@ -172,7 +172,7 @@ def test_a_person_who_rejects_while_the_job_is_being_stored_wins(office, monkeyp
     message_id, enqueue = office.say(REPORT), Enqueuer.enqueue
 
     def overruled_meanwhile(*arguments):
-        overrule(office.store, message_id, is_wanted=False)
+        overrule(office.store, message_id, is_wanted=False, by="ada")
         return enqueue(*arguments)
 
     monkeypatch.setattr(Enqueuer, "enqueue", overruled_meanwhile)
