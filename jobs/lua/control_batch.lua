@@ -6,10 +6,9 @@
 -- include jobs/relatives/batch_upkeep
 
 local function set_budget(scope)
-  local key = KEY.SHARED .. scope
-  if call("EXISTS", key) == 0 then return "unnamed" end
-  if call("HGET", key, "limit") == digits(request.budget) then return "done" end
-  call("HSET", key, "limit", digits(request.budget))
+  if not shares.exists(scope) then return "unnamed" end
+  if (shares.describe(scope) or {}).limit == request.budget then return "done" end
+  shares.set_limit(scope, request.budget)
   call("HSET", batches.key(request.name), "paced_from", now_ms)
   audit("budget", scope, request.by, request.note)
   waiting.recall(scope, 10)

@@ -37,7 +37,7 @@ local function check_reservation(id, json)
     for _, call_id in ipairs(gone) do
       reservation.calls[call_id] = nil
     end
-    charges.reserve_anew(reservation)
+    reserving.renew(reservation)
     reservations.save(id, reservation)
   end
   if gone[1] then return "missing_call", forget_calls end
@@ -74,7 +74,8 @@ local function check_under_way(state)
       local execution = job.lt_execution or ""
       rq.end_execution(job.lane.name, id, execution, job.worker_name or "")
       -- Its worker may still be at it, and then has the last word.
-      executions.leave_open(job, execution, { cost = 0, tokens = 0, day = budget.today() })
+      local payer = charges.payer(job.lane, job.lt_handler, budget.today())
+      executions.leave_open(job, execution, { payer = payer, tokens = 0 })
       record.set(job, { lt_lost = execution })
       ending.finish(job, "unknown", { error = "its reservation in Redis was lost" })
     end

@@ -18,7 +18,7 @@ local function add(id, state, score)
   fields.score = score
   local is_under_way = job.state == "running" or job.state == "tracking"
   local used = is_under_way and (reservations.find(id) or {}).used
-  for field, total in pairs(used and charges.added(job, used, used.basis) or {}) do
+  for field, total in pairs(used and charges.totals_with(job, used) or {}) do
     fields[field] = total
   end
   if request.with_result and job.state == "succeeded" then

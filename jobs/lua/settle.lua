@@ -2,7 +2,7 @@
 -- Record how executions ended. Runs on a full Redis too, since an outcome is worth more than
 -- the memory. An outcome that was recorded before changes nothing.
 --
--- Request  outcomes: job, execution, state, and what ending.finish takes; cost and tokens as used;
+-- Request  outcomes: job, execution, state, and what ending.finish takes; what reports.take takes;
 --          calls that have ended; is_at_cap, is_unimportable, needs, retry_in_ms, hold, or remote
 --          and poll_in_ms; of an agent, has_worked or early_error, session and is_parked;
 --          folded_log; next_step, run_anyway; of a job on a repository, place, branch, has_changes

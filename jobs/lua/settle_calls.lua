@@ -2,11 +2,12 @@
 -- Charge what calls and running jobs have used. Sending any of it twice changes nothing.
 --
 -- Request  ended, as calls.settle takes them; renewed, the ids of calls that go on;
---          reports: job, execution, and the totals so far, as charges.report takes them;
+--          reports: job, execution, and the totals so far, as reports.take takes them;
 --          or else a call and its guess
 -- Reply    lease_ms
 -- replica awaited
 -- include jobs/money/calls
+-- include jobs/money/reports
 
 return reply(function()
   for _, ended in ipairs(request.ended) do
@@ -19,8 +20,7 @@ return reply(function()
     if totals.call then calls.raise_guess(totals.call, totals.guess) end
     local reservation = totals.job and reservations.find(totals.job)
     if reservation and reservation.fence == totals.execution then
-      charges.report(reservation, totals)
-      charges.reserve_anew(reservation)
+      reports.take(reservation, totals)
       reservations.save(totals.job, reservation)
     end
   end

@@ -185,7 +185,7 @@ def miscounted(run: Run) -> Findings:
     run.tamper("jobs/lua/lib/money/calls.lua", "cost = paid.guess,", "cost = 0,")
     run.tamper("jobs/lua/lib/money/calls.lua", "caps.hold(who, -bound)", "")
     run.tamper("admission/lua/lib/caps.lua", "cap.limit - cap.spent - cap.reserved", "1e9")
-    run.tamper("admission/lua/lib/spending.lua", "charge(who, cost or 0,", "charge(who, 1,")
+    run.tamper("jobs/lua/lib/money/charges.lua", "charge(row, cost or 0,", "charge(row, 1,")
 
     def rounds(storm: Storm, history: History) -> None:
         def kill() -> None:

@@ -32,8 +32,9 @@ class Books:
                 self._cut |= {case.name: case.name} if case.admitted_at else {}
 
         self._rows: Counter[tuple[str, ...]] = Counter()  # by measure, provider and tenant
-        for row, amount in self._read(keys.USAGE + "*").items():
-            self._rows[tuple(row.split(" ")[:3])] += amount
+        for row, amount in self._read(keys.CHARGES + "*").items():
+            measure, provider, _, tenant, _ = row.split(" ", 4)
+            self._rows[measure, provider, tenant] += amount
 
     def violations(self) -> Iterator[Violation]:
         for case in self._cases:
@@ -167,7 +168,6 @@ class Books:
         totals: Counter[str] = Counter()
         for key in self._redis.keys(pattern):
             totals.update({name.decode(): int(n) for name, n in self._redis.hgetall(key).items()})
-        del totals["opened"]
         return totals
 
 

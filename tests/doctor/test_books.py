@@ -49,7 +49,7 @@ def counters(store):
         "in_flight",
         "*backlog:*",
         "pooled",
-        "batch:*",
+        "tally:*",
         "spent:*",
         "sizes",
     ]
@@ -64,7 +64,7 @@ def test_every_counter_is_found_out_and_put_right(store, running, step):
         (key, field)
         for key in right
         for field in right[key]
-        if field not in (b"opened", b"size") and (key != keys.SIZES.encode() or field == b" total")
+        if field != b"size" and (key != keys.SIZES.encode() or field == b" total")
     ]
     assert len({key.split(b":")[1] for key, _ in fields}) == 9
     for key, field in fields:

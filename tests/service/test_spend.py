@@ -60,12 +60,13 @@ def costs(service, by, since=None, until=None, tenant=None):
     return [(row[by], float(row["cost"])) for row in rows]
 
 
-def test_every_grouping_has_the_whole_cost_with_what_older_workers_charged(fleet, service):
+def test_every_grouping_has_the_whole_cost(fleet, service):
+    fleet.clock.advance(days=-2)
+    pay(fleet, "4", tenant="initech")
+    fleet.clock.advance(days=2)
     pay(fleet, "1", "big one", tenant="acme", target="echo")
     pay(fleet, "2", "small", tenant="globex", provider="q")
-    for day, tenant in [("2027-01-02", "initech"), ("2027-01-04", "acme")]:
-        for scope in ("provider:p", f"tenant:{tenant}"):
-            fleet.store.redis.hincrby(keys.SPENT + day, scope, 4_000_000)
+    pay(fleet, "4", tenant="acme")
 
     assert {by: costs(service, by) for by in GROUPINGS} == {
         "provider": [("p", 9), ("q", 2)],
@@ -74,7 +75,7 @@ def test_every_grouping_has_the_whole_cost_with_what_older_workers_charged(fleet
         "handler": [(None, 10), ("echo", 1)],
         "day": [("2027-01-02", 4), ("2027-01-04", 7)],
     }
-    assert costs(service, "provider", tenant="acme") == [(None, 4), ("p", 1)]
+    assert costs(service, "provider", tenant="acme") == [("p", 5)]
     assert costs(service, "day", tenant="initech") == [("2027-01-02", 4)]
 
 
@@ -143,8 +144,9 @@ def test_a_period_beyond_what_is_kept_is_said_to_be_cut(service, capsys):
 
 def test_twenty_thousand_tenants_are_read_in_pages(service, store):
     tenants = [f"t{n}" for n in range(20_000)]
-    store.redis.hset(keys.SPENT + "2027-01-04", mapping={f"tenant:{t}": 7 for t in tenants})
-    store.redis.hset(keys.USAGE + "2027-01-04", mapping={f"calls p {t}  ": 2 for t in tenants})
+    for measure, amount in [("cost", 7), ("calls", 2)]:
+        fields = {f"{measure} p default {tenant}  standard ": amount for tenant in tenants}
+        store.redis.hset(keys.CHARGES + "2027-01-04", mapping=fields)
     rows = service.spend.read(None, None, "tenant", None).rows
     assert [(row["cost"], row["calls"]) for row in rows] == [(Decimal("0.000007"), 2)] * 20_000
     assert store.redis.info("commandstats")["cmdstat_hscan"]["calls"] > 30
@@ -212,7 +214,7 @@ def test_status_says_when_it_leaves_tenants_out(
     fleet, service, printed, budgeted, spenders, has_more
 ):
     fleet.apply("".join(f'[tenants."{name}"]\nbudget = {{ daily = 1 }}\n' for name in budgeted))
-    charged = {"opened": 1} | {f"tenant:{name}": 5 for name in spenders}
+    charged = {"provider:p": 1} | {f"tenant:{name}": 5 for name in spenders}
     fleet.store.redis.hset(keys.SPENT + "2027-01", mapping=charged)
     assert read_status(fleet.store).has_more_tenants is has_more
     assert any("lowtide spend --by tenant" in line for line in printed(status.status)) is has_more

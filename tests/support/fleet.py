@@ -23,7 +23,7 @@ LASTING = re.compile(
     "|jobs:(succeeded|failed|canceled|expired|unknown)|pause|policy|providers|rounds|seq|spent:"
     "|stats:|sweep|turns|review|sizes|troubles|board:|children:|inputs:|shared:|waiters:|"
     "index:(succeeded|failed|canceled|expired|unknown) |indexes|batch|rows:|borrowed:|"
-    "credit|lost_call:|usage:|window:)|rq:(canceled:|failed:|finished:|group|job:|queues|results:)"
+    "credit|lost_call:|charges:|window:)|rq:(canceled:|failed:|finished:|group|job:|queues|results:)"
 )
 
 

@@ -106,27 +106,17 @@ on_first_use(budget, function()
   -- The two halves of the check: what no job's end can mend, and what one can.
   budget.check_spent, budget.check_reserved = check_only(false), check_only(true)
 
-  function budget.reserve(who, amount)
-    counts.add(KEY.RESERVED, who.provider_scope, amount)
-    counts.add(KEY.RESERVED, who.tenant_scope, amount)
+  function budget.reserve(provider, tenant, amount)
+    counts.add(KEY.RESERVED, "provider:" .. provider, amount)
+    counts.add(KEY.RESERVED, "tenant:" .. tenant, amount)
   end
 
-  local open_spent_keys = once(function(day)
-    local keys = { KEY.SPENT .. day, KEY.SPENT .. day:sub(1, 7) }
-    for _, key in ipairs(keys) do
-      -- The counter itself is written last, so make the key now in order to give it an expiry.
-      if call("HSETNX", key, "opened", digits(now_ms)) == 1 then
-        call("PEXPIRE", key, budget.KEPT_MS)
-      end
-    end
-    return keys
-  end)
-
+  -- Only for charges.put, which writes the row that this is a total of.
   function budget.charge(who, amount, day)
     if amount == 0 then return end
-    for _, key in ipairs(open_spent_keys(day)) do
-      counts.add(key, who.provider_scope, amount)
-      counts.add(key, who.tenant_scope, amount)
+    for _, key in ipairs({ KEY.SPENT .. day, KEY.SPENT .. day:sub(1, 7) }) do
+      counts.add_to_sum(key, "provider:" .. who.provider, amount, budget.KEPT_MS)
+      counts.add_to_sum(key, "tenant:" .. who.tenant, amount, budget.KEPT_MS)
     end
   end
 end)

@@ -21,10 +21,12 @@ on_first_use(caps, function()
   local function find(who, job)
     local found = {}
     for _, scope in ipairs({ who.provider_scope, who.tenant_scope }) do
+      -- A job's estimate is held at its own provider, so it makes no room at another.
+      local has_estimate = job and (scope == who.tenant_scope or who.provider == job.provider)
       for _, period in ipairs(budget.PERIODS) do
         if policy.limits(scope)[period] then
           local cap = budget.describe(scope, period)
-          cap.room = cap.limit - cap.spent - cap.reserved + (job and job.unspent or 0)
+          cap.room = cap.limit - cap.spent - cap.reserved + (has_estimate and job.unspent or 0)
           cap.in_flight = counts.get(KEY.IN_FLIGHT, scope)
           found[#found + 1] = cap
         end
@@ -63,7 +65,7 @@ on_first_use(caps, function()
 
   -- Returns {bound, limit if it was lowered, and the cap that lowered it}; or nil and a blocker,
   -- which is_final unless calls in flight may make room.
-  -- `job` has unspent (of its estimate), spent, in_flight, max_cost, shares and can_wait.
+  -- `job` has provider, unspent (of its estimate), spent, in_flight, max_cost, shares and can_wait.
   function caps.fit(who, terms, ratio, job)
     local found = find(who, job)
     local fixed, per_token = (terms.fixed or 0) * ratio, (terms.per_token or 0) * ratio

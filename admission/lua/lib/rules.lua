@@ -110,12 +110,9 @@ on_first_use(rules, function()
     end
   end
 
-  -- Takes what a job holds for as long as it is under way.
-  function rules.occupy(who, demand)
-    for_capped_scopes(who, demand, concurrency.take)
-    budget.reserve(who, demand.cost or 0)
-    if demand.shares then shares.add(demand.shares, "reserved", demand.cost or 0) end
-  end
+  -- Takes the slots and locks of a job that is under way. Its money changes as it runs, so that is
+  -- left to its reservation.
+  function rules.occupy(who, demand) for_capped_scopes(who, demand, concurrency.take) end
 
   function rules.admit(who, demand, job_id)
     rules.occupy(who, demand)
@@ -124,9 +121,5 @@ on_first_use(rules, function()
     breaker.admit(who.provider, job_id)
   end
 
-  function rules.release(who, demand)
-    for_capped_scopes(who, demand, concurrency.release)
-    budget.reserve(who, -(demand.cost or 0))
-    if demand.shares then shares.add(demand.shares, "reserved", -(demand.cost or 0)) end
-  end
+  function rules.release(who, demand) for_capped_scopes(who, demand, concurrency.release) end
 end)

@@ -1,30 +1,60 @@
 -- Rule: jobs that share a cap, as a family shares its `max_cost`, together stay within it.
 -- `scopes` are the names of such caps, like "family:ID". Each has limit, spent, reserved and
--- in_flight, in millionths.
+-- in_flight, in millionths. Only this library writes them; a cap goes with its job or batch.
 -- include store/counts
 
 local shares = {}
 on_first_use(shares, function()
+  local limit_of, limits = once(
+    function(scope) return tonumber(call("HGET", KEY.SHARED .. scope, "limit")) end
+  )
+  local exists, existing = once(
+    function(scope) return limit_of(scope) or call("EXISTS", KEY.SHARED .. scope) == 1 end
+  )
+
+  function shares.exists(scope) return exists(scope) and true end
+
+  -- `fields` may have a limit and amounts. It needs some field, since no hash is empty.
+  function shares.open(scope, fields)
+    local arguments = {}
+    for field, value in pairs(fields) do
+      add_pair(arguments, field, value)
+    end
+    call("HSET", KEY.SHARED .. scope, unpack(arguments))
+    limits[scope], existing[scope] = fields.limit, true
+  end
+
+  function shares.set_limit(scope, limit) shares.open(scope, { limit = limit }) end
+
+  function shares.forget_spent(scope) call("HDEL", KEY.SHARED .. scope, "spent") end
+
+  -- Lets the whole limit be spent again, unless that was granted since. Returns whether it did.
+  function shares.grant_afresh(scope, since_ms)
+    local key = KEY.SHARED .. scope
+    if since_ms <= (tonumber(call("HGET", key, "granted_ms")) or 0) then return false end
+    call("HSET", key, "spent", 0, "granted_ms", now_ms)
+    return true
+  end
+
   function shares.add(scopes, field, amount)
     for _, scope in ipairs(scopes or {}) do
       -- One whose key has gone must not come back without its limit and its expiry.
-      if amount ~= 0 and call("EXISTS", KEY.SHARED .. scope) == 1 then
-        counts.add(KEY.SHARED .. scope, field, amount)
-      end
+      if amount ~= 0 and exists(scope) then counts.add(KEY.SHARED .. scope, field, amount) end
     end
   end
 
-  -- Changes what was spent earlier. A cap that was granted afresh since gets no more than its limit.
-  function shares.amend(scopes, change)
-    for _, scope in ipairs(scopes or {}) do
-      shares.add({ scope }, "spent", math.max(change, -counts.get(KEY.SHARED .. scope, "spent")))
+  -- Only for charges.put. A cap that was granted afresh gets no more than its limit from a
+  -- correction of what was spent before.
+  function shares.charge(scopes, cost)
+    for _, scope in ipairs(scopes) do
+      local least = cost < 0 and -counts.get(KEY.SHARED .. scope, "spent") or 0
+      shares.add({ scope }, "spent", math.max(cost, least))
     end
   end
 
   -- As a blocker; nil if it has no limit.
   function shares.describe(scope)
-    local key = KEY.SHARED .. scope
-    local limit = tonumber(call("HGET", key, "limit"))
+    local key, limit = KEY.SHARED .. scope, limit_of(scope) or nil
     return limit
       and {
         code = "budget",

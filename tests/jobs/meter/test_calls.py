@@ -229,8 +229,9 @@ def test_a_presets_ratio_is_charged_and_waiting_out_its_peak_counts_as_saved(fle
     fleet.add()
     for claim in fleet.claim():
         fleet.settle(claim, usage=million)
-    day = store.redis.hgetall(keys.USAGE + "2027-01-05")
-    assert (day[b"cost p default  "], day[b"saved p default  "]) == (b"4000000", b"1000000")
+    day = store.redis.hgetall(keys.CHARGES + "2027-01-05")
+    row = b" p default default  standard "
+    assert (day[b"cost" + row], day[b"saved" + row]) == (b"4000000", b"1000000")
 
 
 def test_a_remote_job_is_charged_as_it_reports_and_canceled_past_its_max_cost(fleet, store):

@@ -42,7 +42,7 @@ def ledger(store, prefix):
         (key.decode().removeprefix(prefix), field.decode()): int(amount)
         for key in store.redis.scan_iter(f"{prefix}*")
         for field, amount in store.redis.hgetall(key).items()
-        if field != b"opened" and not field.startswith(b"tenant:")
+        if not field.startswith(b"tenant:")
     }
 
 
@@ -152,10 +152,10 @@ def test_a_correction_reaches_the_days_and_rows_that_were_charged(fleet, store, 
     second = store.now().date().isoformat()
     control.correct(store, job, cost=Decimal("1.25"))
 
-    assert ledger(store, keys.USAGE) == {
-        (first, "cost p default  big"): 1_000_000,
-        (first, "tokens p default  big"): 70,
-        (second, "cost p default  "): 250_000,
+    assert ledger(store, keys.CHARGES) == {
+        (first, "cost p default default  standard big"): 1_000_000,
+        (first, "tokens p default default  standard big"): 70,
+        (second, "cost p default default  standard "): 250_000,
     }
     assert ledger(store, keys.SPENT) == {
         (first, "provider:p"): 1_000_000,
@@ -184,17 +184,6 @@ def test_late_reports_do_not_undo_a_correction(fleet, store, job):
     assert fleet.settle(claim, cost=0) == "succeeded"
     assert set(ledger(store, keys.SPENT).values()) == {3_000_000}
     assert fleet.job(job).cost == 3
-
-
-def test_a_charge_of_an_older_worker_is_corrected_in_the_budgets_alone(fleet, store, job):
-    run(fleet, "succeeded", cost=50)
-    store.redis.hdel(f"rq:job:{job}", "lt_booked")
-    store.redis.delete(*store.redis.keys(f"{keys.USAGE}*"))
-    fleet.add()
-    run(fleet, "succeeded", cost=1)
-    control.correct(store, job, cost=Decimal(2))
-    assert set(ledger(store, keys.SPENT).values()) == {3_000_000}
-    assert set(ledger(store, keys.USAGE).values()) == {1_000_000}
 
 
 def test_the_api_takes_a_version_and_a_correction_from_operators(fleet, store, client_of):

@@ -59,10 +59,9 @@ def test_a_late_outcome_corrects_the_charge_where_it_fell(fleet, store):
     move = Service(store, FleetPolicy()).changes.edit({"handler": "a"}, control.Edit(to="b"))
     assert move.make().changed == 1
     fleet.settle(late, cost="1")
-    (usage,) = store.redis.keys(keys.USAGE + "*")
+    (usage,) = store.redis.keys(keys.CHARGES + "*")
     rows = store.redis.hgetall(usage)
-    del rows[b"opened"]
-    assert rows == {b"cost p default a ": b"1000000"}
+    assert rows == {b"cost p default default a standard ": b"1000000"}
 
 
 def test_a_late_outcome_spares_an_idempotent_job_its_second_run(fleet):

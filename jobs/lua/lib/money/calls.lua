@@ -1,10 +1,13 @@
 -- A paid call, from its admission until it is charged.
 --
--- A job's calls are listed in its reservation and live by its lease. Any other has its own lease.
+-- A job's calls are listed in its reservation, and are lost with its worker. One that `is_lasting`
+-- goes on at its provider without a worker, so it keeps that reservation when the lease runs out.
+-- A call of no job has a lease of its own.
 -- include admission/call_rules
 -- include admission/caps
 -- include admission/rate
 -- include jobs/money/charges
+-- include jobs/money/reserving
 -- include jobs/records/history
 -- include jobs/running/reservations
 -- include jobs/running/troubles
@@ -35,15 +38,10 @@ on_first_use(calls, function()
   end
 
   local function money_of(reservation)
-    local in_flight = charges.in_flight(reservation)
-    return {
-      unspent = (reservation.demand.cost or 0) - in_flight,
-      spent = (reservation.spent_before or 0) + charges.spent(reservation),
-      in_flight = in_flight,
-      max_cost = reservation.max_cost,
-      shares = reservation.demand.shares,
-      can_wait = reservation.parks and reservation.parks.budget,
-    }
+    local money = reserving.describe(reservation)
+    money.max_cost, money.shares = reservation.max_cost, reservation.demand.shares
+    money.can_wait = reservation.parks and reservation.parks.budget
+    return money
   end
 
   local function take(paid, who, grant, reservation)
@@ -53,20 +51,22 @@ on_first_use(calls, function()
     local guess = terms.guess and terms.guess * grant.ratio
     paid.guess = guess and grant.bound > 0 and math.min(guess, grant.bound) or guess
     paid.terms, paid.grant, paid.second, paid.day = nil, grant, window.SECOND, budget.today()
+    paid.handler = paid.handler or reservation and reservation.handler or nil
     call("HSET", KEY.CALLS, paid.id, cjson.encode(paid))
     if not reservation then
-      budget.reserve(who, grant.bound)
+      budget.reserve(paid.provider, paid.tenant, grant.bound)
       return call("ZADD", KEY.CALL_LEASES, now_ms + policy.lease_ms, paid.id)
     end
     reservation.calls = reservation.calls or {}
-    reservation.calls[paid.id] = grant.bound
+    reservation.calls[paid.id] =
+      { provider = paid.provider, bound = grant.bound, is_lasting = paid.is_lasting }
     shares.add(reservation.demand.shares, "in_flight", grant.bound)
-    charges.reserve_anew(reservation)
+    reserving.renew(reservation)
   end
 
   -- `paid` has id, provider, account, tenant, tokens (an estimate) and terms as caps.fit takes
-  -- them, with `guess`, its cost if it is lost. It may have job and execution, model,
-  -- listed_model, peak_ratio and allow_peak.
+  -- them, with `guess`, its cost if it is lost. It may have job and execution, handler, model,
+  -- listed_model, tier, peak_ratio, allow_peak and is_lasting.
   -- Returns {grant}, {blockers}, or {is_over} if its execution is.
   function calls.admit(paid)
     local reservation = paid.job and reservations.find(paid.job)
@@ -98,6 +98,27 @@ on_first_use(calls, function()
     return blockers[1] and { blockers = blockers } or { grant = grant }
   end
 
+  function calls.outlast_lease(reservation)
+    for _, open in pairs(reservation.calls or {}) do
+      if open.is_lasting then return true end
+    end
+    return false
+  end
+
+  -- For a call whose execution is over, or that had none.
+  local function put_late(row, job, execution)
+    charges.put(row, job)
+    if job then history.amend(job, execution, row.cost or 0) end
+  end
+
+  local function ratio_waited_out(paid, reservation)
+    return reservation.has_waited
+      and not paid.grant.in_peak
+      and paid.provider == record.lane(reservation.lane).provider
+      and (paid.peak_ratio or policy.limits("provider:" .. paid.provider).peak_ratio)
+  end
+
+  -- Gives back the call's bound, and returns the row that it is charged.
   local function release(paid, used, reservation)
     local who, bound = who_of(paid), paid.grant.bound
     call("HDEL", KEY.CALLS, paid.id)
@@ -105,49 +126,44 @@ on_first_use(calls, function()
     call_rules.correct(who, paid.tokens, paid.second, used.tokens or 0)
     -- Launches are paced by the same setting, so they must see these tokens too.
     rate.spend("tokens", paid.provider, used.tokens or 0)
-    used.model = used.model or paid.model
-    if not reservation then
+    paid.day = charges.day(paid)
+    local row = charges.row(paid, used, reservation and ratio_waited_out(paid, reservation))
+    if reservation then
+      reservation.calls[paid.id] = nil
+      shares.add(reservation.demand.shares, "in_flight", -bound)
+      charges.put(row, reservation)
+      reserving.renew(reservation)
+    else
       call("ZREM", KEY.CALL_LEASES, paid.id)
-      if not paid.job then budget.reserve(who, -bound) end
-      return charges.book(who, used, charges.day(paid))
+      if not paid.job then budget.reserve(paid.provider, paid.tenant, -bound) end
+      put_late(row, paid.job and record.load(paid.job), paid.execution)
     end
-    used.ratio = not paid.grant.in_peak
-      and (paid.peak_ratio or policy.limits(who.provider_scope).peak_ratio)
-    reservation.calls[paid.id] = nil
-    shares.add(reservation.demand.shares, "in_flight", -bound)
-    local charged = charges.add(reservation, used)
-    charges.reserve_anew(reservation)
-    return charged
+    return row
   end
 
   -- Nobody will say what it used, so it is charged its guess, which a late word may correct.
   function calls.lose(id, reservation)
     local paid = find(id)
-    if not paid then return call("ZREM", KEY.CALL_LEASES, id) end
+    if not paid then
+      if reservation then reservation.calls[id] = nil end
+      return call("ZREM", KEY.CALL_LEASES, id)
+    end
     local used = { cost = paid.guess, is_estimate = true, tokens = paid.tokens, calls = 1 }
-    paid.charged = release(paid, used, reservation)
-    paid.day, paid.handler = charges.day(paid), reservation and reservation.handler
-    call("SET", KEY.LOST_CALL .. id, cjson.encode(paid), "PX", CORRECTABLE_MS)
+    local lost = { job = paid.job, execution = paid.execution }
+    lost.row = release(paid, used, reservation)
+    lost.corrected = paid.job and (record.load(paid.job) or {}).lt_corrected
+    call("SET", KEY.LOST_CALL .. id, cjson.encode(lost), "PX", CORRECTABLE_MS)
   end
 
   function calls.correct(id, used)
     local json = call("GETDEL", KEY.LOST_CALL .. id)
     if not json then return end
-    local paid = cjson.decode(json)
-    local job, undone = paid.job and record.load(paid.job), { is_estimate = true }
-    for measure, amount in pairs(paid.charged) do
-      undone[measure] = -amount
-    end
-    for _, change in ipairs({ undone, used }) do
-      change.handler, change.model = paid.handler, change.model or paid.model
-      -- A person who has corrected the job's charge has had the last word on it.
-      if not job then
-        charges.book(who_of(paid), change, paid.day)
-      elseif job.lt_corrected ~= paid.execution then
-        local charged = charges.add_late(job, who_of(paid), change, paid.day, change.basis)
-        history.amend(job, paid.execution, charged.cost or 0)
-      end
-    end
+    local lost = cjson.decode(json)
+    local job = lost.job and record.load(lost.job)
+    -- A person who has corrected the job's cost since has had the last word on it.
+    if job and job.lt_corrected ~= lost.corrected then return end
+    put_late(charges.negative(lost.row), job, lost.execution)
+    put_late(charges.row(lost.row, used), job, lost.execution)
   end
 
   local function place_hold(paid, wanted)
@@ -157,8 +173,8 @@ on_first_use(calls, function()
     troubles.place_hold(scope, wanted, by)
   end
 
-  -- `ended` has the call's id, and what charges.add takes. It may have a `hold` to place; one that
-  -- names its own `payer` belongs to no call.
+  -- `ended` has the call's id, and what it used as charges.row takes it. It may have a `hold` to
+  -- place; one that names its own `payer` belongs to no call.
   function calls.settle(ended)
     if ended.hold and ended.hold.payer then return place_hold(ended.hold.payer, ended.hold) end
     local paid = find(ended.id)

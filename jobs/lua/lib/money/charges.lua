@@ -1,17 +1,22 @@
--- What an execution is charged, as it is spent.
+-- The one writer of what was spent.
 --
--- The totals are kept in its reservation, as `used`, and join the job's record when it ends. So a
--- charge never has to read that record, which may hold a large payload. Whoever passes a
--- reservation here saves it afterwards.
+-- A charge is a row. It names its day, provider, account and tenant, and may name a handler, a model
+-- and a tier. It may have any of the amounts cost, estimated (the part of the cost that nothing
+-- measured), saved, tokens and calls. Nothing is ever unwritten: a correction is a negative row.
+--
+-- The rows of a job are also kept by their holder, so that a correction can find where they fell.
+-- While the job is under way that is its reservation, as `charges` with their totals in `used`, so a
+-- charge never has to read a record that may hold a large payload. Afterwards it is the job. Its
+-- `lt_charges` has a line for each row: the day and names, a tab, and the amounts.
+-- include admission/budget
 -- include admission/shares
--- include admission/peak
--- include admission/spending
--- include jobs/relatives/batches
--- include jobs/money/bookings
+-- include jobs/records/record
 -- include jobs/records/stats
+-- include jobs/relatives/batches
 
 local charges = {}
 on_first_use(charges, function()
+  local MEASURES = { "cost", "estimated", "saved", "tokens", "calls" }
   local FIELD_OF = {
     cost = "lt_spent",
     estimated = "lt_estimated",
@@ -23,144 +28,181 @@ on_first_use(charges, function()
   -- The day that a charge falls on. Without a policy, the zone is unknown.
   function charges.day(since) return policy.problem and since.day or budget.today() end
 
-  function charges.book(who, used, day)
-    local charged = spending.charge(who, used, day)
-    for measure, amount in pairs(charged) do
-      -- These are counters for the metrics, so they never go down.
-      if amount > 0 then counts.add(stats.key(who.provider), "used:" .. measure, amount) end
-    end
-    return charged
+  -- The names of a row that are known before anything is used.
+  function charges.payer(who, handler, day)
+    return {
+      day = day,
+      provider = who.provider,
+      account = who.account,
+      tenant = who.tenant,
+      handler = handler,
+    }
   end
 
-  -- The fields of a job's record that a charge changes, with their new values.
-  function charges.added(job, charged, basis)
-    local fields = { lt_basis = job.lt_basis ~= "metered" and basis or nil }
+  -- `used` has amounts, or is_estimate in the place of `estimated`. It may have a model and a tier
+  -- other than the payer's, and the `basis` on which its cost is known. `peak_ratio` says how much
+  -- more that would have been in a peak that the job has waited out.
+  function charges.row(payer, used, peak_ratio)
+    local row = charges.payer(payer, payer.handler, payer.day)
+    row.model, row.tier, row.basis = used.model or payer.model, used.tier or payer.tier, used.basis
+    for _, measure in ipairs(MEASURES) do
+      row[measure] = used[measure]
+    end
+    if used.is_estimate then
+      row.estimated = used.cost
+    elseif peak_ratio and used.cost then
+      row.saved = used.cost * (peak_ratio - 1)
+    end
+    return row
+  end
+
+  -- The row that takes this one back.
+  function charges.negative(row)
+    local amounts = {}
+    for _, measure in ipairs(MEASURES) do
+      amounts[measure] = row[measure] and 0 - row[measure]
+    end
+    return charges.row(row, amounts)
+  end
+
+  -- The model comes last, since only its name may hold a space.
+  local function names_of(row)
+    local handler, tier, model = row.handler or "", row.tier or "standard", row.model or ""
+    return table.concat({ row.provider, row.account, row.tenant, handler, tier, model }, " ")
+  end
+
+  local function add_amounts(sum, amounts)
+    for _, measure in ipairs(MEASURES) do
+      if amounts[measure] then sum[measure] = (sum[measure] or 0) + amounts[measure] end
+    end
+    return sum
+  end
+
+  -- A job's amounts, by the day and names of their rows.
+  local function read_kept(job)
+    local kept = {}
+    for name, text in (job.lt_charges or ""):gmatch("([^\t\n]+)\t([^\n]+)") do
+      local amounts, next_amount = {}, text:gmatch("%S+")
+      for _, measure in ipairs(MEASURES) do
+        amounts[measure] = tonumber((next_amount()) or 0) or 0
+      end
+      kept[name] = add_amounts(kept[name] or {}, amounts)
+    end
+    return kept
+  end
+
+  local function kept_with(job, added)
+    local kept, entries = read_kept(job), {}
+    for name, amounts in pairs(added) do
+      kept[name] = add_amounts(kept[name] or {}, amounts)
+    end
+    for name, amounts in pairs(kept) do
+      local figures = {}
+      for i, measure in ipairs(MEASURES) do
+        figures[i] = digits(amounts[measure] or 0)
+      end
+      entries[#entries + 1] = name .. "\t" .. table.concat(figures, " ")
+    end
+    return table.concat(entries, "\n")
+  end
+
+  -- What a job has been charged for executions that are over. Each row has all of the amounts.
+  function charges.rows_of(job)
+    local rows = {}
+    for name, row in pairs(read_kept(job)) do
+      row.day, row.provider, row.account, row.tenant, row.handler, row.tier, row.model =
+        name:match("^(%S+) (%S+) (%S*) (%S+) (%S*) (%S+) (.*)$")
+      row.name = name
+      rows[#rows + 1] = row.day and row
+    end
+    return rows
+  end
+
+  -- The totals in a job's record, as they are with these amounts added.
+  function charges.totals_with(job, used)
+    local fields = { lt_basis = job.lt_basis ~= "metered" and used.basis or nil }
     for measure, field in pairs(FIELD_OF) do
-      if charged[measure] then fields[field] = (job[field] or 0) + charged[measure] end
+      if used[measure] then fields[field] = (job[field] or 0) + used[measure] end
     end
     return fields
   end
 
-  function charges.add_to_job(job, charged, basis, booked)
-    if job.batch then batches.charge(job, charged.cost) end
-    local fields = charges.added(job, charged, basis)
-    fields.lt_booked = booked and bookings.joined(job, booked)
+  local function add_to_job(job, used, kept)
+    if job.batch then batches.charge(job, used.cost) end
+    local fields = charges.totals_with(job, used)
+    fields.lt_charges = kept and kept_with(job, kept)
     record.set(job, fields)
   end
 
-  -- Charges a job for an execution that is over.
-  function charges.add_late(job, who, used, day, basis)
-    local charged = charges.book(who, used, day)
-    charges.add_to_job(job, charged, basis, bookings.add(nil, who, used, day, charged))
-    shares.amend(record.demand(job).shares, charged.cost or 0)
-    return charged
-  end
-
-  function charges.spent(reservation) return reservation.used and reservation.used.cost or 0 end
-
-  function charges.in_flight(reservation)
-    local total = 0
-    for _, bound in pairs(reservation.calls or {}) do
-      total = total + bound
+  local function add_to_reservation(reservation, row, name)
+    local used = add_amounts(reservation.used or {}, row)
+    if row.cost and (not used.basis or (row.cost > 0 and used.basis ~= "metered")) then
+      used.basis = row.basis or used.basis
     end
-    return total
+    reservation.used = used
+    if not name then return end
+    local kept = reservation.charges or {}
+    kept[name] = add_amounts(kept[name] or {}, row)
+    reservation.charges = kept
   end
 
-  local function estimate_of(reservation)
-    if reservation.estimate == nil then reservation.estimate = reservation.demand.cost or false end
-    return reservation.estimate
+  local credit_of, credits = once(
+    function(name) return tonumber(call("HGET", KEY.CREDIT, name)) or 0 end
+  )
+
+  local function write_credits()
+    call("HSET", KEY.CREDIT, from_map(credits))
+    call("PEXPIRE", KEY.CREDIT, calendar.DAY_MS)
   end
 
-  -- The launch estimate is the first part of what a job spends and reserves, not an extra.
-  function charges.reserve_anew(reservation)
-    local unspent = (estimate_of(reservation) or 0) - charges.spent(reservation)
-    local demand, wanted = reservation.demand, math.max(unspent, charges.in_flight(reservation))
-    budget.reserve(record.lane(reservation.lane), wanted - (demand.cost or 0))
-    shares.add(demand.shares, "reserved", wanted - (demand.cost or 0))
-    demand.cost = wanted
+  -- Money is rounded up to a whole millionth, and the excess is credited to the next charge. So
+  -- nothing is free by rounding, and a million small calls cost what they add up to.
+  local function round(amount, kind, row)
+    if not amount or amount % 1 == 0 then return amount end
+    local name = kind .. row.provider .. " " .. row.tenant
+    local owed = amount - credit_of(name)
+    local whole = math.ceil(owed - 1e-6) + 0
+    credits[name], at_end.credits = whole - owed, write_credits
+    return whole
   end
 
-  -- `used` is what spending.charge takes, and has a basis unless it is an estimate. Its
-  -- `ratio` says how much more it would have cost in the peak that the job has waited out.
-  function charges.add(reservation, used)
-    local lane = record.lane(reservation.lane)
-    used.handler = reservation.handler
-    if reservation.has_waited and used.cost and used.ratio and not used.is_estimate then
-      used.saved = used.cost * (used.ratio - 1)
-    end
-    local day = charges.day(reservation)
-    local charged = charges.book(lane, used, day)
-    reservation.booked = bookings.add(reservation.booked, lane, used, day, charged)
-    local shared = reservation.demand.shares
-    if shared then shares.add(shared, "spent", charged.cost or 0) end
-    local total = reservation.used or {}
-    for measure in pairs(FIELD_OF) do
-      if charged[measure] then total[measure] = (total[measure] or 0) + charged[measure] end
-    end
-    if used.cost and (not total.basis or (used.cost > 0 and total.basis ~= "metered")) then
-      total.basis = used.basis or total.basis
-    end
-    reservation.used = total
-    return charged
-  end
-
-  -- Takes the totals that the execution has reported so far, so the same twice changes nothing.
-  function charges.report(reservation, totals)
-    if not totals.cost and not totals.tokens then return end
-    local before = reservation.reported or {}
-    charges.add(reservation, {
-      cost = totals.cost and totals.cost - (before.cost or 0),
-      tokens = totals.tokens and totals.tokens ~= 0 and totals.tokens - (before.tokens or 0) or nil,
-      model = totals.model,
-      basis = reservation.is_metered and totals.cost == 0 and "metered" or "reported",
-      ratio = reservation.has_waited
-        and not peak.is_now(record.lane(reservation.lane).provider)
-        and policy.limits(record.lane(reservation.lane).provider_scope).peak_ratio,
-    })
-    reservation.reported =
-      { cost = totals.cost or before.cost, tokens = totals.tokens or before.tokens }
-  end
-
-  -- Charges the last totals; or without a cost, what is left of the estimate. Returns what
-  -- `charges.correct` needs.
-  function charges.close(job, reservation, totals)
-    charges.report(reservation, totals)
-    local estimate, estimated = estimate_of(reservation), nil
-    if estimate and not totals.cost then
-      estimated = math.max(0, estimate - charges.spent(reservation))
-      if estimated > 0 or not reservation.used then
-        charges.add(reservation, { cost = estimated, is_estimate = true })
+  -- Returns the row's day and names; nil if all its amounts are zero.
+  local function add_to_day(row)
+    local key, names = KEY.CHARGES .. row.day, nil
+    for _, measure in ipairs(MEASURES) do
+      local amount = row[measure] or 0
+      if amount ~= 0 then
+        names = names or names_of(row)
+        counts.add_to_sum(key, measure .. " " .. names, amount, budget.KEPT_MS)
       end
+      -- These are counters for the metrics, so they never go down.
+      if amount > 0 then counts.add(stats.key(row.provider), "used:" .. measure, amount) end
     end
-    local used = reservation.used
-    if used then charges.add_to_job(job, used, used.basis, reservation.booked) end
-    local reported = reservation.reported or {}
-    return {
-      cost = (reported.cost or 0) + (estimated or 0),
-      estimated = estimated,
-      tokens = totals.tokens or reservation.demand.tokens,
-      reported_tokens = reported.tokens,
-      day = charges.day(reservation),
-      lane = reservation.lane,
-      handler = reservation.handler,
-    }
+    return names and row.day .. " " .. names
   end
 
-  -- The job may have moved since it was charged. A charge of the first format does not say.
-  function charges.lane_of(job, charged)
-    return charged.lane and record.lane(charged.lane) or job.lane
+  -- Writes a row, and every total that it is a part of. It leaves the row's money rounded.
+  -- `holder` is a reservation, which the caller saves; or a job; or nil, for a call of no job.
+  function charges.put(row, holder)
+    local cost = round(row.cost, "", row)
+    if row.estimated == row.cost then row.estimated = cost end
+    row.cost, row.saved = cost, round(row.saved, "saved ", row)
+
+    local name = add_to_day(row)
+    budget.charge(row, cost or 0, row.day)
+    if not holder then return end
+    local is_job = holder.id ~= nil
+    local shared = (is_job and record.demand(holder) or holder.demand).shares
+    if shared then shares.charge(shared, cost or 0) end
+    if is_job then
+      add_to_job(holder, row, name and { [name] = row })
+    else
+      add_to_reservation(holder, row, name)
+    end
   end
 
-  -- Replaces the charge of an execution whose end nobody saw by its true totals.
-  function charges.correct(job, charged, totals)
-    local function add(used, basis)
-      used.handler = charged.handler or not charged.lane and job.lt_handler or nil
-      charges.add_late(job, charges.lane_of(job, charged), used, charged.day, basis)
-    end
-    if totals.tokens then add({ tokens = totals.tokens - (charged.reported_tokens or 0) }) end
-    if not totals.cost then return end
-    local estimated = charged.estimated or 0
-    if estimated > 0 then add({ cost = -estimated, is_estimate = true }) end
-    add({ cost = totals.cost - (charged.cost or 0) + estimated, model = totals.model }, "reported")
+  -- The execution is over, so its job becomes the holder of its rows.
+  function charges.hand_over(reservation, job)
+    if reservation.used then add_to_job(job, reservation.used, reservation.charges) end
   end
 end)

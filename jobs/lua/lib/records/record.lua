@@ -185,7 +185,7 @@ do
       "lt_attempts",
       "lt_spent",
       "lt_history",
-      "lt_booked",
+      "lt_charges",
     }
     for _, field in ipairs(SALVAGED) do
       fields[field] = found[field] or fields[field]
@@ -271,7 +271,7 @@ do
     return demand
   end
 
-  local IS_FOR_SCRIPTS = { lt_seq = true, lt_history = true, lt_booked = true }
+  local IS_FOR_SCRIPTS = { lt_seq = true, lt_history = true, lt_charges = true }
   local is_exported = once(
     function(field) return field:sub(1, 3) == "lt_" and not IS_FOR_SCRIPTS[field] end
   )

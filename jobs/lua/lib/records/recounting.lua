@@ -36,7 +36,9 @@ do
     for _, scope in ipairs(scopes) do
       add(totals, KEY.ACTIVE, scope, 1)
     end
-    add_money(totals, KEY.RESERVED, lane, demand.cost or 0)
+    for provider, amount in pairs(reservation.held or {}) do
+      add_money(totals, KEY.RESERVED, { provider = provider, tenant = lane.tenant }, amount)
+    end
   end
 
   local function count_call(totals, _, json)
@@ -119,19 +121,19 @@ do
     }
   end
 
-  -- Older workers keep no usage rows, so a budget may rightly have counted more than those show.
+  -- A repair never lowers what a budget has spent, since it may be the rows that were lost.
   function GROUPS.spent()
     local today, month_key = budget.today(), budget.spent_key("monthly")
-    local function count_usage(totals, row, amount)
-      local provider, tenant = row:match("^cost (%S+) (%S+)")
+    local function count_row(totals, row, amount)
+      local provider, tenant = row:match("^cost (%S+) %S* (%S+)")
       local who = provider and { provider = provider, tenant = tenant }
       if who then add_money(totals, budget.spent_key("daily"), who, tonumber(amount) or 0) end
     end
     local function count_day(totals, scope, amount)
-      if scope ~= "opened" then add(totals, month_key, scope, tonumber(amount) or 0) end
+      add(totals, month_key, scope, tonumber(amount) or 0)
     end
     local group = { keys = {}, has_other_fields = true, is_least = true }
-    group[1] = { hash = KEY.USAGE .. today, count = count_usage }
+    group[1] = { hash = KEY.CHARGES .. today, count = count_row }
     for day = 1, tonumber(today:sub(9)) do
       table.insert(group, { hash = string.format("%s-%02d", month_key, day), count = count_day })
     end

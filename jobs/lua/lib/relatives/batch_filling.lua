@@ -1,4 +1,5 @@
 -- Adding jobs and their rows to a batch.
+-- include admission/shares
 -- include store/counts
 -- include jobs/relatives/batches
 
@@ -30,29 +31,26 @@ on_first_use(batch_filling, function()
 
   -- `wanted` has name; it may have is_named, notify_once, budget and columns.
   function batch_filling.open(wanted)
-    local key, shared = batches.key(wanted.name), KEY.SHARED .. batches.scope(wanted.name)
+    local key, scope = batches.key(wanted.name), batches.scope(wanted.name)
     if call("HSETNX", key, "created", now_ms) == 1 then
       if wanted.is_named then call("HSET", key, "is_named", 1) end
       -- Its jobs share this from the start, so that it can be given a budget later.
-      if wanted.is_named or wanted.budget then call("HSET", shared, "batch", wanted.name) end
+      if wanted.is_named or wanted.budget then shares.open(scope, { batch = wanted.name }) end
     end
     if wanted.notify_once then call("HSET", key, "notify_once", 1) end
-    if wanted.budget then call("HSET", shared, "limit", digits(wanted.budget)) end
+    if wanted.budget then shares.set_limit(scope, wanted.budget) end
     if wanted.columns then add_columns(key, wanted.columns) end
     call("HSET", key, "filling_until", now_ms + FILLING_MS)
     call("ZADD", KEY.BATCHES, now_ms, wanted.name)
   end
 
-  local shared_scope = once(function(name)
-    local scope = batches.scope(name)
-    return call("EXISTS", KEY.SHARED .. scope) == 1 and scope
-  end)
   local list_group = once(function(name) return call("SADD", batches.ALL_GROUPS, name) end)
 
   -- For a job that is about to be stored, whose fields name its batch.
   function batch_filling.join(id, fields, estimate)
     local name = fields.group_id
-    fields.lt_shares = fields.lt_shares or shared_scope(name) or nil
+    local scope = batches.scope(name)
+    fields.lt_shares = fields.lt_shares or shares.exists(scope) and scope or nil
     call("SADD", batches.members_key(name), id)
     list_group(name)
     counts.add(batches.key(name), estimate and "priced" or "unpriced", 1)

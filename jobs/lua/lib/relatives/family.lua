@@ -1,5 +1,6 @@
 -- A running job's children.
 -- include admission/shares
+-- include jobs/money/reserving
 -- include jobs/records/record
 -- include jobs/running/reservations
 
@@ -11,17 +12,13 @@ on_first_use(family, function()
   local function share_max_cost(parent, reservation)
     local scope, demand = "family:" .. parent.id, reservation.demand
     if not reservation.max_cost or (parent.lt_shares or ""):find(scope, 1, true) then return end
-    local in_flight = 0
-    for _, bound in pairs(reservation.calls or {}) do
-      in_flight = in_flight + bound
-    end
-    local fields = {
-      limit = digits(reservation.max_cost),
-      spent = digits(reservation.spent_before + (reservation.used and reservation.used.cost or 0)),
-      reserved = digits(demand.cost or 0),
-      in_flight = digits(in_flight),
-    }
-    call("HSET", KEY.SHARED .. scope, from_map(fields))
+    local money = reserving.describe(reservation)
+    shares.open(scope, {
+      limit = reservation.max_cost,
+      spent = money.spent,
+      reserved = money.reserved,
+      in_flight = money.in_flight,
+    })
     demand.shares = demand.shares or {}
     table.insert(demand.shares, scope)
     reservations.save(parent.id, reservation)
@@ -32,12 +29,10 @@ on_first_use(family, function()
   -- error names. One grant serves all that had been stopped by then. Returns what was done, in words.
   function family.grant_afresh(job)
     for id in (job.lt_needs_person and job.lt_shares or ""):gmatch("family:(%S+)") do
-      local key, error = KEY.SHARED .. "family:" .. id, job.lt_error or ""
-      local left = id ~= job.id and error:find("max_cost") and shares.left({ "family:" .. id })
+      local scope, error = "family:" .. id, job.lt_error or ""
+      local left = id ~= job.id and error:find("max_cost") and shares.left({ scope })
       local is_its_cap = left and (left <= 0 or error:find(id, 1, true))
-      local granted_ms = tonumber(call("HGET", key, "granted_ms")) or 0
-      if is_its_cap and tonumber(job.lt_ended) > granted_ms then
-        call("HSET", key, "spent", 0, "granted_ms", now_ms)
+      if is_its_cap and shares.grant_afresh(scope, tonumber(job.lt_ended)) then
         return "the max_cost of job " .. id .. " is granted afresh"
       end
     end

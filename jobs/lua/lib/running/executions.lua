@@ -1,5 +1,6 @@
 -- An execution from its start to the moment that it gives back what it held.
 -- include jobs/money/calls
+-- include jobs/money/reports
 -- include jobs/running/ending
 -- include jobs/running/reservations
 
@@ -10,6 +11,7 @@ on_first_use(executions, function()
     local reservation = {
       lane = job.lane.name,
       demand = demand,
+      held = {},
       launch = execution,
       fence = execution,
       worker = worker,
@@ -25,6 +27,7 @@ on_first_use(executions, function()
         or (not job.lt_idempotent and handler.idempotent)
         or nil,
     }
+    if demand.cost then reserving.renew(reservation) end
     rq.begin_execution(job.lane.name, job.id, execution, worker)
     return reservation
   end
@@ -103,7 +106,7 @@ on_first_use(executions, function()
     for id in pairs(reservation.calls or {}) do
       calls.lose(id, reservation)
     end
-    local charged = charges.close(job, reservation, used)
+    local charged = reports.close(job, reservation, used)
     call("HDEL", KEY.RESERVATIONS, job.id)
     call("ZREM", KEY.LEASES, job.id)
     if reservation.is_tracked then
@@ -145,9 +148,10 @@ on_first_use(executions, function()
     if not job[charge_field(execution)] then return false end
     local _, charged = pcall(cjson.decode, job[charge_field(execution)])
     record.set(job, { [charge_field(execution)] = false })
-    if type(charged) ~= "table" or not charged.tokens then return true end -- damaged, so it stands
-    charges.correct(job, charged, used)
-    local lane = charges.lane_of(job, charged)
+    local payer = type(charged) == "table" and charged.tokens and charged.payer
+    if not payer then return true end -- damaged, so it stands
+    reports.take_late(job, charged, used)
+    local lane = scopes_of(payer.provider, payer.account, payer.tenant)
     if used.tokens then rate.spend("tokens", lane.provider, used.tokens - charged.tokens) end
     lanes.unblock(lane.tenant_scope)
     lanes.unblock(lane.provider_scope)
@@ -175,7 +179,9 @@ on_first_use(executions, function()
       reservation.lane,
       reservation.is_tracked and "tracking" or "running"
     )
-    if job.state == "tracking" then return executions.track(job, reservation, 0) end
+    if job.state == "tracking" or calls.outlast_lease(reservation) then
+      return executions.track(job, reservation, 0)
+    end
 
     -- A metered job pays through its calls, so its estimate is not charged as well.
     local used =

@@ -47,14 +47,9 @@ on_first_use(settling, function()
 
   local function charge_so_far(job, reservation, outcome)
     if not outcome.cost and not outcome.tokens then return end
-    charges.report(reservation, outcome)
-    charges.reserve_anew(reservation)
+    reports.take(reservation, outcome)
     local max_cost = reservation.max_cost
-    if
-      max_cost
-      and reservation.spent_before + charges.spent(reservation) > max_cost
-      and not job.lt_stop
-    then
+    if max_cost and reserving.describe(reservation).spent > max_cost and not job.lt_stop then
       record.set(job, { lt_stop = "canceled", lt_stop_reason = "it passed its max_cost" })
     end
   end

@@ -23,8 +23,8 @@ on_first_use(editing, function()
   local function set_max_cost(job, max_cost)
     local scope = "family:" .. job.id
     record.set(job, { lt_max_cost = max_cost })
-    if call("EXISTS", KEY.SHARED .. scope) == 0 then return end
-    call("HSET", KEY.SHARED .. scope, "limit", digits(max_cost))
+    if not shares.exists(scope) then return end
+    shares.set_limit(scope, max_cost)
     waiting.recall(scope, 10)
   end
 

@@ -3,7 +3,7 @@
 
 local counts = {}
 do
-  local stored, changes, is_whole = {}, {}, {}
+  local stored, changes, is_whole, sums_kept_ms = {}, {}, {}, {}
 
   local function begin(tables, key)
     tables[key] = {}
@@ -12,11 +12,13 @@ do
 
   local function write()
     for key, fields in pairs(changes) do
+      local kept_ms, may_be_new = sums_kept_ms[key], false
       for field, change in pairs(fields) do
-        if change ~= 0 and call("HINCRBY", key, field, digits(change)) <= 0 then
-          call("HDEL", key, field)
-        end
+        local count = change ~= 0 and call("HINCRBY", key, field, digits(change))
+        if count and (count == 0 or (count < 0 and not kept_ms)) then call("HDEL", key, field) end
+        may_be_new = may_be_new or count == change
       end
+      if kept_ms and may_be_new then call("PEXPIRE", key, digits(kept_ms), "NX") end
     end
   end
 
@@ -32,6 +34,12 @@ do
       fields, at_end.counts = begin(changes, key), write
     end
     fields[field] = (fields[field] or 0) + change
+  end
+
+  -- Unlike a counter, a sum may fall below zero. Its hash expires `kept_ms` after it was begun.
+  function counts.add_to_sum(key, field, change, kept_ms)
+    sums_kept_ms[key] = kept_ms
+    counts.add(key, field, change)
   end
 
   -- Every counter above zero. Only for hashes that stay small.
