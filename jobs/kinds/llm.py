@@ -3,13 +3,16 @@
 import json
 import re
 import socket
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from http.client import HTTPConnection, HTTPException
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from lowtide.base.text import one_line
-from lowtide.jobs.meter.proxy.request import chat_limit_field
+from lowtide.jobs.meter.wire.formats import FORMATS
+from lowtide.jobs.meter.wire.interface import BuiltRequest, Question, WireFormat
+from lowtide.jobs.meter.wire.reply import Reply
 from lowtide.jobs.model.outcome import Outcome
 from lowtide.jobs.model.secrets import NO_SECRETS
 from lowtide.jobs.policy.handlers import LlmHandler
@@ -19,25 +22,27 @@ from lowtide.jobs.running.job import Execution
 from lowtide.jobs.running.reports import Reports
 
 _FENCED = re.compile(r"\s*```(?:json)?\s*(.*?)```\s*", re.DOTALL)
-_WHOLE = ("stop", "end_turn", "stop_sequence", None)
+
+
+class Verdict(NamedTuple):
+    """What a reply is worth to its job: a result, or else an error."""
+
+    text: str = ""  # the model's, to be shown
+    result_json: str | None = None
+    error: str = ""
 
 
 def run_llm(handler: LlmHandler, execution: Execution) -> Outcome:
     bill = execution.bill
     if not (bill and bill.addresses):
         return not_started(f"provider {execution.provider} has no `api` to call")
-    match execution.args, execution.kwargs:
-        case [str(prompt)], extra if prompt.strip() and extra.keys() <= {"system"}:
-            system = [handler.system, str(extra.get("system", ""))]
-        case _:
-            return not_started("a model needs one text as its prompt, and no other arguments")
-    if schema := handler.answer_schema:
-        # Providers differ in what they enforce, so it is said in words too, and checked here.
-        system.append(f"Answer with JSON alone, by this JSON schema: {json.dumps(schema)}")
-    sdk, url = next(iter(bill.addresses.items()))
-    path, body = _request(handler, sdk, "\n\n".join(filter(None, system)), prompt)
+    if not (question := question_for(handler, execution.args, execution.kwargs)):
+        return not_started("a model needs one text as its prompt, and no other arguments")
+    name, base_url = next(iter(bill.addresses.items()))
+    wire = FORMATS[name]
     try:
-        outcome = _judge(handler, execution, *_post(url + path, bill.token, body, execution))
+        reply = _post(wire, base_url, bill.token, wire.build(question), execution)
+        outcome = _to_outcome(judge(question, wire, reply), execution)
     except TimeoutError:
         outcome = Outcome("failed", error=describe_timeout(execution))
     except (OSError, HTTPException) as error:
@@ -48,27 +53,59 @@ def run_llm(handler: LlmHandler, execution: Execution) -> Outcome:
     return Reports(execution, NO_SECRETS).apply_to(outcome)
 
 
-def _request(handler: LlmHandler, sdk: str, system: str, prompt: str) -> tuple[str, dict[str, Any]]:
-    turns = [{"role": "user", "content": prompt}]
-    body: dict[str, Any] = {"model": handler.model, "messages": turns}
-    if sdk == "anthropic":
-        body |= {"max_tokens": handler.max_tokens} | ({"system": system} if system else {})
-        return "/v1/messages", body | handler.parameters
-    if system:
-        turns.insert(0, {"role": "system", "content": system})
-    body[field := chat_limit_field(handler.model)] = handler.max_tokens
-    if (schema := handler.answer_schema) and schema.get("type") == "object":
-        # Of the providers that speak this format, only OpenAI's own models surely take a schema.
-        by_schema = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
-        is_openai = field == "max_completion_tokens"
-        body["response_format"] = by_schema if is_openai else {"type": "json_object"}
-    return "/chat/completions", body | handler.parameters
+def question_for(
+    handler: LlmHandler, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Question | None:
+    """None unless the job's arguments are a prompt."""
+    match args:
+        case [str(prompt)] if prompt.strip() and kwargs.keys() <= {"system"}:
+            told = [handler.system, str(kwargs.get("system", ""))]
+        case _:
+            return None
+    if schema := handler.answer_schema:
+        # Providers differ in what they enforce, so it is said in words too, and checked here.
+        told.append(f"Answer with JSON alone, by this JSON schema: {json.dumps(schema)}")
+    system = "\n\n".join(filter(None, told))
+    return Question(handler.model, system, prompt, handler.max_tokens, schema, handler.parameters)
 
 
-def _post(url: str, token: str, body: dict[str, Any], execution: Execution) -> tuple[int, bytes]:
-    address = urlsplit(url)
-    headers = {"x-api-key": token, "content-type": "application/json"}
-    headers |= {"anthropic-version": "2023-06-01"} if url.endswith("/messages") else {}
+def judge(question: Question, wire: WireFormat, reply: Reply) -> Verdict:
+    """Only a whole answer that fits the schema is a result."""
+    said = reply.body.decode(errors="replace")
+    try:
+        if reply.status != 200:
+            return Verdict(error=f"HTTP {reply.status}: {wire.read_error(json.loads(said))}")
+        answer = wire.read_answer(json.loads(said))
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return Verdict(error=f"HTTP {reply.status}, and no answer: {one_line(said)}")
+    if answer.is_cut:
+        error = f"the answer was cut at {question.limit:,} tokens; raise `max_tokens`"
+        return Verdict(answer.text, error=error)
+    if not answer.is_whole:
+        error = f"the model gave no whole answer (it ended with {answer.ending!r:.40})"
+        return Verdict(answer.text, error=error)
+    if question.schema:
+        return _judge_json(answer.text, question.schema)
+    encoded = answer.text.encode(errors="replace")
+    return Verdict(answer.text, text_as_result(encoded, len(encoded)))
+
+
+def _to_outcome(verdict: Verdict, execution: Execution) -> Outcome:
+    excerpt = verdict.text[:EXCERPT_BYTES]
+    if not verdict.error:
+        return Outcome("succeeded", verdict.result_json, excerpt)
+    if verdict.text:  # It is paid for, so it is kept.
+        execution.log.write(verdict.text.encode(errors="replace"))
+    return Outcome("failed", output=excerpt, error=verdict.error)
+
+
+def _post(
+    wire: WireFormat, base_url: str, token: str, request: BuiltRequest, execution: Execution
+) -> Reply:
+    """To the meter's proxy."""
+    address = urlsplit(wire.url(base_url, request.path))
+    headers = {**request.headers, wire.key_header: wire.show_key(token)}
+    headers["content-type"] = "application/json"
     with closing(HTTPConnection(address.netloc, timeout=execution.timeout_s)) as connection:
         connection.connect()
         line = connection.sock
@@ -78,53 +115,22 @@ def _post(url: str, token: str, body: dict[str, Any], execution: Execution) -> t
                 line.shutdown(socket.SHUT_RDWR)
 
         with execution.cancellation.calling(hang_up):
-            data = json.dumps(body, ensure_ascii=False).encode(errors="replace")
+            data = json.dumps(request.body, ensure_ascii=False).encode(errors="replace")
             connection.request("POST", address.path, data, headers)
-            reply = connection.getresponse()
-            return reply.status, reply.read()
+            response = connection.getresponse()
+            return Reply(response.status, response.read())
 
 
-def _judge(handler: LlmHandler, execution: Execution, status: int, data: bytes) -> Outcome:
-    said = data.decode(errors="replace")
-    try:
-        reply = json.loads(said)
-        if status != 200:
-            return Outcome("failed", error=f"HTTP {status}: {reply['error']['message']}")
-        text, reason = _read_answer(reply)
-    except (ValueError, LookupError, TypeError, AttributeError):
-        return Outcome("failed", error=f"HTTP {status}, and no answer: {one_line(said)}")
-
-    def failed(error: str) -> Outcome:
-        execution.log.write(text.encode(errors="replace"))  # It is paid for, so it is kept.
-        return Outcome("failed", output=text[:EXCERPT_BYTES], error=error)
-
-    if reason in ("length", "max_tokens"):
-        return failed(f"the answer was cut at {handler.max_tokens:,} tokens; raise `max_tokens`")
-    if reason not in _WHOLE or not text.strip():
-        return failed(f"the model gave no whole answer (it ended with {reason!r:.40})")
-    if not handler.answer_schema:
-        encoded = text.encode(errors="replace")
-        return Outcome("succeeded", text_as_result(encoded, len(encoded)), text[:EXCERPT_BYTES])
+def _judge_json(text: str, schema: dict[str, Any]) -> Verdict:
     try:
         value = json.loads(fenced[1] if (fenced := _FENCED.fullmatch(text)) else text)
-        result = (
-            json.dumps(value, allow_nan=False, ensure_ascii=False).encode(errors="replace").decode()
-        )
+        written = json.dumps(value, allow_nan=False, ensure_ascii=False)
     except (ValueError, RecursionError) as error:
-        return failed(f"the answer is not JSON: {error}")
-    if misfit := _misfit(handler.answer_schema, value):
-        return failed(f"the answer does not fit the schema: {misfit}")
-    return Outcome("succeeded", result, result[:EXCERPT_BYTES])
-
-
-def _read_answer(reply: dict[str, Any]) -> tuple[str, str | None]:
-    if "choices" not in reply:
-        texts = (block["text"] for block in reply["content"] if block["type"] == "text")
-        return "".join(texts), reply["stop_reason"]
-    choice = reply["choices"][0]
-    if refusal := choice["message"].get("refusal"):
-        return str(refusal), "refusal"
-    return str(choice["message"]["content"] or ""), choice.get("finish_reason")
+        return Verdict(text, error=f"the answer is not JSON: {error}")
+    if misfit := _misfit(schema, value):
+        return Verdict(text, error=f"the answer does not fit the schema: {misfit}")
+    result_json = written.encode(errors="replace").decode()
+    return Verdict(result_json, result_json)
 
 
 def _misfit(schema: dict[str, Any], value: Any) -> str | None:

@@ -236,6 +236,7 @@ class Admitter:
             "line": hash(_queue_of(call)) % 10**12,
             "is_repeat": call.id in self._unanswered,
             "model": call.model,
+            "tier": call.tier,
             "terms": {},
             "tokens": 0,
         }

@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterable, Mapping
 
 from lowtide.jobs.meter.bill import Bill
+from lowtide.jobs.meter.wire.formats import FORMATS
 from lowtide.jobs.running.job import Execution
 
 _HARMLESS = (
@@ -34,7 +35,7 @@ def job_variables(execution: Execution, token: str | None = None) -> dict[str, s
     for header, value in execution.trace.items():
         variables[header.upper()] = value
     if bill and bill.api:
-        variables |= {f"{sdk.upper()}_API_KEY": token or bill.token for sdk in bill.addresses}
+        variables |= {FORMATS[sdk].key_variable: token or bill.token for sdk in bill.addresses}
     return variables
 
 
@@ -46,7 +47,7 @@ def through_meter(variables: Mapping[str, str], bill: Bill) -> dict[str, str]:
         kept[name] = ",".join(
             filter(None, [kept.get(name, kept.get(name.swapcase())), "127.0.0.1"])
         )
-    return kept | {f"{sdk.upper()}_BASE_URL": url for sdk, url in bill.addresses.items()}
+    return kept | {FORMATS[sdk].url_variable: url for sdk, url in bill.addresses.items()}
 
 
 def find_program(name: str, directory: str) -> str | None:

@@ -2,8 +2,8 @@
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from lowtide.jobs.meter.call import Payer
 from lowtide.jobs.meter.proxy.app import Proxy
+from lowtide.jobs.meter.relay import Sender
 from lowtide.service import Service
 from lowtide.service.caller import Forbidden
 from lowtide.web.tokens import Tokens
@@ -25,7 +25,7 @@ class WithMeter:
     async def close(self) -> None:
         await self._proxy.close()
 
-    def _identify(self, tokens: list[str], provider: str) -> Payer:
+    def _identify(self, tokens: list[str], provider: str) -> Sender:
         for caller in filter(None, map(self._tokens.identify, tokens)):
-            return self._service.acting_for(caller).calls.payer_at_meter(provider)
+            return Sender(self._service.acting_for(caller).calls.payer_at_meter(provider))
         raise Forbidden("Give one of lowtide's tokens as the API key.")

@@ -1,1 +1,1 @@
-"""The meter's proxy. It passes bytes through and reads usage, and translates nothing."""
+"""The meter's door for HTTP clients. It passes bytes through, and translates nothing."""

@@ -1,100 +1,97 @@
-"""The proxy as an ASGI application, at /PROVIDER/openai and /PROVIDER/anthropic."""
+"""The proxy as an ASGI application, at /PROVIDER/FORMAT."""
 
-import asyncio
 import re
 from collections.abc import Callable
-from functools import lru_cache
 
-import aiohttp
-
-from lowtide.base.errors import LowtideError, RedisUnavailable, UsageError
+from lowtide.admission.reasons import CODES
+from lowtide.base.errors import LowtideError, UsageError
+from lowtide.base.serving import DropConnection
 from lowtide.jobs.meter.admitter import Admitter
-from lowtide.jobs.meter.bill import Bill
-from lowtide.jobs.meter.call import Payer
+from lowtide.jobs.meter.call import Refused
 from lowtide.jobs.meter.proxy.exchange import Exchange, Message, Receive, Send
-from lowtide.jobs.meter.proxy.pricing import ModelNotes
-from lowtide.jobs.meter.proxy.refusals import Answer, error_answer, will_not_pass
-from lowtide.jobs.meter.proxy.relay import Relay, Route
-from lowtide.jobs.meter.proxy.request import Format, ModelRequest
-from lowtide.jobs.meter.proxy.upstream import Upstream, reply_headers
+from lowtide.jobs.meter.relay import NoReply, Relay, Sender
+from lowtide.jobs.meter.upstream import Envelope
+from lowtide.jobs.meter.wire.formats import FOR_ANY_CLIENT, FORMATS
+from lowtide.jobs.meter.wire.interface import WireFormat
+from lowtide.jobs.meter.wire.reply import Reply
+from lowtide.jobs.meter.wire.request import ModelRequest
 
 # Takes the tokens that a request shows and the provider that it names. It raises LowtideError if
 # they do not go together.
-Identify = Callable[[list[str], str], Bill | Payer]
+Identify = Callable[[list[str], str], Sender]
 
 # Some clients add /v1 to the base URL, and some leave it out.
-_PATH = re.compile(r"/([\w-]+)/(openai|anthropic)(?:/v1)*(/.*)")
-_PAID: dict[tuple[str, str], Format] = {
-    ("openai", "/chat/completions"): "chat",
-    ("openai", "/responses"): "responses",
-    ("openai", "/embeddings"): "embeddings",
-    ("anthropic", "/messages"): "messages",
-}
-_FREE = re.compile(
-    r"GET /models(/\w[\w.:-]*)?|POST /(messages/count_tokens|responses/input_tokens)"
+_PATH = re.compile(rf"/([\w-]+)/({'|'.join(FORMATS)})(?:/v1)*(/.*)")
+_NO_ROUTE = FOR_ANY_CLIENT.not_found(
+    "The meter passes only chat completions, responses, messages, embeddings and models."
 )
 
 
 class Proxy:
     def __init__(self, admitter: Admitter, identify: Identify, prefix: str = "") -> None:
-        self._admitter, self._identify, self._prefix = admitter, identify, prefix
-        self._upstream = Upstream()
-        self._notes = lru_cache(maxsize=1024)(lambda provider, model: ModelNotes())
+        self._relay, self._identify, self._prefix = Relay(admitter), identify, prefix
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, send)
-        found = _PATH.fullmatch(scope["path"].removeprefix(self._prefix))
-        if answer := await self._serve(exchange, Route(*found.groups())) if found else _NO_ROUTE:
-            await exchange.answer(answer)
+        if not (found := _PATH.fullmatch(scope["path"].removeprefix(self._prefix))):
+            await exchange.finish(_NO_ROUTE)
+        elif reply := await self._serve(exchange, found[1], FORMATS[found[2]], found[3]):
+            await exchange.finish(reply)
 
     async def close(self) -> None:
-        await self._upstream.close()
+        await self._relay.close()
 
-    async def _serve(self, exchange: Exchange, route: Route) -> Answer | None:
+    async def _serve(
+        self, exchange: Exchange, provider: str, wire: WireFormat, path: str
+    ) -> Reply | None:
         if "websocket" in exchange.headers.get("upgrade", "").lower():
-            # On this, Codex falls back to HTTP at once.
-            return error_answer(route.sdk, 426, "invalid_request_error", "Use plain HTTP.")
+            return wire.no_websocket()
         try:
-            payer = self._identify(exchange.tokens, route.provider)
+            sender = self._identify(exchange.tokens, provider)
         except LowtideError as error:
-            return error_answer(route.sdk, 401, "authentication_error", str(error))
+            return wire.bad_key(str(error))
+        envelope = Envelope(wire, path, exchange.headers, exchange.query, exchange.method)
         try:
-            if _FREE.fullmatch(f"{exchange.method} {route.path}"):
-                return await self._pass_free(exchange, route, payer)
+            if wire.free.fullmatch(f"{exchange.method} {path}"):
+                return await self._relay.ask_free(sender, envelope, await exchange.read_body())
             if exchange.method != "POST":
                 return _NO_ROUTE
-            if not (format_ := _PAID.get((route.sdk, route.path))):
-                raise UsageError(f"The meter cannot price {route.path!r:.80}, so it refuses it.")
-            request = ModelRequest(format_, await exchange.read_body())
+            if not (read_request := wire.paid.get(path)):
+                raise UsageError(f"The meter cannot price {path!r:.80}, so it refuses it.")
+            request = read_request(await exchange.read_body())
+        except NoReply as error:
+            return wire.unreachable(str(error))
         except UsageError as error:
-            if isinstance(payer, Bill):
-                payer.note_refusal(error)
-            return will_not_pass(route.sdk, str(error))
-        notes = self._notes(route.provider, request.model)
-        relay = Relay(exchange, route, request, notes)
-        return await relay.run(self._admitter, payer, self._upstream)
+            if sender.bill:
+                sender.bill.note_refusal(error)
+            return wire.will_not_pass(str(error))
+        return await self._call(exchange, sender, envelope, request)
 
-    async def _pass_free(self, exchange: Exchange, route: Route, payer: Bill | Payer) -> Answer:
-        body = await exchange.read_body()
+    async def _call(
+        self, exchange: Exchange, sender: Sender, envelope: Envelope, request: ModelRequest
+    ) -> Reply | None:
+        wire, gone = envelope.wire, exchange.watch_client()
         try:
-            if isinstance(payer, Bill):
-                api = payer.api
-            else:
-                policy = await asyncio.to_thread(self._admitter.read_policy)
-                api = policy.provider(route.provider).api if policy else None
-            url, headers = route.resolve(api, exchange, is_guest=isinstance(payer, Payer))
-            async with await self._upstream.send(exchange.method, url, headers, body) as reply:
-                return Answer(
-                    reply.status, await reply.read(), reply_headers(reply.headers.items())
-                )
-        except (aiohttp.ClientError, TimeoutError, RedisUnavailable) as error:
-            message = f"The provider could not be asked: {type(error).__name__}"
-            return error_answer(route.sdk, 502, "api_error", message, is_final=False)
+            return await self._relay.call(sender, envelope, request, gone=gone, listener=exchange)
+        except NoReply as error:
+            if exchange.has_begun:
+                # A clean end would pass half a reply off as a whole one.
+                raise DropConnection(str(error)) from None
+            return wire.unreachable(str(error))
+        except Refused as refused:
+            why = str(refused) if sender.bill else _for_guest(refused)
+            return wire.cannot_pay(f"The call is refused: {why}.")
+        except LowtideError as error:
+            return wire.will_not_pass(str(error))
+        finally:
+            gone.cancel()
 
 
-_NO_ROUTE = error_answer(
-    "anthropic",
-    404,
-    "not_found_error",
-    "The meter passes only chat completions, responses, messages, embeddings and models.",
-)
+def _for_guest(refused: Refused) -> str:
+    """A guest may be a tenant, who is not told of budgets, people or hosts."""
+    why = CODES[refused.reason.code].for_tenants
+    if "hint" in refused.blocker:
+        why += f" ({refused.blocker['hint']})"
+    if refused.reason.until:
+        why += f", until {refused.reason.until:%Y-%m-%d %H:%M} UTC"
+    return why

@@ -1,15 +1,14 @@
-"""One request of a client and our answer, over ASGI."""
+"""One request of a client and our reply, over ASGI."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping, MutableMapping
+from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
 from lowtide.base.errors import UsageError
-from lowtide.jobs.meter.proxy.refusals import Answer
-from lowtide.jobs.model.secrets import MASK
+from lowtide.jobs.meter.wire.formats import FORMATS
+from lowtide.jobs.meter.wire.reply import Reply
 
 MOST_BODY_BYTES = 64 * 1024 * 1024
-_SHORTEST_KEY = 8  # masking a placeholder such as "none" would garble the model's words
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
@@ -27,17 +26,12 @@ class Exchange:
             self.headers[name] = f"{self.headers[name]},{value}" if name in self.headers else value
         self.has_begun = False
         self._receive, self._send = receive, send
-        self._key = b""
 
     @property
     def tokens(self) -> list[str]:
-        """An SDK may send both headers."""
-        bearer = self.headers.get("authorization", "").partition(" ")[2]
-        return [token.strip() for token in (self.headers.get("x-api-key"), bearer) if token]
-
-    def hide(self, key: str) -> None:
-        """A provider's error may quote the key."""
-        self._key = key.encode() if len(key) >= _SHORTEST_KEY else b""
+        """In any format's header, since an SDK may send several."""
+        shown = (wire.read_key(self.headers.get(wire.key_header, "")) for wire in FORMATS.values())
+        return [token.strip() for token in shown if token]
 
     async def read_body(self) -> bytes:
         if self.headers.get("content-encoding", "identity") != "identity":
@@ -59,22 +53,17 @@ class Exchange:
         """Done when the client has gone. Only after the body has been read."""
         return asyncio.ensure_future(self._receive())
 
-    async def begin(self, status: int, headers: Mapping[str, str]) -> None:
+    async def begin(self, reply: Reply) -> None:
         self.has_begun = True
-        pairs = [
-            (name.encode(), self.mask(value.encode(errors="replace")))
-            for name, value in headers.items()
-        ]
-        await self._send({"type": "http.response.start", "status": status, "headers": pairs})
+        pairs = [(n.encode(), value.encode(errors="replace")) for n, value in reply.headers.items()]
+        await self._send({"type": "http.response.start", "status": reply.status, "headers": pairs})
 
-    async def write(self, data: bytes, *, is_last: bool = False) -> None:
-        body = self.mask(data)
-        await self._send({"type": "http.response.body", "body": body, "more_body": not is_last})
+    async def write(self, data: bytes) -> None:
+        await self._send({"type": "http.response.body", "body": data, "more_body": True})
 
-    async def answer(self, answer: Answer) -> None:
-        body = self.mask(answer.body)
-        await self.begin(answer.status, {**answer.headers, "content-length": str(len(body))})
-        await self.write(body, is_last=True)
-
-    def mask(self, data: bytes) -> bytes:
-        return data.replace(self._key, MASK.encode()) if self._key else data
+    async def finish(self, reply: Reply) -> None:
+        """With a whole reply, or with the last piece of one that has begun."""
+        if not self.has_begun:
+            headers = {**reply.headers, "content-length": str(len(reply.body))}
+            await self.begin(reply._replace(headers=headers))
+        await self._send({"type": "http.response.body", "body": reply.body, "more_body": False})

@@ -8,6 +8,7 @@ from lowtide.base.serving import Serving
 from lowtide.jobs.meter.admitter import Admitter
 from lowtide.jobs.meter.bill import Bill
 from lowtide.jobs.meter.proxy.app import Proxy
+from lowtide.jobs.meter.relay import Sender
 
 
 class ProxyServer(Serving):
@@ -18,10 +19,10 @@ class ProxyServer(Serving):
         proxy = Proxy(admitter, self._identify)
         super().__init__(proxy, listener, proxy.close)
 
-    def _identify(self, tokens: list[str], provider: str) -> Bill:
+    def _identify(self, tokens: list[str], provider: str) -> Sender:
         for bill in filter(None, map(self._bills.get, tokens)):
             if bill.payer.provider == provider and bill.api:
-                return bill
+                return Sender(bill.payer, bill)
         raise LowtideError(
             "This key belongs to no running job of that provider. A job uses the key and the "
             "address that its environment gives it."

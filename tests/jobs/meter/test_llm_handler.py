@@ -9,8 +9,8 @@ import pytest
 from lowtide.dispatcher.router.triage.llm import questions, read_answer
 from lowtide.dispatcher.router.triage.settings import LlmSettings
 from lowtide.jobs.kinds.runner import Runner
+from lowtide.jobs.meter import relay
 from lowtide.jobs.meter.meter import Meter
-from lowtide.jobs.meter.proxy import relay
 from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.jobs.query.records import fetch_with_result
 from lowtide.jobs.running.steps import block_on

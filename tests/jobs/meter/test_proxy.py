@@ -13,10 +13,9 @@ import pytest
 from lowtide.admission.pause import pause
 from lowtide.admission.policy import Provider
 from lowtide.admission.scope import Scope
-from lowtide.jobs.meter import admitter
-from lowtide.jobs.meter.proxy import relay
-from lowtide.jobs.meter.proxy.pricing import ModelNotes, quote
-from lowtide.jobs.meter.proxy.request import ModelRequest
+from lowtide.jobs.meter import admitter, relay
+from lowtide.jobs.meter.pricing import ModelNotes, quote
+from lowtide.jobs.meter.wire.openai import ResponsesRequest
 from lowtide.store import keys
 from tests.jobs.meter.conftest import held, spent
 from tests.support import free_port, wait_until
@@ -48,7 +47,7 @@ class Guest:
         return spent(self.store)
 
     def usage(self, measure):
-        rows = [self.store.redis.hgetall(key) for key in self.store.redis.keys(keys.USAGE + "*")]
+        rows = [self.store.redis.hgetall(key) for key in self.store.redis.keys(keys.CHARGES + "*")]
         return sum(
             int(n) for row in rows for name, n in row.items() if name.startswith(measure.encode())
         )
@@ -246,7 +245,7 @@ def test_published_prices_follow_our_peak_table_and_reserve_a_long_context(start
     def per_token(size):
         body = json.dumps({"model": "gpt-5.4", "input": "x" * size}).encode()
         limits = Provider(price="published")
-        return quote(ModelRequest("responses", body), ModelNotes(), limits).terms["per_token"]
+        return quote(ResponsesRequest(body), ModelNotes(), limits).terms["per_token"]
 
     assert per_token(300_000) == 1.5 * per_token(1000)
 

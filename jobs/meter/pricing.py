@@ -11,14 +11,12 @@ from lowtide.admission.usage import Usage
 from lowtide.base.errors import UsageError
 from lowtide.base.units import format_money, from_micros
 from lowtide.jobs.meter.call import CallEnd, Grant, Quote, Terms, in_micros
-from lowtide.jobs.meter.proxy.reply import ReplyReader
-from lowtide.jobs.meter.proxy.request import ModelRequest
+from lowtide.jobs.meter.wire.contents import Contents
+from lowtide.jobs.meter.wire.reply import ReplyReader
+from lowtide.jobs.meter.wire.request import ModelRequest
 
 # For a model of which the settings and the price list say nothing.
 CONTEXT_WINDOW, MAX_OUTPUT = 1_050_000, 400_000
-# When money is short, a call that names no limit on its output is given at least this one. Models
-# behind the Responses API reason first, and so need more.
-_USUAL_LIMIT = {"chat": 8192, "responses": 32_768, "messages": 8192}
 _LIKELY_OUTPUT = 4096
 _UNDER_WAY_TOKENS = 64  # written, but not yet streamed, when a stream was cut
 _NO_MODEL = ModelLimits()
@@ -37,57 +35,58 @@ class ModelNotes:
 
 
 def quote(request: ModelRequest, notes: ModelNotes, limits: Provider) -> Quote:
+    contents = request.contents
     own = limits.models.get(limits.listed_model(request.model) or "", _NO_MODEL)
     names = dict.fromkeys([request.model, notes.served_as or request.model])
     tariffs = [tariff for name in names if (tariff := tariff_of(limits, name))]
-    limit = 0 if request.format == "embeddings" else request.limit
+    limit = request.limit if request.has_output else 0
     likely = Usage(
-        input_tokens=request.likely_input + notes.extra_input,
+        input_tokens=contents.likely_input + notes.extra_input,
         output_tokens=min(_LIKELY_OUTPUT if limit is None else limit, _LIKELY_OUTPUT)
-        * request.choices,
+        * contents.choices,
     )
     tokens = likely.total_tokens or 0
     if notes.longest_output is not None:  # or short replies would wait for tokens in vain
-        expected = (2 * notes.longest_output + _UNDER_WAY_TOKENS) * request.choices
+        expected = (2 * notes.longest_output + _UNDER_WAY_TOKENS) * contents.choices
         tokens = min(tokens, (likely.input_tokens or 0) + expected)
     if not tariffs:
         return Quote(Terms(), tokens)
 
-    unpriced = request.unpriced
-    if request.searches and not all(tariff.prices_searches for tariff in tariffs):
+    unpriced = contents.unpriced
+    if contents.searches and not all(tariff.prices_searches for tariff in tariffs):
         unpriced = [*unpriced, "web search, unless the price has `web_search`"]
     for kind in (kind for tariff in tariffs for kind in tariff.left_out):
-        if kind == "input" or request.format != "embeddings":
+        if kind == "input" or request.has_output:
             unpriced = [*unpriced, f"a `price` that has no `{kind}`"]
     if unpriced:
         raise UsageError(f"The meter cannot price a call with {unpriced[0]}, so it refuses it.")
 
-    most_input = request.most_input + notes.extra_input
+    most_input = contents.most_input + notes.extra_input
     window = own.context_window or tariffs[0].context_window or CONTEXT_WINDOW
-    if request.has_unseen_input:
+    if contents.has_unseen_input:
         most_input = window
-    elif not request.searches and request.format != "embeddings":
+    elif not contents.searches and request.has_output:
         most_input = min(most_input, window)
-    bounds = [_bound(tariff, request, most_input) for tariff in tariffs]
+    bounds = [_bound(tariff, contents, most_input) for tariff in tariffs]
     terms = Terms(
         fixed=max(fixed for fixed, _ in bounds),
-        per_token=max(per_token for _, per_token in bounds) * request.choices,
+        per_token=max(per_token for _, per_token in bounds) * contents.choices,
         limit=own.max_output or notes.max_output or MAX_OUTPUT if limit is None else limit,
-        floor=request.floor,
+        floor=contents.floor,
         guess=in_micros(tariffs[-1].cost(likely)),
     )
-    if request.has_unseen_input:
+    if contents.has_unseen_input:
         terms["hint"] = "it refers to files or earlier replies, so to a whole `context_window`"
     if limit is None:
-        terms["usual"] = _USUAL_LIMIT[request.format]
+        terms["usual"] = request.usual_limit
     return Quote(terms, tokens, max(tariff.peak_ratio or Decimal(0) for tariff in tariffs) or None)
 
 
-def _bound(tariff: Tariff, request: ModelRequest, tokens: int) -> tuple[float, float]:
+def _bound(tariff: Tariff, contents: Contents, tokens: int) -> tuple[float, float]:
     """Of the input, and of each token of output. Both may be dearer in a long context."""
-    base = Usage(web_searches=request.searches)
+    base = Usage(web_searches=contents.searches)
     ways = [replace(base, input_tokens=tokens), replace(base, cache_write_tokens=tokens)]
-    if request.may_write_long_cache:
+    if contents.may_write_long_cache:
         ways.append(replace(base, long_cache_write_tokens=tokens))
     costs = [tariff.cost(usage) for usage in ways]
     with_output = tariff.cost(replace(ways[0], output_tokens=1000))
@@ -98,15 +97,15 @@ def charge(
     call_id: str, request: ModelRequest, notes: ModelNotes, grant: Grant, reader: ReplyReader
 ) -> CallEnd:
     """For a call that may have reached the provider, and that it did not turn away."""
-    usage = reader.usage
+    contents, usage = request.contents, reader.usage
     if reader.has_failed and not usage and not reader.output_bytes:
         return CallEnd(id=call_id)
     if usage and reader.is_final:
-        output = (usage.output_tokens or 0) // request.choices
+        output = (usage.output_tokens or 0) // contents.choices
         notes.longest_output = max(notes.longest_output or 0, output)
         given = (usage.total_tokens or 0) - (usage.output_tokens or 0)
-        if not (request.has_unseen_input or request.searches) and given > request.most_input:
-            notes.extra_input = max(notes.extra_input, given - request.likely_input)
+        if not (contents.has_unseen_input or contents.searches) and given > contents.most_input:
+            notes.extra_input = max(notes.extra_input, given - contents.likely_input)
     else:
         usage = _estimate(request, notes, grant, reader)
 
@@ -135,10 +134,11 @@ def charge(
 
 
 def _estimate(request: ModelRequest, notes: ModelNotes, grant: Grant, reader: ReplyReader) -> Usage:
-    known = reader.usage or Usage(input_tokens=request.likely_input + notes.extra_input)
-    if request.format == "embeddings":
+    contents = request.contents
+    known = reader.usage or Usage(input_tokens=contents.likely_input + notes.extra_input)
+    if not request.has_output:
         return known
-    limit = (grant.limit or request.limit or MAX_OUTPUT) * request.choices
+    limit = (grant.limit or request.limit or MAX_OUTPUT) * contents.choices
     # Before the first word, a model may have been thinking or writing for any length of time.
     seen = reader.output_bytes // 3 + _UNDER_WAY_TOKENS if reader.output_bytes else _LIKELY_OUTPUT
     if reader.has_failed:
@@ -151,7 +151,7 @@ def lower_own_limit(notes: ModelNotes, limit: int, error: bytes) -> int | None:
 
     No API says how much a model can write, but the error often does.
     """
-    if not re.search(rb"max_(completion_|output_)?tokens|context length", error) or limit <= 4096:
+    if limit <= 4096:
         return None
     named = [
         number for number in map(int, re.findall(rb"\b\d{4,6}\b", error)) if 4096 <= number < limit

@@ -1,13 +1,14 @@
-"""Saying no in a form that each client understands, and understanding a provider's no."""
+"""Understanding a provider's no. Its words depend on the provider, whichever format it speaks."""
 
 import json
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from lowtide.base.errors import UsageError
 from lowtide.base.units import parse_duration
 from lowtide.jobs.in_job.reporting import parse_wait
+from lowtide.jobs.meter.wire.interface import WireFormat
+from lowtide.jobs.meter.wire.reply import Reply
 from lowtide.jobs.model.outcome import Hold
 
 _HOLD_S = 10  # for a 429 that does not say how long
@@ -16,37 +17,10 @@ _NO_CREDIT = re.compile(
     r"|reached your specified .{0,20}usage limits|\"code\": ?\"?1113\b",
     re.IGNORECASE,
 )
-
-
-class Answer(NamedTuple):
-    status: int
-    body: bytes
-    headers: Mapping[str, str] = {}
-
-
-def error_answer(
-    sdk: str, status: int, kind: str, message: str, *, is_final: bool = True
-) -> Answer:
-    error = {"type": kind, "message": f"lowtide: {message}"}
-    body = (
-        {"type": "error", "error": error}
-        if sdk == "anthropic"
-        else {"error": error | {"code": kind}}
-    )
-    headers = {"content-type": "application/json", "x-should-retry": str(not is_final).lower()}
-    return Answer(status, json.dumps(body).encode(), headers)
-
-
-def cannot_pay(sdk: str, message: str) -> Answer:
-    """Claude Code and dsh stop at once on a 402, and Codex only on this 429."""
-    if sdk == "anthropic":
-        return error_answer(sdk, 402, "billing_error", message)
-    return error_answer(sdk, 429, "insufficient_quota", message)
-
-
-def will_not_pass(sdk: str, message: str) -> Answer:
-    """Claude Code would try a dozen variations of a request that gets a 400."""
-    return error_answer(sdk, 402 if sdk == "anthropic" else 400, "invalid_request_error", message)
+_ABOUT_LIMIT = re.compile(rb"max_(completion_|output_)?tokens|context length")
+# The client's next try waits in the meter for as long as the hold lasts. Told the whole of that
+# time, some clients would give up.
+_TRY_AGAIN = {"retry-after": "1", "retry-after-ms": "1000", "x-should-retry": "true"}
 
 
 def hold_for(status: int, headers: Mapping[str, str], body: str) -> Hold | None:
@@ -59,6 +33,19 @@ def hold_for(status: int, headers: Mapping[str, str], body: str) -> Hold | None:
     if status == 429 and "Request too large" not in body:
         return Hold("rate_limited", _wait_s(headers))
     return None
+
+
+def retell(wire: WireFormat, refusal: Reply, hold: Hold) -> Reply:
+    """A refusal that has placed a hold, as its client should get it."""
+    if hold.kind == "bad_credentials":  # The provider's own words quote part of the key.
+        return wire.bad_key("The provider wants another key than `key_env` of its `api` gives.")
+    again = _TRY_AGAIN if hold.kind == "rate_limited" else {"x-should-retry": "false"}
+    return refusal._replace(headers={**refusal.headers, **again})
+
+
+def is_about_limit(refusal: Reply) -> bool:
+    """Whether the request may pass with a lower limit on its output."""
+    return refusal.status == 400 and bool(_ABOUT_LIMIT.search(refusal.body))
 
 
 def _error_of(body: str) -> str:

@@ -1,0 +1,253 @@
+"""Takes each model call through its three steps: admit it, send it, and charge it.
+
+It does not know who asks. The proxy does so for HTTP clients, and any code on the same event loop
+can.
+"""
+
+import asyncio
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, NamedTuple, Protocol
+
+import aiohttp
+
+from lowtide.admission.policy import Provider
+from lowtide.base.errors import LowtideError, RedisUnavailable, UsageError
+from lowtide.base.text import one_line
+from lowtide.jobs.meter import pricing
+from lowtide.jobs.meter.admitter import Admitter
+from lowtide.jobs.meter.bill import Bill
+from lowtide.jobs.meter.call import CallEnd, Grant, PaidCall, Payer, Quote, Refused
+from lowtide.jobs.meter.upstream import NOT_SENT, Envelope, Route, Upstream
+from lowtide.jobs.meter.wire.refusals import hold_for, is_about_limit, retell
+from lowtide.jobs.meter.wire.reply import Reply, ReplyReader
+from lowtide.jobs.meter.wire.request import ModelRequest
+from lowtide.jobs.model.retries import hold_ms
+
+# How long a reply is read on after its sender has gone, in the hope of its true usage. Reading
+# any longer would pay for output that nobody wants.
+DRAIN_S = 2.0
+# A long stream raises the guess that it would be charged if this process were killed.
+_REVISE_EVERY_BYTES = 3000
+
+
+class NoReply(LowtideError):
+    """The provider could not be reached, or its reply broke off."""
+
+
+class Sender(NamedTuple):
+    """Who makes a call."""
+
+    payer: Payer  # names the provider that this call goes to
+    bill: Bill | None = None  # a guest has none
+
+
+class Listener(Protocol):
+    """Takes a reply piece by piece."""
+
+    async def begin(self, reply: Reply) -> None:
+        """Its status and headers."""
+
+    async def write(self, data: bytes) -> None: ...
+
+
+class Relay:
+    """A process needs one. No reply or error that it gives has the provider's key in it."""
+
+    def __init__(self, admitter: Admitter) -> None:
+        self._admitter = admitter
+        self._upstream = Upstream()
+        self._notes = lru_cache(maxsize=1024)(lambda provider, model: pricing.ModelNotes())
+
+    async def call(
+        self,
+        sender: Sender,
+        envelope: Envelope,
+        request: ModelRequest,
+        *,
+        gone: asyncio.Future[Any],
+        listener: Listener | None = None,
+    ) -> Reply | None:
+        """The provider's reply, also if that is an error. However it ends, the call is charged.
+
+        The sender completes `gone` to give up, and may then get None. A reply that comes in pieces
+        goes to the `listener` if there is one, and the body that is returned is the last piece.
+
+        Raises Refused if a rule refuses the call, NoReply if the provider fails, and another
+        LowtideError if the meter will not pass it.
+        """
+        notes = self._notes(sender.payer.provider, request.model)
+        call = _Call(self._admitter, self._upstream, sender, envelope, request, notes)
+        try:
+            grant = await call.admit(gone)
+            return await call.send(grant, gone, listener) if grant else None
+        finally:
+            # Before the sender has the end of its reply, and so before it can ask again.
+            call.charge()
+
+    async def ask_free(self, sender: Sender, envelope: Envelope, body: bytes) -> Reply:
+        """For what the format lists as free. Raises NoReply or UsageError."""
+        provider = sender.payer.provider
+        try:
+            if sender.bill:
+                api = sender.bill.api
+            else:
+                policy = await asyncio.to_thread(self._admitter.read_policy)
+                api = policy.provider(provider).api if policy else None
+            route = Route(envelope, provider, api, is_guest=not sender.bill)
+            async with await self._upstream.send(route, body) as response:
+                headers = route.reply_headers(response.headers.items())
+                return Reply(response.status, route.mask(await response.read()), headers)
+        except (aiohttp.ClientError, TimeoutError, RedisUnavailable) as error:
+            raise NoReply(f"The provider could not be asked: {type(error).__name__}") from None
+
+    async def close(self) -> None:
+        await self._upstream.close()
+
+
+class _Call:
+    """What one call's steps hand on to each other."""
+
+    _route: Route  # by the policy that admits it
+
+    def __init__(
+        self,
+        admitter: Admitter,
+        upstream: Upstream,
+        sender: Sender,
+        envelope: Envelope,
+        request: ModelRequest,
+        notes: pricing.ModelNotes,
+    ) -> None:
+        self._admitter, self._upstream, self._bill = admitter, upstream, sender.bill
+        self._envelope, self._request, self._notes = envelope, request, notes
+        self._paid = PaidCall(sender.payer, self._quote, request.model)
+        self._grant: Grant | None = None
+        self._limit: int | None = None  # on its output, where that is ours
+        self._reader: ReplyReader | None = None  # None while nothing can have been billed
+        self._hold: dict[str, Any] | None = None
+
+    async def admit(self, gone: asyncio.Future[Any]) -> Grant | None:
+        """None if the sender goes first."""
+        granted = asyncio.wrap_future(self._paid.granted)
+        (self._bill or self._admitter).ask(self._paid)
+        try:
+            await asyncio.wait([granted, gone], return_when=asyncio.FIRST_COMPLETED)
+            self._grant = None if gone.done() else granted.result()
+        except LowtideError as error:
+            raise self._note_refusal(error) from None
+        finally:
+            if not granted.cancel():
+                granted.exception()  # or asyncio would log an error that nobody has read
+        return self._grant
+
+    async def send(
+        self, grant: Grant, gone: asyncio.Future[Any], listener: Listener | None
+    ) -> Reply | None:
+        loop = asyncio.get_running_loop()
+        try:
+            async with asyncio.timeout(None) as patience:
+
+                def hurry(_: object) -> None:
+                    with suppress(RuntimeError):  # it is over already
+                        patience.reschedule(loop.time() + DRAIN_S)
+
+                gone.add_done_callback(hurry)
+                self._limit = grant.limit
+                while self._lower_limit(reply := await self._send_once(grant, listener)):
+                    pass
+                return reply
+        except NOT_SENT as error:
+            self._reader, problem = None, f"The provider cannot be reached: {error}"
+        except (aiohttp.ClientError, TimeoutError) as error:
+            problem = f"The provider's reply broke off: {type(error).__name__}"
+        if gone.done():
+            return None
+        raise NoReply(self._route.mask_text(problem))
+
+    def charge(self) -> None:
+        """Also withdraws a call that still waits."""
+        grant, reader, ended = self._grant, self._reader, CallEnd(id=self._paid.id)
+        if grant and reader:
+            if self._bill and grant.cap and reader.is_at_limit and self._limit == grant.limit:
+                self._bill.note_refusal(grant.cap, is_cut=True)
+            ended = self._cost(grant, reader)
+        elif self._hold:
+            ended["hold"] = self._hold
+        (self._bill or self._admitter).end(self._paid, ended)
+
+    def _quote(self, limits: Provider) -> Quote:
+        provider = self._paid.payer.provider
+        self._route = Route(self._envelope, provider, limits.api, is_guest=not self._bill)
+        return pricing.quote(self._request, self._notes, limits)
+
+    def _cost(self, grant: Grant, reader: ReplyReader) -> CallEnd:
+        return pricing.charge(self._paid.id, self._request, self._notes, grant, reader)
+
+    def _note_refusal(self, error: LowtideError) -> LowtideError:
+        if isinstance(error, Refused) and error.blocker.get("cause") == "no_price":
+            model = self._request.model
+            error = UsageError(f"Model {model} has no price, and {error}. Give it a `price`.")
+        if self._bill:
+            self._bill.note_refusal(error)
+        return error
+
+    async def _send_once(self, grant: Grant, listener: Listener | None) -> Reply:
+        request, route = self._request, self._route
+        reader = self._reader = request.new_reader()
+        async with await self._upstream.send(route, request.to_send(self._limit)) as response:
+            status, headers = response.status, route.reply_headers(response.headers.items())
+            if status >= 300:
+                self._reader = None
+                return self._turned_away(Reply(status, route.mask(await response.read()), headers))
+            if self._bill and pricing.is_priced(request, grant):
+                self._bill.note_metered()
+            reader.is_stream &= response.content_type != "application/json"
+            if response.content.is_eof() and not reader.is_stream:  # all of it is here
+                body = reader.feed(await response.read())
+            else:
+                if listener:
+                    await listener.begin(Reply(status, b"", headers))
+                body = await self._read_pieces(response.content, grant, reader, listener)
+            return Reply(status, route.mask(body + reader.feed(b"")), headers)
+
+    async def _read_pieces(
+        self,
+        pieces: aiohttp.StreamReader,
+        grant: Grant,
+        reader: ReplyReader,
+        listener: Listener | None,
+    ) -> bytes:
+        """Returns what no listener has taken."""
+        kept, revise_at = [], 4 * _REVISE_EVERY_BYTES
+        async for piece in pieces.iter_any():
+            if self._bill:
+                self._bill.note_life()
+            lines = reader.feed(piece)
+            if not listener:
+                kept.append(lines)
+            elif lines:
+                await listener.write(self._route.mask(lines))
+            if reader.output_bytes > revise_at:
+                revise_at = reader.output_bytes + _REVISE_EVERY_BYTES
+                self._admitter.revise(self._paid, self._cost(grant, reader))
+        return b"".join(kept)
+
+    def _lower_limit(self, reply: Reply) -> bool:
+        """Whether to send it again: it was refused unbilled, for a limit that it never named."""
+        if self._hold or not self._limit or self._request.limit is not None:
+            return False
+        if not is_about_limit(reply):
+            return False
+        self._limit = pricing.lower_own_limit(self._notes, self._limit, reply.body)
+        return self._limit is not None
+
+    def _turned_away(self, reply: Reply) -> Reply:
+        text = reply.body[:8192].decode(errors="replace")
+        if not (hold := hold_for(reply.status, reply.headers, text)):
+            return reply
+        # The body of a 401 quotes part of the key, and the reason is stored.
+        reason = f"HTTP {reply.status}" + ("" if reply.status == 401 else f" {one_line(text, 160)}")
+        self._hold = {"kind": hold.kind, "duration_ms": hold_ms(hold), "scope": "provider"}
+        self._hold["reason"] = reason
+        return retell(self._envelope.wire, reply, hold)

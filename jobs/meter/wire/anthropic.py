@@ -1,0 +1,95 @@
+"""Anthropic's format: Messages."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from lowtide.admission.usage import Usage
+from lowtide.jobs.meter.wire.interface import Answer, BuiltRequest, Question, WireFormat
+from lowtide.jobs.meter.wire.reply import (
+    Reply,
+    ReplyReader,
+    count_at,
+    object_at,
+    objects_in,
+    written_bytes,
+)
+from lowtide.jobs.meter.wire.request import ModelRequest
+
+_MESSAGES = "/messages"
+_VERSION = {"anthropic-version": "2023-06-01"}
+
+
+class MessagesRequest(ModelRequest):
+    limit_fields = ("max_tokens",)
+    image_tokens = 8_000
+
+    def new_reader(self) -> ReplyReader:
+        return _MessagesReader(is_stream=self.is_stream)
+
+
+class Anthropic(WireFormat):
+    name = "anthropic"
+    url_variable = "ANTHROPIC_BASE_URL"
+    key_variable = "ANTHROPIC_API_KEY"
+
+    path_prefix = "/v1"
+    paid: ClassVar[Mapping[str, type[ModelRequest]]] = {_MESSAGES: MessagesRequest}
+    free = re.compile(r"GET /models(/\w[\w.:-]*)?|POST /messages/count_tokens")
+
+    key_header = "x-api-key"
+
+    def show_key(self, key: str) -> str:
+        return key
+
+    def read_key(self, shown: str) -> str:
+        return shown
+
+    def build(self, question: Question) -> BuiltRequest:
+        turns = [{"role": "user", "content": question.prompt}]
+        body = {"model": question.model, "messages": turns, "max_tokens": question.limit}
+        if question.system:
+            body["system"] = question.system
+        return BuiltRequest(_MESSAGES, _VERSION, {**body, **question.parameters})
+
+    def read_answer(self, reply: Any) -> Answer:
+        texts = (block["text"] for block in reply["content"] if block["type"] == "text")
+        return Answer("".join(texts), reply["stop_reason"])
+
+    def cannot_pay(self, message: str) -> Reply:
+        """Claude Code and dsh stop at once on a 402."""
+        return self._error(402, "billing_error", message)
+
+    def will_not_pass(self, message: str) -> Reply:
+        """Claude Code would try a dozen variations of a request that gets a 400."""
+        return self._error(402, "invalid_request_error", message)
+
+    def _error_body(self, kind: str, message: str) -> dict[str, Any]:
+        return {"type": "error", "error": {"type": kind, "message": message}}
+
+
+class _MessagesReader(ReplyReader):
+    def _read_event(self, event: dict[str, Any]) -> None:
+        whole = object_at(event, "message") or event
+        self.output_bytes += written_bytes(event.get("delta"))
+        endings = [whole.get("stop_reason"), object_at(event, "delta").get("stop_reason")]
+        self._note(event, whole, endings, is_last=False)
+
+    def _usage(self, counts: dict[str, Any]) -> Usage:
+        # The tokens of compacting the conversation are billed, but left out of the totals.
+        iterations = objects_in(counts.get("iterations"))
+        billed = [counts, *(each for each in iterations if each.get("type") == "compaction")]
+
+        def total(name: str) -> int:
+            return sum(count_at(part, name) for part in billed)
+
+        written = total("cache_creation_input_tokens")
+        long = min(written, count_at(counts.get("cache_creation"), "ephemeral_1h_input_tokens"))
+        return Usage(
+            input_tokens=total("input_tokens"),
+            cached_tokens=total("cache_read_input_tokens"),
+            output_tokens=total("output_tokens"),
+            cache_write_tokens=written - long,
+            long_cache_write_tokens=long,
+            web_searches=count_at(counts.get("server_tool_use"), "web_search_requests"),
+        )

@@ -1,0 +1,177 @@
+"""OpenAI's format, which most providers speak: Chat Completions, Responses and embeddings."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from lowtide.admission.usage import Usage
+from lowtide.jobs.meter.wire.interface import Answer, BuiltRequest, Question, WireFormat
+from lowtide.jobs.meter.wire.reply import (
+    Reply,
+    ReplyReader,
+    count_at,
+    object_at,
+    objects_in,
+    written_bytes,
+)
+from lowtide.jobs.meter.wire.request import ModelRequest
+
+_CHAT = "/chat/completions"
+_IMAGE_TOKENS = 50_000  # OpenAI's dearest picture takes 48,169
+_LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+
+
+class ChatRequest(ModelRequest):
+    limit_fields = ("max_completion_tokens", "max_tokens")
+    image_tokens = _IMAGE_TOKENS
+
+    def new_reader(self) -> ReplyReader:
+        return _ChatReader(is_stream=self.is_stream, hides_usage=self._needs_usage_chunk())
+
+    def _changes(self, limit: int | None) -> dict[str, Any]:
+        named = tuple(name for name in self.limit_fields if self._body.get(name) is not None)
+        # DeepSeek ignores the newer name without a word, and OpenAI's newer models refuse the old.
+        if _bare_name(self.model).startswith("deepseek") and "max_tokens" not in named:
+            limit, named = limit or self.limit, (*named, "max_tokens")
+        changes = self._lowered(named or (_chat_limit_field(self.model),), limit)
+        if self._needs_usage_chunk():
+            options = object_at(self._body, "stream_options")
+            changes["stream_options"] = options | {"include_usage": True}
+        return changes
+
+    def _needs_usage_chunk(self) -> bool:
+        """Whether we must ask for the usage of a stream, which the client does not expect."""
+        return self.is_stream and not object_at(self._body, "stream_options").get("include_usage")
+
+
+class ResponsesRequest(ModelRequest):
+    limit_fields = ("max_output_tokens",)
+    usual_limit = 32_768  # These models reason first, and so need more.
+    image_tokens = _IMAGE_TOKENS
+
+    def new_reader(self) -> ReplyReader:
+        return _ResponsesReader(is_stream=self.is_stream)
+
+
+class EmbeddingsRequest(ModelRequest):
+    def new_reader(self) -> ReplyReader:
+        return _ChatReader(is_stream=self.is_stream, hides_usage=False)  # a chat without choices
+
+
+class OpenAI(WireFormat):
+    name = "openai"
+    url_variable = "OPENAI_BASE_URL"
+    key_variable = "OPENAI_API_KEY"
+
+    paid: ClassVar[Mapping[str, type[ModelRequest]]] = {
+        _CHAT: ChatRequest,
+        "/responses": ResponsesRequest,
+        "/embeddings": EmbeddingsRequest,
+    }
+    free = re.compile(r"GET /models(/\w[\w.:-]*)?|POST /responses/input_tokens")
+
+    key_header = "authorization"
+    account_headers = frozenset({"openai-organization", "openai-project"})
+
+    def show_key(self, key: str) -> str:
+        return f"Bearer {key}"
+
+    def read_key(self, shown: str) -> str:
+        return shown.partition(" ")[2]
+
+    def build(self, question: Question) -> BuiltRequest:
+        model, schema = question.model, question.schema
+        turns = [{"role": "system", "content": question.system}] if question.system else []
+        turns.append({"role": "user", "content": question.prompt})
+        body = {"model": model, "messages": turns, _chat_limit_field(model): question.limit}
+        if schema and schema.get("type") == "object":
+            # Of all that speak this format, only OpenAI's own models surely take a schema.
+            by_schema = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+            body["response_format"] = by_schema if _is_openais(model) else {"type": "json_object"}
+        return BuiltRequest(_CHAT, {}, {**body, **question.parameters})
+
+    def read_answer(self, reply: Any) -> Answer:
+        choice = reply["choices"][0]
+        if refusal := choice["message"].get("refusal"):
+            return Answer(str(refusal), "refusal")
+        return Answer(str(choice["message"]["content"] or ""), choice.get("finish_reason"))
+
+    def cannot_pay(self, message: str) -> Reply:
+        """Codex stops at once only on this 429."""
+        return self._error(429, "insufficient_quota", message)
+
+    def will_not_pass(self, message: str) -> Reply:
+        return self._error(400, "invalid_request_error", message)
+
+    def _error_body(self, kind: str, message: str) -> dict[str, Any]:
+        return {"error": {"type": kind, "message": message, "code": kind}}
+
+
+class _ChatReader(ReplyReader):
+    def __init__(self, *, is_stream: bool, hides_usage: bool) -> None:
+        super().__init__(is_stream=is_stream)
+        self._hides_usage = hides_usage
+
+    def _read_event(self, event: dict[str, Any]) -> None:
+        endings = []
+        for choice in objects_in(event.get("choices")):
+            self.output_bytes += written_bytes(choice.get("delta"))
+            endings.append(choice.get("finish_reason"))
+        self._note(event, event, endings, is_last=event.get("choices") == [])
+
+    def _is_for_client(self, event: dict[str, Any]) -> bool:
+        # Code that reads choices[0] of each chunk would break on the one that we asked for.
+        return not (self._hides_usage and event.get("usage") and not event.get("choices"))
+
+    def _usage(self, counts: dict[str, Any]) -> Usage:
+        return _usage(counts, searches=0)
+
+
+class _ResponsesReader(ReplyReader):
+    _searches = 0
+
+    def _read_event(self, event: dict[str, Any]) -> None:
+        kind, whole = event.get("type"), object_at(event, "response") or event
+        self.output_bytes += written_bytes(event.get("delta"))
+        self.has_failed |= kind == "response.failed"
+        if kind in _LAST_EVENTS or not self.is_stream:
+            output = objects_in(whole.get("output"))
+            self._searches = sum(item.get("type") == "web_search_call" for item in output)
+        ending = object_at(whole, "incomplete_details").get("reason")
+        self._note(event, whole, [ending], is_last=kind in _LAST_EVENTS)
+
+    def _usage(self, counts: dict[str, Any]) -> Usage:
+        return _usage(counts, searches=self._searches)
+
+
+def _usage(counts: dict[str, Any], *, searches: int) -> Usage:
+    """Chat and Responses name the same counts differently, and providers mix the two."""
+    given = count_at(counts, "prompt_tokens") or count_at(counts, "input_tokens")
+    details = counts.get("prompt_tokens_details") or counts.get("input_tokens_details")
+    cached = count_at(details, "cached_tokens") or count_at(counts, "prompt_cache_hit_tokens")
+    written = count_at(details, "cache_write_tokens")
+    by_lifetime = object_at(details, "cache_write_tokens_details")
+    long = min(written, count_at(by_lifetime, "ttl_12h_tokens"))
+    output = count_at(counts, "completion_tokens") or count_at(counts, "output_tokens")
+    return Usage(
+        input_tokens=max(0, given - cached - written),
+        cached_tokens=cached,
+        # Some providers leave a model's reasoning out of its output, but not out of the total.
+        output_tokens=max(output, count_at(counts, "total_tokens") - max(given, cached + written)),
+        cache_write_tokens=written - long,
+        long_cache_write_tokens=long,
+        web_searches=searches,
+    )
+
+
+def _chat_limit_field(model: str) -> str:
+    return "max_completion_tokens" if _is_openais(model) else "max_tokens"
+
+
+def _is_openais(model: str) -> bool:
+    return bool(re.match(r"gpt-|o\d", _bare_name(model)))
+
+
+def _bare_name(model: str) -> str:
+    """Without the maker, which a gateway puts in front."""
+    return model.lower().rpartition("/")[2]

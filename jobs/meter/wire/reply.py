@@ -1,0 +1,120 @@
+"""Reading a provider's reply as it passes: what it used, and whether it was cut at its limit."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from lowtide.admission.usage import Usage
+from lowtide.base.errors import UsageError
+from lowtide.base.loose_json import parse_object
+from lowtide.jobs.in_job.reporting import MOST_TOKENS, parse_model
+
+# Why a model stopped. A gateway may pass on the word of another format than it speaks.
+WHOLE_ENDINGS = ("stop", "end_turn", "stop_sequence", None)
+CUT_ENDINGS = ("length", "max_tokens", "max_output_tokens")
+
+
+class Reply(NamedTuple):
+    """A provider's, or the meter's own in its place."""
+
+    status: int
+    body: bytes
+    headers: Mapping[str, str] = {}
+
+
+class ReplyReader(ABC):
+    """Passes on each line as soon as it is whole, which is when a client can first use it.
+
+    A subclass knows its format's events. A reply that is not streamed counts as one event.
+    """
+
+    def __init__(self, *, is_stream: bool) -> None:
+        self.is_stream = is_stream
+        self.is_final = False  # the usage is the provider's last word
+        self.is_at_limit = False
+        self.has_failed = False  # an error followed the status 200
+        self.output_bytes = 0  # of what the model has written in a stream so far
+        self.model: str | None = None
+        self._counts: dict[str, Any] = {}
+        self._partial: list[bytes] = []
+        self._whole: list[bytes] = []
+
+    def feed(self, chunk: bytes) -> bytes:
+        """What to pass on now. An empty chunk is the end."""
+        if chunk and b"\n" not in chunk:
+            self._partial.append(chunk)
+            return b""
+        cut = chunk.rfind(b"\n") + 1
+        lines, self._partial = b"".join([*self._partial, chunk[:cut]]), [chunk[cut:]]
+        if self.is_stream:
+            return b"".join([line for line in lines.splitlines(True) if self._read_line(line)])
+        self._whole.append(lines)
+        if not chunk:
+            self._read_event(parse_object(b"".join(self._whole)) or {})
+            self.is_final = bool(self._counts)
+        return lines
+
+    @property
+    def usage(self) -> Usage | None:
+        return self._usage(self._counts) if self._counts else None
+
+    @abstractmethod
+    def _read_event(self, event: dict[str, Any]) -> None:
+        """Calls `_note`, and adds to `output_bytes`."""
+
+    @abstractmethod
+    def _usage(self, counts: dict[str, Any]) -> Usage: ...
+
+    def _is_for_client(self, event: dict[str, Any]) -> bool:
+        return True
+
+    def _note(
+        self, event: dict[str, Any], whole: dict[str, Any], endings: list[Any], *, is_last: bool
+    ) -> None:
+        """`whole` is the part of the event that has the shape of a reply that is not streamed."""
+        if isinstance(usage := whole.get("usage"), dict):
+            # The counts are running totals, in which a null leaves the earlier value.
+            self._counts |= {name: value for name, value in usage.items() if value is not None}
+        if not self.model:
+            with suppress(UsageError):
+                self.model = parse_model(whole.get("model"))
+        self.is_at_limit |= any(ending in CUT_ENDINGS for ending in endings)
+        self.has_failed |= event.get("type") == "error" or bool(event.get("error"))
+        # Some providers put the usage so far on every event, so it is final only with an end.
+        if is_last or any(endings):
+            self.is_final |= isinstance(event.get("usage") or usage, dict)
+
+    def _read_line(self, line: bytes) -> bool:
+        """Whether the client should get it."""
+        if not line.startswith(b"data:"):
+            return True
+        event = parse_object(line[5:]) or {}
+        self._read_event(event)
+        if line[5:].strip() == b"[DONE]":
+            self.is_final = bool(self._counts)
+        return self._is_for_client(event)
+
+
+def object_at(fields: Any, name: str) -> dict[str, Any]:
+    value = fields.get(name) if isinstance(fields, dict) else None
+    return value if isinstance(value, dict) else {}
+
+
+def objects_in(value: Any) -> list[dict[str, Any]]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def count_at(fields: Any, name: str) -> int:
+    value = fields.get(name) if isinstance(fields, dict) else None
+    return int(value) if isinstance(value, int | float) and 0 < value <= MOST_TOKENS else 0
+
+
+def written_bytes(delta: Any) -> int:
+    """How much the model wrote in this piece of a stream."""
+    if isinstance(delta, str):
+        return len(delta.encode(errors="replace"))
+    if isinstance(delta, dict):
+        written = (value for name, value in delta.items() if name not in ("type", "role"))
+        return sum(map(written_bytes, written))
+    return sum(map(written_bytes, delta)) if isinstance(delta, list) else 0
