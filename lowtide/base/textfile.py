@@ -2,7 +2,6 @@
 
 import codecs
 import os
-import re
 from collections.abc import Iterator
 from contextlib import closing
 from io import IncrementalNewlineDecoder
@@ -17,7 +16,6 @@ MIB = 2**20
 _MOST_SAMPLED = 2 * MIB
 ASCII_SUPERSETS = ("utf-8", "gb18030", "cp1252")  # those that a guess may take for one another
 _GUESSED = (*ASCII_SUPERSETS, "ascii", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")
-_INSIDE_ASCII = re.compile(rb"(?<=[\x01-\x7f])[\x01-\x7f]{2,}(?=[\x01-\x7f])")
 
 
 def check_encoding(name: str) -> str:
@@ -37,33 +35,28 @@ def decode(raw: bytes, path: Path | str, *, encoding: str | None = None) -> tupl
     try:
         return raw.decode(codec), codec
     except UnicodeError:
-        raise _not_text(path, codec) from None
+        raise _not_text(path, codec, encoding) from None
 
 
-def _not_text(path: Path | str, codec: str) -> UsageError:
-    return UsageError(f"{path} is not text in {codec}. Save it as UTF-8, or name its encoding.")
+def _not_text(path: Path | str, codec: str, named: str | None) -> UsageError:
+    or_name_it = "" if named else ", or name its encoding"
+    return UsageError(f"{path} is not text in {codec}. Save it as UTF-8{or_name_it}.")
+
+
+def guess_encoding(raw: bytes) -> str:
+    import chardet  # It is slow to import, and most commands have nothing to guess.
+
+    found = chardet.detect(raw, include_encodings=_GUESSED, max_bytes=_MOST_SAMPLED)
+    return found["encoding"] or "utf-8"  # It names none for what it takes to be binary.
 
 
 def _codec_of(raw: bytes, encoding: str | None) -> str:
-    if encoding is None:
-        import chardet  # It is slow to import, and most commands have nothing to guess.
-
-        # ASCII words would outvote a few Chinese ones, and a stray NUL would suggest UTF-16.
-        sample = raw.replace(b"\0", b" ") if raw.count(0) == 1 else raw
-        sample = _INSIDE_ASCII.sub(_blank, sample)
-        found = chardet.detect(sample, include_encodings=_GUESSED, max_bytes=len(raw) + 1)
-        encoding = found["encoding"] or "utf-8"  # It names none for ASCII with control codes.
-    codec = check_encoding(encoding)
+    codec = check_encoding(guess_encoding(raw) if encoding is None else encoding)
     if codec in ("ascii", "utf-8-sig"):  # What is written back may hold any character.
         codec = "utf-8"
     elif codec == "utf-16":  # This one would write every file back in the host's byte order.
         codec = "utf-16-be" if raw.startswith(codecs.BOM_UTF16_BE) else "utf-16-le"
     return codec
-
-
-def _blank(run: re.Match[bytes]) -> bytes:
-    """A long run is shortened by an even count, which keeps UTF-16 in step."""
-    return b" " * min(len(run[0]), 64 + len(run[0]) % 2)
 
 
 def read_at_most(file: BinaryIO, name: Path | str, most_bytes: int) -> bytes:
@@ -101,10 +94,14 @@ class Lines:
     def __init__(
         self, path: Path, *, encoding: str | None = None, most_bytes: int = 256 * MIB
     ) -> None:
-        self._path = path
+        self._path, self._named = path, encoding
         self._copy = SpooledTemporaryFile(_MOST_SAMPLED)  # noqa: SIM115
         try:
-            self._codec = _codec_of(self._fill(most_bytes, is_guessed=encoding is None), encoding)
+            for block in self._blocks(most_bytes):
+                self._copy.write(block)
+            self._copy.seek(0)
+            # The extra byte tells the guess that the sample's last character may be cut.
+            self._codec = _codec_of(self._copy.read(_MOST_SAMPLED + 1), encoding)
         except BaseException:
             self.close()
             raise
@@ -118,7 +115,7 @@ class Lines:
             try:
                 text = decoder.decode(block, final=not block)
             except UnicodeError:
-                raise _not_text(self._path, self._codec) from None
+                raise _not_text(self._path, self._codec, self._named) from None
             *whole, rest = (text if position else text.removeprefix(BOM)).split("\n")
             if whole:
                 whole[0], begun = "".join([*begun, whole[0]]), []
@@ -133,27 +130,11 @@ class Lines:
     def close(self) -> None:
         self._copy.close()
 
-    def _fill(self, most_bytes: int, *, is_guessed: bool) -> bytes:
-        """Returns the parts that tell the encoding: the beginning, and what is beyond ASCII."""
-        sample = b""
-        for block in self._blocks(most_bytes):
-            # No text has four NULs in a row in an encoding that is guessed, and a guess takes long.
-            if is_guessed and b"\0" * 4 in block:
-                raise UsageError(
-                    f"{self._path} is not text: it holds NULs. Save it as text, in UTF-8."
-                )
-            if not sample or (len(sample) < _MOST_SAMPLED and not block.isascii()):
-                sample += block
-            self._copy.write(block)
-        return sample
-
     def _blocks(self, most_bytes: int) -> Iterator[bytes]:
-        """Each ends with a line, so that no character is cut in two."""
         try:
             with self._path.open("rb") as file:
                 is_too_large = file.seekable() and _left_in(file) > most_bytes
-                while not is_too_large and (block := file.read(MIB) + file.readline(MIB)):
-                    block += file.read(len(block) % 2 if 0 in block else 0)  # as UTF-16 needs
+                while not is_too_large and (block := file.read(MIB)):
                     is_too_large = self._copy.tell() + len(block) > most_bytes
                     if not is_too_large:
                         yield block

@@ -182,10 +182,7 @@ def _share(given: Mapping[str, Any], model: type[Model]) -> dict[str, Any]:
 
 
 def _read_toml(file: Path) -> dict[str, Any]:
-    try:  # TOML is UTF-8 by definition, and a guess would double the time that a command takes.
-        text = read_text(file, encoding="utf-8", most_bytes=_MOST_BYTES)
-    except UsageError:
-        text = read_text(file, most_bytes=_MOST_BYTES)
+    text = read_text(file, encoding="utf-8", most_bytes=_MOST_BYTES)  # as TOML is by definition
     if _DEEP_KEY.search(text):
         raise UsageError(f"{file} {_TOO_DEEP}")
     try:

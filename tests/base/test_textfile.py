@@ -20,7 +20,7 @@ WESTERN = "Größe,résumé,“quoted”,5 €\r\n"
         ("résumés\r\n", "cp1252"),  # also valid GB18030
         ("", "utf-8"),
         ("- [ ] Relire les résumés\n- [ ] CORAÇÃO\n", "cp1252"),
-        ("- [ ] Send the 周报 to the whole team\n- [ ] Check the logs\n", "gb18030"),
+        ("- [ ] 把本周的周报发给 the whole team\n- [ ] Check the logs\n", "gb18030"),
         ("BMW service: \x1b[31moverdue\x1b[0m", "utf-8"),  # begins like a bitmap
     ],
 )
@@ -42,7 +42,7 @@ def test_an_accent_far_into_a_file_is_read():
     assert decode(text.encode("cp1252"), "file") == (text, "cp1252")
 
 
-@pytest.mark.parametrize("text", ["- [ ] a\n- [ ] b\n", "- [ ] résumé\n- [ ] 写周报\n"])
+@pytest.mark.parametrize("text", ["- [ ] a\n- [ ] b\n", "- [ ] résumé\n- [ ] 写周报\n" * 3])
 def test_a_nul_anywhere_leaves_a_file_utf_8(text):
     for at in range(len(text) + 1):
         damaged = f"{text[:at]}\0{text[at:]}"

@@ -11,17 +11,19 @@ from tests.support import ROOT
 
 DEFAULTS = JobRequest(target="report", tenant="acme")
 EXPECTED = [
-    JobRequest(target="report", tenant="acme", args=["周报, part 1\nof 2"], key="007", priority=2),
+    JobRequest(
+        target="report", tenant="acme", args=["写本周的周报, part 1\nof 2"], key="007", priority=2
+    ),
     JobRequest(target="report", tenant="other", args=['"Dune" in brief'], cost=Decimal("0.05")),
 ]
 
 
 @pytest.fixture
 def read(tmp_path):
-    def read(text, codec="utf-8", defaults=DEFAULTS):
+    def read(text, codec="utf-8", defaults=DEFAULTS, encoding=None):
         path = tmp_path / "jobs.csv"
         path.write_bytes(text.encode(codec))
-        return read_jobs(path, defaults)
+        return read_jobs(path, defaults, encoding=encoding)
 
     return read
 
@@ -31,13 +33,13 @@ def read(tmp_path):
     "text",
     [
         "text,key,priority,tenant,cost\n"
-        '"周报, part 1\nof 2",007,2\n"""Dune"" in brief",,,other,0.05',
+        '"写本周的周报, part 1\nof 2",007,2\n"""Dune"" in brief",,,other,0.05',
         "sep=;\r\nJobs;;\r\n;;\r\nText;Key;Priority;Tenant;Cost;;\r\n"
-        '"周报, part 1\r\nof 2";007;2,0;;;;'
+        '"写本周的周报, part 1\r\nof 2";007;2,0;;;;'
         '\r\n;;;;;;\r\n"""Dune"" in brief";;;other;0,05 €;;\r\n',
-        '\tkey\ttext\tpriority\ttenant\tcost\n0\t007\t"周报, part 1\nof 2"\t2\n'
+        '\tkey\ttext\tpriority\ttenant\tcost\n0\t007\t"写本周的周报, part 1\nof 2"\t2\n'
         '1\t\t"Dune" in brief\t\tother\t$0.05\n',
-        '{"text": "周报, part 1\\nof 2", "key": "007", "priority": 2, "cost": null}\n\n'
+        '{"text": "写本周的周报, part 1\\nof 2", "key": "007", "priority": 2, "cost": null}\n\n'
         '{"text": "\\"Dune\\" in brief", "tenant": "other", "cost": 0.05}\n',
     ],
 )
@@ -118,11 +120,25 @@ def test_a_template_takes_its_columns_as_data_and_leaves_other_braces(tmp_path):
             read_jobs(path, DEFAULTS, template=template)
 
 
-@pytest.mark.parametrize("codec", ["utf-8", "utf-16", "gb18030"])
-def test_a_large_file_is_decoded_by_what_comes_late_in_it(read, codec):
-    text = "text\r\n" + f"{'x' * 30_001}\r\n" * 80 + "总结这一周的笔记，写成周报\r\n"
-    jobs = read(text, codec)
+LATE_CHINESE = "text\r\n" + f"{'x' * 30_001}\r\n" * 80 + "总结这一周的笔记，写成周报\r\n"
+
+
+@pytest.mark.parametrize(("codec", "named"), [("utf-8", None), ("utf-16", None), ("gbk", "gbk")])
+def test_what_comes_late_in_a_large_file_is_decoded(read, codec, named):
+    jobs = read(LATE_CHINESE, codec, encoding=named)
     assert (len(jobs), jobs[82].args) == (81, ["总结这一周的笔记，写成周报"])
+
+
+def test_what_comes_too_late_for_the_guess_is_refused_and_not_misread(read):
+    with pytest.raises(UsageError, match=r"not text in utf-8.*name its encoding"):
+        read(LATE_CHINESE, "gb18030")
+
+
+@pytest.mark.parametrize("codec", ["utf-8", "gb18030"])
+@pytest.mark.parametrize("heading", ["text", "text "])
+def test_the_guess_may_see_only_half_a_character(read, codec, heading):
+    text = "总结这一周的笔记，写成周报" * 90_000
+    assert read(f"{heading}\n{text}", codec)[2].args == [text]
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def test_the_private_server_is_found_unless_a_url_is_set(monkeypatch):
         assert load_settings().server_url() == "unix:///elsewhere"
 
 
-@pytest.mark.parametrize("codec", ["utf-8-sig", "utf-16", "gb18030"])
+@pytest.mark.parametrize("codec", ["utf-8", "utf-8-sig"])
 def test_paths_are_relative_to_the_file_however_it_is_saved(tmp_path, monkeypatch, codec):
     folder = tmp_path / "elsewhere"
     folder.mkdir()
@@ -64,6 +64,13 @@ def test_paths_are_relative_to_the_file_however_it_is_saved(tmp_path, monkeypatc
     assert settings.policy.lease == timedelta(seconds=20)
     assert settings.dispatcher.sources["todo"].path == folder / "lists/todo.md"
     assert settings.home == folder / ".lowtide"
+
+
+@pytest.mark.parametrize("codec", ["utf-16", "gb18030"])
+def test_a_file_in_another_encoding_is_refused(tmp_path, codec):
+    (tmp_path / "lowtide.toml").write_text(SETTINGS, encoding=codec)
+    with pytest.raises(UsageError, match=r"lowtide\.toml is not text in utf-8. Save it as UTF-8\."):
+        load_settings()
 
 
 def test_a_named_file_must_exist():

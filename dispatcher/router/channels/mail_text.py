@@ -10,7 +10,6 @@ from itertools import islice
 from typing import cast
 
 from lowtide.base import textfile
-from lowtide.base.errors import UsageError
 from lowtide.base.text import one_line
 
 # Mail programs name a charset, and use the characters of its superset. Python lacks some names.
@@ -133,10 +132,7 @@ def _decoded(data: bytes, charset: str | None) -> str:
             raise LookupError
         text = data.decode(_CODEC_OF.get(label, label), errors="replace")
     except (LookupError, ValueError):
-        try:
-            text = data.decode() if data.isascii() else textfile.decode(data, "the mail")[0]
-        except UsageError:
-            text = data.decode(errors="replace")
+        text = data.decode(textfile.guess_encoding(data), errors="replace")
     return re.sub(r"\r\n?", "\n", text.removeprefix(textfile.BOM))
 
 
