@@ -7,7 +7,7 @@ from lowtide.doctor.books import check_counters
 from lowtide.jobs.upkeep import repair
 from lowtide.jobs.upkeep.repair import Checked, check_books
 from lowtide.store import keys
-from tests.jobs.meter.test_calls import admit, end
+from tests.support.calls import admit, end
 
 SETTINGS = """
 lease = "2s"

@@ -13,12 +13,13 @@ from lowtide.admission.pause import pause
 from lowtide.admission.scope import Scope
 from lowtide.admission.usage import Usage
 from lowtide.jobs.in_job.permit import Permit
-from lowtide.jobs.meter.admitter import _ADMIT, _SETTLE, Admitter
+from lowtide.jobs.meter.admitter import Admitter
 from lowtide.jobs.meter.call import PaidCall, Payer, Quote, Terms
-from lowtide.jobs.policy.fleet import FleetPolicy, read_applied
+from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.service import Service
 from lowtide.store import keys
 from tests.jobs.meter.conftest import held, spent
+from tests.support.calls import admit, end
 
 BUDGET = "[providers.p]\nbudget = { daily = 1 }\ndefault_cost = 0.3\n"
 
@@ -33,19 +34,6 @@ def permit(store):
         )
 
     return permit
-
-
-def admit(store, name, cost, claim=None):
-    call = {"id": name, "line": 0, "provider": "p", "account": "default", "tenant": "default"}
-    call |= {"tokens": 0, "terms": {"fixed": cost * 1e6, "guess": cost * 1e6 / 2}}
-    call |= {"job": claim.job_id, "execution": claim.execution_id} if claim else {}
-    request = {"revision": read_applied(store).revision, "calls": [call]}
-    return store.run(_ADMIT, request)["answers"][0]
-
-
-def end(store, name, cost):
-    ended = {"id": name, "cost": cost * 1e6, "calls": 1, "basis": "metered"}
-    store.run(_SETTLE, {"ended": [ended], "renewed": [], "reports": []})
 
 
 def reserved(store):

@@ -16,7 +16,7 @@ from lowtide.jobs.model.outcome import Hold
 from lowtide.jobs.query.events import read_events
 from lowtide.service.caller import Caller
 from lowtide.store import keys
-from tests.jobs.meter.test_calls import admit, end
+from tests.support.calls import admit, end
 
 PRICED = 'lease = "2s"\n[providers.p]\ndefault_cost = 0.25\nbudget = { monthly = 100 }\n'
 

@@ -14,7 +14,7 @@
 -- include jobs/records/stats
 -- include jobs/relatives/batches
 
-local charges = {}
+local charges = { STANDARD = "standard" } -- the tier of a row that names none
 on_first_use(charges, function()
   local MEASURES = { "cost", "estimated", "saved", "tokens", "calls" }
   local FIELD_OF = {
@@ -67,7 +67,7 @@ on_first_use(charges, function()
 
   -- The model comes last, since only its name may hold a space.
   local function names_of(row)
-    local handler, tier, model = row.handler or "", row.tier or "standard", row.model or ""
+    local handler, tier, model = row.handler or "", row.tier or charges.STANDARD, row.model or ""
     return table.concat({ row.provider, row.account, row.tenant, handler, tier, model }, " ")
   end
 

@@ -25,7 +25,7 @@ on_first_use(reports, function()
     known.parts = known.parts or {}
 
     local function known_of(part)
-      local name = (part.tier or "") .. " " .. (part.model or "")
+      local name = (part.tier or charges.STANDARD) .. " " .. (part.model or "")
       known.parts[name] = known.parts[name] or {}
       return known.parts[name]
     end
