@@ -4,6 +4,7 @@ import logging
 import re
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from functools import partial
 
 from lowtide.admission.policy import ModelLimits, Provider
 from lowtide.admission.prices import Tariff, tariff_of
@@ -84,12 +85,12 @@ def quote(request: ModelRequest, notes: ModelNotes, limits: Provider) -> Quote:
 
 def _bound(tariff: Tariff, contents: Contents, tokens: int) -> tuple[float, float]:
     """Of the input, and of each token of output. Both may be dearer in a long context."""
-    base = Usage(web_searches=contents.searches)
-    ways = [replace(base, input_tokens=tokens), replace(base, cache_write_tokens=tokens)]
+    using = partial(Usage, web_searches=contents.searches)
+    ways = [using(input_tokens=tokens), using(cache_write_tokens=tokens)]
     if contents.may_write_long_cache:
-        ways.append(replace(base, long_cache_write_tokens=tokens))
+        ways.append(using(long_cache_write_tokens=tokens))
     costs = [tariff.cost(usage) for usage in ways]
-    with_output = tariff.cost(replace(ways[0], output_tokens=1000))
+    with_output = tariff.cost(using(input_tokens=tokens, output_tokens=1000))
     return in_micros(max(costs)), in_micros(with_output - costs[0]) / 1000
 
 
