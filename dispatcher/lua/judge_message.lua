@@ -8,8 +8,7 @@
 -- Reply    whether it has that state now
 -- include store/base
 
--- The message ahead rouses this one, unless it has just changed, or a router of the first format
--- may be the one to change it.
+-- The message ahead rouses this one, unless it has just changed.
 local function wait_ms()
   local behind = request.behind
   local will_rouse = behind and tonumber(call("HGET", behind.key, "revision")) == behind.revision

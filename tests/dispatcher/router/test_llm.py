@@ -1,4 +1,5 @@
 import json
+import re
 import time
 from contextlib import suppress
 from decimal import Decimal
@@ -13,7 +14,7 @@ from lowtide.jobs.control.control import retry
 from lowtide.jobs.query.events import read_events
 from lowtide.jobs.query.records import fetch
 from tests.dispatcher.router.conftest import CHAT, SECRET, signed
-from tests.support import free_port, wait_until
+from tests.support import ROOT, free_port, wait_until
 
 LLM = """proactive = "auto"
 
@@ -144,3 +145,14 @@ def test_a_message_goes_all_the_way_through_real_processes(project, service):
     assert fetch(project.store, listed["scoring_job_id"]).receipt.cost == Decimal("0.00012")
     assert "a defect" in project.run("triage", "try", "the logo looks odd").stdout
     assert len(service.requests) == 3  # the same question is paid for once
+
+
+def test_with_the_schema_of_the_manual_an_answer_without_a_score_is_asked_again(project, service):
+    (schema,) = re.findall("(?m)^schema = .*", (ROOT / "docs/triage.md").read_text("utf-8"))
+    service.answers = [completion("Sure!"), completion('{"score": 0.9}')]
+    llm = LLM.replace("http://127.0.0.1:9", service.url).removeprefix('proactive = "auto"')
+    project.apply(f'{llm}{schema}\nretries = 1\nbackoff = "10ms"')
+    project.env["OPENAI_API_KEY"] = "sk-1x"
+    project.start("worker")
+    assert "accepted by the llm: 0.9," in project.run("triage", "try", "the logo looks odd").stdout
+    assert len(service.requests) == 2
