@@ -13,6 +13,7 @@ from benchmarks.rows.awaiting import awaiting
 from benchmarks.rows.footprint import idle, memory
 from benchmarks.rows.growth import accounts, conversation, ended, herd, providers, tracked
 from benchmarks.rows.meter import meter
+from benchmarks.rows.migration import migration
 from benchmarks.rows.producers import latency, startup, submit
 from benchmarks.rows.rate import rate
 from benchmarks.rows.scale import backlog, blocked, selectors, table
@@ -24,7 +25,7 @@ USUAL = (
     *(accounts, providers, tracked, herd, ended, conversation),
     *(backlog, blocked, scripts, relatives, idle, memory, startup, capacity, awaiting),
 )
-LONG = (meter, selectors, table)  # Each takes minutes, so it runs only when it is named.
+LONG = (meter, selectors, table, migration)  # Each takes minutes, so it runs only when named.
 ROWS = {row.__name__: row for row in (*USUAL, *LONG)}
 
 

@@ -9,7 +9,7 @@ def source_keys(name: str) -> dict[str, str]:
         "health": f"{base}:health",  # hash: the last poll and how it went
         "ledger": f"{base}:ledger",  # hash: job id -> entry
         "version": f"{base}:version",  # string: changes with the ledger
-        "reader": f"{base}:reader",  # string: the number of the reader that the ledger fits
+        "unmigrated": f"{base}:unmigrated",  # string: the list waits for `lowtide migrate`
         "snapshot": f"{base}:snapshot",  # string: what the last good poll saw, as JSON
     }
 

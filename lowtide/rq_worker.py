@@ -67,6 +67,7 @@ class Worker(rq.Worker):
             closing(self._fork_server()) as fork_server,
             closing(_store_beside(self.connection)) as store,
         ):
+            store.refuse_old_format()
             self.register_birth()  # type: ignore[no-untyped-call]
             stock = StockOptions(
                 run_horse=fork_server.run,

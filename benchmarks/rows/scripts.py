@@ -47,7 +47,7 @@ def _longest(rig: Rig, *scenes: Callable[[Rig], None]) -> Iterator[Finding]:
     longest, logged = [], []
     for scene in scenes:
         rig.reset()
-        with _slow_log(rig) as times_ms:
+        with slow_log(rig) as times_ms:
             scene(rig)
         name, worst_ms = max(times_ms, key=lambda entry: entry[1])
         longest.append(worst_ms)
@@ -115,7 +115,7 @@ def _be_awaited_by_many(rig: Rig) -> None:
 
 
 @contextmanager
-def _slow_log(rig: Rig) -> Iterator[list[tuple[str, float]]]:
+def slow_log(rig: Rig) -> Iterator[list[tuple[str, float]]]:
     """Fills the list afterwards, with the name and the milliseconds of each script that ran."""
     times_ms: list[tuple[str, float]] = []
     with rig.configured({"slowlog-log-slower-than": _LOGGED_FROM_US, "slowlog-max-len": 10**6}):
@@ -123,8 +123,8 @@ def _slow_log(rig: Rig) -> Iterator[list[tuple[str, float]]]:
         yield times_ms
         entries: Any = rig.redis.slowlog_get(-1)
 
-    files = Path(lowtide.__file__).parent.glob("jobs/lua/*.lua")
-    names = {Script(f"jobs/{file.stem}").sha: file.name for file in files}
+    files = Path(lowtide.__file__).parent.glob("*/lua/*.lua")
+    names = {Script(f"{file.parts[-3]}/{file.stem}").sha: file.name for file in files}
     for entry in entries:
         words = entry["command"].decode(errors="replace").split()
         if words[0].startswith("EVAL"):

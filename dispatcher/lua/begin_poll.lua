@@ -1,8 +1,8 @@
 -- Note that a poll begins, and hand over the ledger as it is before the list is read.
 -- Request  keys, sources, name, place, poller, interval_ms, force
 -- Reply    {bound_to} if the name stands for another list, {known_as} if the list has another
---          name, {skip} if another dispatcher has just polled, else
---          {version, reader, entries, empty_since_ms}
+--          name, {skip} if another dispatcher has just polled, {unmigrated} if the
+--          ledger cannot be used yet, else {version, entries, empty_since_ms}
 -- include store/base
 
 return reply(function()
@@ -30,9 +30,9 @@ return reply(function()
     end
   end
   call("HDEL", keys.health, "known_as")
+  if call("EXISTS", keys.unmigrated) == 1 then return { unmigrated = true } end
   return {
     version = call("GET", keys.version) or "",
-    reader = tonumber(call("GET", keys.reader)),
     entries = call("HVALS", keys.ledger),
     empty_since_ms = tonumber(health.empty_since_ms),
   }

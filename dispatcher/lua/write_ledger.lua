@@ -1,7 +1,7 @@
 -- Change a source's ledger, unless anyone else has since it was read. The first write binds the
 -- source to its place.
 -- Request  keys, sources, name, place, read_version, new_version, put (job id -> entry), forget,
---          new_jobs, reader
+--          new_jobs
 -- Reply    whether the ledger now holds the change
 -- include store/base
 
@@ -12,7 +12,6 @@ return reply(function()
   if version ~= request.read_version then return false end
 
   call("SET", keys.version, request.new_version)
-  call("SET", keys.reader, digits(request.reader))
   call("HSET", request.sources, request.name, request.place)
   for job_id, entry in pairs(request.put) do
     call("HSET", keys.ledger, job_id, entry)

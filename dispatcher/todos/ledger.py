@@ -8,7 +8,7 @@ comes after a crash enqueues the same job.
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, fields
-from typing import Self, cast
+from typing import Self
 from uuid import uuid4
 
 from lowtide.dispatcher.keys import source_keys
@@ -17,9 +17,6 @@ from lowtide.store.keys import SOURCES
 
 _WRITE = Script("dispatcher/write_ledger")
 
-# The version of the way in which lists are read. Raise it whenever unchanged lines would get other
-# ids or fingerprints, or more of them could run.
-READER = 2
 IN_FLIGHT = ("enqueuing", "waiting", "running", "tracking")
 
 
@@ -44,9 +41,8 @@ class Entry:
     spent_occurrence: float | None = None  # of a repeating task: the last earlier one that ran
     noted_job: str | None = None  # the earlier job whose note the task still carried
     absent_since_ms: int | None = None
-    encoding: str = ""  # of the file, when the task's id and fingerprint were taken; if recorded
-    reader: int = 1  # the value of READER at that time
-    needs_approval: bool = False  # an upgrade brought the task to light
+    encoding: str = ""  # of the file, when the task's id and fingerprint were taken
+    needs_approval: bool = False  # `lowtide migrate` brought the task to light
     replies_to: str | None = None  # the job in whose session this one goes on
     replied_at: str | None = None  # if the reply is a note: the task's fingerprint without it
 
@@ -64,9 +60,9 @@ class Entry:
         return cls(**{f.name: given[f.name] for f in fields(cls) if f.name in given})
 
 
-def reader_of(store: Store, name: str) -> int:
+def awaits_migration(store: Store, name: str) -> bool:
     with store.errors():
-        return int(cast(bytes | None, store.redis.get(source_keys(name)["reader"])) or 1)
+        return bool(store.redis.exists(source_keys(name)["unmigrated"]))
 
 
 class Ledger:
@@ -79,12 +75,8 @@ class Ledger:
         place: str,
         version: str,
         stored: Iterable[str | bytes],
-        reader: int | None = None,
     ) -> None:
         self.name = name
-        # The version that last read the whole list. The first release stored none.
-        self.reader = reader or (1 if version else READER)
-        self._saved_reader = self.reader
         self._store = store
         self._source = {"keys": source_keys(name), "sources": SOURCES, "name": name, "place": place}
         self._version = version
@@ -96,14 +88,13 @@ class Ledger:
         """All of it, or only the entries of some jobs."""
         keys = source_keys(name)
         with store.errors(), store.redis.pipeline() as pipeline:
-            pipeline.mget(keys["version"], keys["reader"])
+            pipeline.get(keys["version"])
             if job_ids:
                 pipeline.hmget(keys["ledger"], list(job_ids))
             else:
                 pipeline.hvals(keys["ledger"])
-            (version, reader), stored = pipeline.execute()
-        version = (version or b"").decode()
-        return cls(store, name, place, version, filter(None, stored), int(reader or 0))
+            version, stored = pipeline.execute()
+        return cls(store, name, place, (version or b"").decode(), filter(None, stored))
 
     def put(self, entry: Entry) -> Entry:
         self.entries[entry.job_id] = entry
@@ -114,13 +105,12 @@ class Ledger:
 
     def save(self) -> bool:
         """False, with nothing written, if someone else changed the ledger since it was read."""
-        if self._version and (self.entries, self.reader) == (self._saved, self._saved_reader):
+        if self._version and self.entries == self._saved:
             return True
         new_version = uuid4().hex
         change = {
             "read_version": self._version,
             "new_version": new_version,
-            "reader": self.reader,
             "put": {
                 job_id: json.dumps(asdict(entry))
                 for job_id, entry in self.entries.items()
@@ -135,5 +125,4 @@ class Ledger:
         if not self._store.run(_WRITE, self._source | change):
             return False
         self._version, self._saved = new_version, dict(self.entries)
-        self._saved_reader = self.reader
         return True

@@ -105,7 +105,12 @@ class Poller:
                 f"its list was read as source {old_name!r}, whose tasks would run again. Use that "
                 f"name, or let its jobs end and run `lowtide sources forget {old_name}`."
             )
-        stored = begun["version"], begun["entries"], begun.get("reader")
+        if "unmigrated" in begun:
+            raise UsageError(
+                "its ledger is that of an earlier version, so it is not read. "
+                "Run `lowtide migrate` on this host."
+            )
+        stored = begun["version"], begun["entries"]
         ledger = Ledger(self.store, self.name, self.source.place, *stored)
         listing, now = self.source.poll(), self.store.now()
         self.check_settings()  # After the read, so that no new task runs on old settings.

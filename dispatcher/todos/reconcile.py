@@ -15,13 +15,13 @@ from lowtide.dispatcher.settings import TodoSettings
 from lowtide.dispatcher.todos.decide import Decision, decide, is_next_occurrence, pair, terms_of
 from lowtide.dispatcher.todos.faults import reason_to_hold
 from lowtide.dispatcher.todos.inputs import job_text
-from lowtide.dispatcher.todos.ledger import READER, Entry, Ledger
+from lowtide.dispatcher.todos.ledger import Entry, Ledger
 from lowtide.dispatcher.todos.limits import hold_excessive, limits_of
 from lowtide.dispatcher.todos.notes import added_note
+from lowtide.dispatcher.todos.reread import reread
 from lowtide.dispatcher.todos.snapshot import TaskStatus
 from lowtide.dispatcher.todos.sources.source import Listing, Source, SourceError
 from lowtide.dispatcher.todos.task import Task, handler_for
-from lowtide.dispatcher.todos.upgrade import hold_newly_seen, reread
 from lowtide.dispatcher.todos.writeback import WITHDRAWN, WriteBack, was_withdrawn
 from lowtide.jobs.control.control import reword, withdraw
 from lowtide.jobs.model.request import JobRequest
@@ -83,7 +83,6 @@ class Reconciler:
         tasks = hold_excessive(self.store, listing.tasks, self.settings)
         self._follow_reading(ledger, listing)
         self._refresh(ledger, {task.id for task in tasks}, now)
-        hold_newly_seen(ledger, listing, now)
         known_jobs = {job for e in ledger.entries.values() for job in (e.job_id, e.noted_job)}
         cases = list(map(_Case, tasks, pair(tasks, ledger.entries.values())))
         if not listing.suspiciously_empty:
@@ -107,12 +106,13 @@ class Reconciler:
 
     def _follow_reading(self, ledger: Ledger, listing: Listing) -> None:
         """A line that is now read in another way is neither a new task nor an edited one."""
-        for entry, task, is_unedited in reread(ledger, listing):
+        stale = [entry for entry in ledger.entries.values() if entry.encoding != listing.encoding]
+        for entry, task, is_unedited in reread(stale, listing.known_as):
             if is_unedited and task.fingerprint != entry.fingerprint:
                 with _held_on_error(), suppress(UsageError, NoSuchJob):
                     self._reword(entry, task)  # A job that still waits gets the new text.
                 entry = replace(entry, fingerprint=task.fingerprint)
-            ledger.put(replace(entry, task_id=task.id, encoding=listing.encoding, reader=READER))
+            ledger.put(replace(entry, task_id=task.id, encoding=listing.encoding))
 
     def _refresh(self, ledger: Ledger, listed_ids: Collection[str], now: datetime) -> None:
         """Bring the entries up to date with their jobs, which people may retry or resolve."""
@@ -201,7 +201,6 @@ class Reconciler:
             occurrence=task.occurrence,
             spent_occurrence=spent,
             encoding=encoding,
-            reader=READER,
             noted_job=task.noted_job,
         )
 

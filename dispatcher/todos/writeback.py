@@ -11,7 +11,7 @@ from lowtide.base.units import to_ms
 from lowtide.dispatcher.receipts import wording
 from lowtide.dispatcher.receipts.delivery import Message
 from lowtide.dispatcher.todos.binding import bound_place
-from lowtide.dispatcher.todos.ledger import READER, Entry, Ledger, reader_of
+from lowtide.dispatcher.todos.ledger import Entry, Ledger, awaits_migration
 from lowtide.dispatcher.todos.sources.source import Proposal, Source, TaskOutcome, WritesTogether
 from lowtide.jobs.model.receipt import Receipt
 from lowtide.jobs.query.events import Ended, Event, Replied
@@ -54,8 +54,8 @@ class WriteBack(_SourceDestination):
         return _MOST_TOGETHER if isinstance(self.source, WritesTogether) else 1
 
     def ready(self) -> bool:
-        # Until a poll has carried the ledger over, its ids may stand for other lines.
-        return super().ready() and reader_of(self.store, self.source_name) >= READER
+        # Until the ledger is migrated, its ids may stand for other lines.
+        return super().ready() and not awaits_migration(self.store, self.source_name)
 
     def compose(self, event: Event) -> Message | None:
         receipt = self._own_receipt(event)

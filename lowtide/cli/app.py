@@ -33,6 +33,7 @@ _COMMANDS = {
         "dispatch": "dispatcher.dispatch",
         "service": "setup.background",
         "mcp": "fleet.mcp",
+        "migrate": "setup.migrate",
     },
     "Jobs": {
         "add": "jobs.add",

@@ -77,8 +77,8 @@ class PrivateServer:
     def __init__(self, home: Path) -> None:
         self.socket_path = home / SOCKET_NAME
         self._home = home
-        self._data = home / "redis"
-        self._log = self._data / "redis.log"
+        self.data = home / "redis"
+        self._log = self.data / "redis.log"
         self._process: subprocess.Popen[bytes] | None = None
 
     @property
@@ -121,7 +121,7 @@ class PrivateServer:
                 options = [word for name, text in _OPTIONS.items() for word in (f"--{name}", text)]
                 self._process = subprocess.Popen(
                     [find_program(), *options],
-                    cwd=self._data,
+                    cwd=self.data,
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
@@ -148,7 +148,7 @@ class PrivateServer:
                 if time.monotonic() > give_up_at:
                     raise RedisUnavailable(
                         f"The private Redis server does not answer at {self.socket_path}. "
-                        f"End the process named in {self._data / 'redis.pid'}, and try again."
+                        f"End the process named in {self.data / 'redis.pid'}, and try again."
                     )
                 time.sleep(_POLL_S)
         last_words = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
@@ -178,11 +178,11 @@ class PrivateServer:
 
     def _open_lock(self, name: str) -> BinaryIO:
         try:
-            self._data.mkdir(mode=0o700, exist_ok=True)
-            return (self._data / name).open("ab")
+            self.data.mkdir(mode=0o700, exist_ok=True)
+            return (self.data / name).open("ab")
         except OSError as error:
             raise LowtideError(
-                f"Cannot write to {self._data}: {error.strerror}. "
+                f"Cannot write to {self.data}: {error.strerror}. "
                 "Set LOWTIDE_HOME to a folder of yours."
             ) from None
 

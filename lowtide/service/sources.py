@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from lowtide.base.errors import UsageError, did_you_mean
 from lowtide.dispatcher.health import SourceHealth, read_health
 from lowtide.dispatcher.settings import Region, SourceSettings, TickTickSettings, zone_of
-from lowtide.dispatcher.todos import binding, upgrade
+from lowtide.dispatcher.todos import binding, reread
 from lowtide.dispatcher.todos.selftest import SelfTest
 from lowtide.dispatcher.todos.snapshot import TaskStatus, read_snapshot
 from lowtide.dispatcher.todos.sources import open_source
@@ -46,7 +46,7 @@ class Sources:
 
     def approve(self, name: str) -> int:
         """Returns how many tasks were held for approval."""
-        return upgrade.approve(self._store, self._health_of(name).name)
+        return reread.approve(self._store, self._health_of(name).name)
 
     def adopt(self, settings: Settings, name: str) -> str:
         """Bind it to the list that the settings name, if that can be read. Returns its place."""

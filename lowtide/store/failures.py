@@ -7,6 +7,7 @@ import redis
 from redis.sentinel import MasterNotFoundError
 
 from lowtide.base.errors import LowtideError, RedisUnavailable
+from lowtide.store.formats import refusal
 from lowtide.store.script import Script
 
 _LINE = re.compile(r"user_script:(\d+)")
@@ -17,10 +18,6 @@ _SERVER_REFUSED = re.compile(r"MISCONF|NOREPLICAS|ACL failure|user executing the
 
 class ScriptError(LowtideError):
     """A script of ours failed, though Redis is well."""
-
-
-class StorageTooNew(RedisUnavailable):
-    """Redis holds data in a format that a later version of lowtide wrote."""
 
 
 class Unconfirmed(RedisUnavailable):
@@ -34,10 +31,7 @@ class Unconfirmed(RedisUnavailable):
 def explain(error: redis.RedisError, address: str, script: Script | None = None) -> LowtideError:
     where, text = f"Redis at {address}", str(error)
     if text.startswith("LOWTIDE_FORMAT"):
-        return StorageTooNew(
-            f"{where} holds storage format {text.split()[1]}, which is newer than this "
-            "lowtide reads. Upgrade lowtide."
-        )
+        return refusal(address, int(text.split()[1]))
     if isinstance(error, redis.AuthenticationError | redis.exceptions.NoPermissionError):
         return RedisUnavailable(f"{where} refused us: {text} Check the user and password.")
     if isinstance(error, redis.OutOfMemoryError):

@@ -4,6 +4,7 @@ A name that ends in a colon is a prefix. Scripts know these as KEY.NAME, and RQ'
 """
 
 FORMAT = "lowtide:format"  # string: the number of the storage format
+MIGRATION = "lowtide:migration"  # string: the token of an unfinished `lowtide migrate`
 WAKE = "lowtide:wake"  # published when a waiting job may have become able to start
 IDLE = "lowtide:idle"  # hash: a worker with room -> its kind and alarm; it hears WAKE + ":" + name
 REPLICATED = "lowtide:replicated"  # published to give replicas something to confirm

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import hiredis
 import redis
@@ -16,6 +16,7 @@ from lowtide.base.units import from_ms
 from lowtide.store import keys
 from lowtide.store.connection import open_url
 from lowtide.store.failures import Unconfirmed, explain
+from lowtide.store.formats import FORMAT, NeedsMigration, refusal
 from lowtide.store.script import Script
 
 # RQ reads the same variable. Importing RQ for it would double the start-up time of a command.
@@ -50,6 +51,7 @@ class Store:
         self._sentinels: str | None = None
         self._clock = clock
         self._cached_scripts: set[Script] = set()
+        self._has_our_format = False  # as last seen
 
     @classmethod
     def connect(cls, url: str, clock: Callable[[], int] | None = None) -> "Store":
@@ -76,7 +78,7 @@ class Store:
     def now(self) -> datetime:
         if self._clock:
             return from_ms(self._clock() / 1000)
-        with self.errors():
+        with self._explained():
             seconds, micros = self.redis.time()
         return from_ms(seconds * 1000 + micros / 1000)
 
@@ -102,12 +104,36 @@ class Store:
 
     def run_together(self, calls: Sequence[Call]) -> list[Any]:
         """Run scripts in one round trip. One that fails has its error in place of its reply."""
-        with self.errors(), self._connection() as connection:
+        with self._explained(), self._connection() as connection:
             return self._send_replicated(connection, calls, _SHORT_REPLICA_PATIENCE_MS)
+
+    def check_format(self) -> None:
+        """Raises unless Redis is empty or holds our format. Each script checks that itself."""
+        with self._explained():
+            stored, migration = cast(list[Any], self.redis.mget(keys.FORMAT, keys.MIGRATION))
+        found = int(stored) if stored and stored.isdigit() else FORMAT
+        self._has_our_format = found == FORMAT and migration is None
+        if not self._has_our_format:
+            raise refusal(self.address, found)
+
+    def refuse_old_format(self) -> None:
+        """For a daemon that starts. It waits out other trouble, but this takes a person."""
+        try:
+            self.check_format()
+        except RedisUnavailable as error:
+            if isinstance(error, NeedsMigration):
+                raise
 
     @contextmanager
     def errors(self) -> Iterator[None]:
-        """Turn redis-py's errors into ours."""
+        """For commands outside scripts: keeps them off another format, and explains errors."""
+        if not self._has_our_format:
+            self.check_format()
+        with self._explained():
+            yield
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
         try:
             yield
         except redis.RedisError as error:
@@ -163,6 +189,8 @@ class Store:
                 by_source = ("EVAL", script.source, *commands[index][2:])
                 (replies[index],) = _exchange(connection, [by_source])
             self._cached_scripts.add(script)
+        # A script that ran has checked the format, and one that failed may have met another.
+        self._has_our_format = not any(isinstance(reply, redis.RedisError) for reply in replies)
         return [
             explain(reply, self.address, script)
             if isinstance(reply, redis.RedisError)

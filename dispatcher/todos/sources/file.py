@@ -1,13 +1,12 @@
 """A Markdown checklist on this host's disk, which a person may be editing at any moment."""
 
-import math
 import os
 import socket
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime, tzinfo
-from functools import cache, partial
+from functools import cache
 from itertools import product
 from pathlib import Path
 
@@ -15,7 +14,6 @@ from lowtide.base.errors import UsageError
 from lowtide.base.textfile import ASCII_SUPERSETS, BOM, decode
 from lowtide.dispatcher.settings import FileSettings
 from lowtide.dispatcher.todos.sources.checklist import Checklist, Note
-from lowtide.dispatcher.todos.sources.first_reader import read_as_first
 from lowtide.dispatcher.todos.sources.rewriter import Rewriter, read
 from lowtide.dispatcher.todos.sources.source import Listing, Proposal, SourceError, TaskOutcome
 from lowtide.dispatcher.todos.task import Task
@@ -96,12 +94,23 @@ class FileSource:
         with _explained("write", self._path):
             self._rewriter.close()
 
-    def _listing(self, content: bytes) -> Listing:
+    def read_text(self) -> tuple[str, str]:
+        """With its encoding."""
+        with _explained("read", self._path):
+            return self._decode(read(self._path))
+
+    def _decode(self, content: bytes) -> tuple[str, str]:
         text, codec = decode(content, self._path, encoding=self._encoding)
-        tasks = Checklist(text := text.removeprefix(BOM), self._zone).tasks
-        known_as = cache(partial(_known_as, text, codec, tasks, self._zone))
-        newly_seen = partial(_newly_seen, text, tasks, self._zone)
-        return Listing(tasks, not text.strip(), codec, known_as, newly_seen)
+        return text.removeprefix(BOM), codec
+
+    def _listing(self, content: bytes) -> Listing:
+        def read_tasks(text: str) -> Sequence[Task]:
+            return Checklist(text, self._zone).tasks
+
+        text, codec = self._decode(content)
+        tasks = read_tasks(text)
+        known = cache(lambda earlier: known_as(text, codec, tasks, read_tasks, [earlier]))
+        return Listing(tasks, not text.strip(), codec, known)
 
     def _edit(self, path: Path, edit: Edit) -> bool:
         """False if `edit` declined."""
@@ -124,37 +133,29 @@ class FileSource:
             return self._rewriter.rewrite(path, change)
 
 
-def _as_read_by(reader: int, text: str, zone: tzinfo) -> Sequence[Task]:
-    return read_as_first(text, zone) if reader == 1 else Checklist(text, zone).tasks
-
-
-def _known_as(
-    text: str, codec: str, tasks: Sequence[Task], zone: tzinfo, earlier: str, reader: int
+def known_as(
+    text: str,
+    codec: str,
+    tasks: Sequence[Task],
+    read_tasks: Callable[[str], Sequence[Task]],
+    earlier: Iterable[str],
 ) -> dict[str, list[Task]]:
-    """The tasks, by the ids and fingerprints that `reader` gave their lines in `earlier`.
+    """The tasks, by the ids and fingerprints that their lines had in the `earlier` encodings.
 
-    An entry that records no encoding was made by a guess. The file may have been saved anew since.
+    The file may have been saved in another encoding since.
     """
     by_line = {task.where: task for task in tasks}
-    saved_and_read = product({codec, *ASCII_SUPERSETS}, [earlier] if earlier else ASCII_SUPERSETS)
+    saved_and_read = product({codec, *ASCII_SUPERSETS}, earlier)
     readings = [text.encode(s, "replace").decode(r, "replace") for s, r in saved_and_read]
     known: dict[str, list[Task]] = {}
     for reading in [*set(readings) - {text}, text]:  # The present reading comes last, to win.
         alike = defaultdict(list)
-        for old in _as_read_by(reader, reading, zone):
+        for old in read_tasks(reading):
             if task := by_line.get(old.where):
                 alike[old.id].append(task)
                 alike[old.fingerprint].append(task)
         known |= alike
     return known
-
-
-def _newly_seen(text: str, tasks: Sequence[Task], zone: tzinfo, reader: int) -> list[Task]:
-    def soonest(task: Task) -> float:
-        return max((when.moment.timestamp() for when in (task.start, task.due) if when), default=0)
-
-    before = {t.where: soonest(t) for t in _as_read_by(reader, text, zone) if not t.problem}
-    return [t for t in tasks if not t.closed and soonest(t) < before.get(t.where, math.inf)]
 
 
 def _lines_for(reports: Sequence[TaskOutcome], tasks: Sequence[Task]) -> dict[int, TaskOutcome]:

@@ -19,10 +19,8 @@ class Listing:
     tasks: Sequence[Task]  # in the list's own order
     suspiciously_empty: bool = False  # as a half-saved file or a faltering service would be
     encoding: str = ""  # in which a file was read
-    # Given an earlier encoding and reader: the tasks, by each id and fingerprint that they had.
-    known_as: Callable[[str, int], Mapping[str, Sequence[Task]]] = lambda encoding, reader: {}
-    # Given an earlier reader: the open tasks that it would not have run, or not as soon.
-    newly_seen: Callable[[int], Sequence[Task]] = lambda reader: ()
+    # Given an earlier encoding: the tasks, by each id and fingerprint that they had in it.
+    known_as: Callable[[str], Mapping[str, Sequence[Task]]] = lambda encoding: {}
 
 
 @dataclass(frozen=True, slots=True)

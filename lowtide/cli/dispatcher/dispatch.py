@@ -30,6 +30,7 @@ def dispatch(
     """Poll sources, and deliver receipts and write-backs."""
     settings = load_settings()
     store = connect(settings)
+    store.refuse_old_format()
     with closing(open_dispatcher(settings, store)) as dispatcher:
         if once:
             _dispatch_once(dispatcher, settings, store)

@@ -24,7 +24,9 @@ def serve(listen: Listen = None) -> None:
 
     settings, stopped = load_settings(), threading.Event()
     on_stop_signals(stopped.set)
-    with WebServer(settings, connect(settings), listen=listen) as web:
+    store = connect(settings)
+    store.refuse_old_format()
+    with WebServer(settings, store, listen=listen) as web:
         logger.info("Status page: %s", web.link)
         logger.info("Metrics: %s/metrics", web.url)
         stopped.wait()

@@ -35,6 +35,7 @@ def worker(
     """Run jobs. SIGTERM or Ctrl-C lets the running ones finish; a second one stops them."""
     settings = load_settings()
     service = open_service(settings)
+    service.store.refuse_old_format()
     for scope in [Scope.of(provider) for provider in providers or []]:
         with suppress(RedisUnavailable):  # the worker waits that out
             service.fleet.check_provider(scope)

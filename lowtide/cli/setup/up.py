@@ -14,6 +14,7 @@ from lowtide.cli.dispatcher.dispatch import open_dispatcher
 from lowtide.cli.fleet.serve import Listen
 from lowtide.cli.fleet.worker import DEFAULT_SLOTS, Isolation, Slots
 from lowtide.cli.output import are_logs_json, say
+from lowtide.cli.setup.migrate import run_migration
 from lowtide.dispatcher.daemon import Dispatcher
 from lowtide.dispatcher.receipts import wording
 from lowtide.host.edits import mark_applied
@@ -54,9 +55,11 @@ def up(
     # From here on a signal drains, so that none leaves the server behind.
     with stopping_on_signals(engine), ExitStack() as stack:
         if settings.redis_url:
+            store.refuse_old_format()
             _compare_policy(fleet, settings)
         else:
             stack.enter_context(server.running())
+            run_migration(settings, store, logger.info)
             dispatcher.add_loop("server", lambda: _keep_alive(server))
             _apply_policy(fleet, settings)
             if settings.path:

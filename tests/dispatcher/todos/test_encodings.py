@@ -1,5 +1,3 @@
-import json
-
 import pytest
 from pydantic import ValidationError
 
@@ -9,24 +7,13 @@ WESTERN = "- [ ] Relire les résumés\n".encode("cp1252")  # It is valid GB18030
 RIGHT = "Relire les résumés"
 
 
-def forget_encodings(todo):
-    """Leave the ledger as it is stored by a version that records none."""
-    key = source_keys(todo.name)["ledger"]
-    for job_id, stored in todo.store.redis.hgetall(key).items():
-        entry = json.loads(stored)
-        del entry["encoding"]
-        todo.store.redis.hset(key, job_id, json.dumps(entry))
-
-
-@pytest.fixture(params=["gb18030", "unrecorded", "koi8-r"])
+@pytest.fixture(params=["gb18030", "koi8-r"])
 def misread(request, todo):
     """Polls once in a wrong encoding."""
 
     def poll():
-        todo.dispatch(encoding=request.param.replace("unrecorded", "gb18030"))
+        todo.dispatch(encoding=request.param)
         assert todo.verdicts() and RIGHT not in todo.verdicts()
-        if request.param == "unrecorded":
-            forget_encodings(todo)
 
     return poll
 

@@ -14,10 +14,12 @@ if not now_us then
 end
 local now_ms = math.floor(now_us / 1000)
 
-local FORMAT = 2
-local stored_format = tonumber(redis.pcall("GET", KEY.FORMAT) or nil)
-if stored_format and stored_format > FORMAT then
-  return redis.error_reply("LOWTIDE_FORMAT " .. stored_format)
+-- A Redis without a number is empty. While a migration is under way, only its own scripts run.
+local FORMAT = 3
+local stored_format, migration = unpack(call("MGET", KEY.FORMAT, KEY.MIGRATION))
+stored_format = tonumber(stored_format or nil)
+if (stored_format or FORMAT) ~= FORMAT or migration ~= (request.migration or false) then
+  return redis.error_reply(string.format("LOWTIDE_FORMAT %d", stored_format or FORMAT))
 end
 
 local function to_map(flat)

@@ -1,4 +1,4 @@
-"""This version goes on from what every storage format left in Redis."""
+"""The small snapshots have one job in each state, named after it."""
 
 from decimal import Decimal
 
@@ -11,26 +11,31 @@ from lowtide.dispatcher.todos.ledger import Ledger
 from lowtide.jobs.control import control
 from lowtide.jobs.control.resume import resume
 from lowtide.jobs.model import payload
-from lowtide.jobs.policy.fleet import FleetPolicy, apply, read_applied
+from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.jobs.query.events import Ended, read_events
 from lowtide.jobs.query.records import ENDED, STATES, fetch_with_result
 from lowtide.jobs.query.selection import list_jobs
+from lowtide.jobs.upkeep.repair import Checked, check_books
 from lowtide.jobs.worker.claims import Claimer
 from lowtide.jobs.worker.settlement import settle_call
 from lowtide.service import Service
-from lowtide.store import keys
-from tests.compatibility.formats import FOLDER, restore
 
 
-@pytest.fixture(params=sorted(FOLDER.iterdir()), ids=lambda path: path.stem)
-def owed(request, fleet, store, clock):
+@pytest.fixture(params=["format-1", "format-2"])
+def owed(request, fleet, load, migrate):
+    """The outcome that a worker still has on its disk."""
     fleet.claimer = Claimer("a newer worker")
-    return restore(request.param, store.redis, clock)
+    head = load(request.param)
+    migrate()
+    return head["outcome"]
 
 
-def test_the_present_format_has_a_snapshot(fleet, store):
-    fleet.apply()
-    assert (FOLDER / f"format-{int(store.redis.get('lowtide:format'))}.jsonl").exists()
+def test_the_selectors_find_every_job_and_the_counters_agree(owed, store):
+    jobs = Service(store, FleetPolicy()).jobs
+    asked = [{"tenant": "acme"}, {"search": "status 3"}, {"handler": "echo", "state": "failed"}]
+    found = [[job.id for job in jobs.page(selectors, None).jobs] for selectors in asked]
+    assert found == [["paused"], ["failed"], ["failed"]]
+    assert check_books(store) == Checked([], [], [])
 
 
 def test_everything_reads_as_it_was_stored(owed, fleet, store):
@@ -50,22 +55,6 @@ def test_everything_reads_as_it_was_stored(owed, fleet, store):
     assert (provider.spending[0].spent, provider.spending[0].reserved) == (Decimal("2.25"), 2)
     assert provider.peak_changes_at.hour == 22
     assert Ledger.read(store, "todo", "todo.md").entries["waiting"].task_id == "t1"
-
-
-def test_the_selectors_find_jobs_of_the_first_format_before_and_after_an_apply(fleet, store, clock):
-    restore(FOLDER / "format-1.jsonl", store.redis, clock)
-    jobs = Service(store, FleetPolicy()).jobs
-
-    def selected():
-        asked = [{"tenant": "acme"}, {"search": "status 3"}, {"handler": "echo", "state": "failed"}]
-        return [[job.id for job in jobs.page(selectors, None).jobs] for selectors in asked]
-
-    assert selected() == [["paused"], ["failed"], ["failed"]]
-    fleet.pass_time(61)  # Its worker is gone by then, so the format is raised.
-    apply(store, read_applied(store).policy)
-    fleet.sweeper.catch_up()
-    assert store.redis.zcard(f"{keys.INDEX}waiting tenant acme") == 1
-    assert selected() == [["paused"], ["failed"], ["failed"]]
 
 
 def test_every_job_goes_on_and_none_runs_twice(owed, fleet, store):
