@@ -50,8 +50,8 @@ def _paused(blocker: Blocker, scope: Scope) -> _Words:
 
 
 def _no_policy(blocker: Blocker, scope: Scope) -> _Words:
-    if blocker["cause"] == "not_remote":
-        return f"the applied policy has no remote {scope.label}, so the job is not polled", APPLY
+    if blocker["cause"] == "cannot_track":
+        return f"the applied policy has no {scope.label} that can poll, so it is not polled", APPLY
     problem = POLICY_PROBLEMS.get(blocker["cause"], f"{scope.label} is not in the applied policy")
     return f"{problem}, so nothing may start; run `{APPLY}`", APPLY
 

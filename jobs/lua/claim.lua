@@ -24,8 +24,6 @@ local MOST_PROMOTED, MOST_REVIEWED, MOST_POLLS_LEFT = 16, 100, 16
 -- Jobs that fall due together are all lined up before one starts, unless that would take seconds.
 local MOST_AWAITED = 5000
 local POLL_LATER_MS = 6000
--- Stock producers tell nobody. With more providers than this, the sweep looks for their jobs.
-local FEW_PROVIDERS = 8
 -- A worker renews no lease while it reads the reply, which takes long on a slow link.
 local bytes_left = 256 * 1024
 
@@ -92,12 +90,12 @@ local function claim_polls(provider)
   end
 end
 
-local function claim_jobs(providers)
+local function claim_jobs(asked)
   local is_empty = {}
   while #taken < request.slots do
     if bytes_left <= 0 then return candidates.look_again_in(0) end
     local best
-    for _, provider in ipairs(providers) do
+    for _, provider in ipairs(asked) do
       if best and request.in_order and best.job.lane.is_stock then break end
       if not is_empty[provider] then
         local found
@@ -113,17 +111,9 @@ local function claim_jobs(providers)
   end
 end
 
-local function providers_to_ask()
-  if request.providers then return request.providers end
-  local is_all = lines.ARE_PARTIAL or call("SCARD", KEY.PROVIDERS) <= FEW_PROVIDERS
-  return call("SMEMBERS", is_all and KEY.PROVIDERS or KEY.IN_USE)
-end
-
-local function has_timed_jobs() return call("EXISTS", KEY.DELAYED, KEY.PEAK_FROM) > 0 end
-
 -- Returns whether jobs may start.
 local function promote()
-  return not has_timed_jobs()
+  return not waiting.has_timed()
     or waiting.promote(MOST_PROMOTED) < MOST_PROMOTED
     or waiting.count_due() > MOST_AWAITED
 end
@@ -136,13 +126,13 @@ local function claim()
   local may_start = not policy.problem or policy.is_waived
   if chores.exist() and dependencies.work() then candidates.look_again_in(0) end
   -- What has just become free must be in line before anything is chosen.
-  local is_lined_up = may_start and review.step(MOST_REVIEWED) and promote()
-  local providers = {}
-  for _, provider in ipairs(providers_to_ask()) do
-    if not request.skip[provider] then providers[#providers + 1] = provider end
+  local is_lined_up = may_start and rejudge.step(MOST_REVIEWED) and promote()
+  local asked = {}
+  for _, provider in ipairs(request.providers or providers.to_ask()) do
+    if not request.skip[provider] then asked[#asked + 1] = provider end
   end
   if request.revision then
-    for _, provider in ipairs(providers) do
+    for _, provider in ipairs(asked) do
       claim_polls(provider)
     end
   end
@@ -150,11 +140,11 @@ local function claim()
   if not may_start then return end
 
   if is_lined_up then
-    claim_jobs(providers)
+    claim_jobs(asked)
   else
     candidates.look_again_in(0)
   end
-  if #taken < request.slots and has_timed_jobs() then
+  if #taken < request.slots and waiting.has_timed() then
     candidates.look_again_in(waiting.next_promotion_us())
   end
   answer.wait_us = candidates.wait_us

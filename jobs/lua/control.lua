@@ -127,7 +127,7 @@ function actions.correct(job)
   record_decision(job, { note = note, cost = request.cost and request.cost - before })
   corrections.apply(job, request, request.day)
   for _, scope in ipairs(record.demand(job).shares or {}) do
-    waiting.recall(scope, 10)
+    waiting.reconsider(scope)
   end
   return true
 end

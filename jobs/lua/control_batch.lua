@@ -11,7 +11,7 @@ local function set_budget(scope)
   shares.set_limit(scope, request.budget)
   call("HSET", batches.key(request.name), "paced_from", now_ms)
   audit("budget", scope, request.by, request.note)
-  waiting.recall(scope, 10)
+  waiting.reconsider(scope)
   wake_workers()
   return "done"
 end

@@ -93,18 +93,29 @@ local function check_waiting(id)
   if redis.pcall("HEXISTS", rq.key("job", id), "lt_deferred") == 1 then
     return check_deferred(id)
   end
-  local found = redis.pcall("HMGET", rq.key("job", id), "origin", "lt_state", "lt_due", "lt_aside")
-  local lane, state, due_ms, aside = unpack(found)
+  local found = redis.pcall("HMGET", rq.key("job", id), "origin", "lt_state", "lt_due")
+  local lane, state, due_ms = unpack(found)
   if not lane then return end -- A claim gives a job whose record is gone its receipt.
   if state and state ~= "waiting" then return unlist(record.index("waiting"), id) end
-  local place = due_ms and KEY.DELAYED or aside and KEY.ASIDE .. aside
-  if has(place or KEY.LANE .. lane, place and id .. " " .. lane or id) then return end
+  local entry = id .. " " .. lane
+  if due_ms and has(KEY.DELAYED, entry) then return end
+  if not due_ms and (has(KEY.LANE .. lane, id) or lines.has(entry)) then return end
   local function enter_again()
     local job = record.load_or_replace(id, lane, "waiting")
     waiting.leave(job)
     waiting.enter(job, {}, true, job.lt_due)
   end
   return "in_no_lane", enter_again
+end
+
+local function check_lane(name)
+  local lane = record.lane(name)
+  if not lanes.head(lane) or lines.has(name) then return end
+  local function stand_again()
+    lines.put(name, lines.place(name))
+    lanes.review(lane)
+  end
+  return "in_no_line", stand_again
 end
 
 local function check_needs_person(id)
@@ -127,6 +138,7 @@ local PARTS = {
   running = { "ZSCAN", record.index("running"), check_under_way("running") },
   tracking = { "ZSCAN", record.index("tracking"), check_under_way("tracking") },
   waiting = { "ZSCAN", record.index("waiting"), check_waiting },
+  lanes = { "ZSCAN", KEY.LANES, check_lane },
   needs_person = { "ZSCAN", KEY.NEEDS_PERSON, check_needs_person },
   sizes = { "HSCAN", KEY.SIZES, check_size },
 }

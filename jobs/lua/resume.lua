@@ -3,7 +3,7 @@
 -- Request  scope, by, if_version (optional; if the pause is another, the reply is is_stale)
 -- Reply    lifted; released, the jobs by provider that no pause holds now; unlimited, those of
 --          the providers that have no QPS limit; still_paused, the wider pauses that remain
--- include jobs/waiting/lanes
+-- include jobs/waiting/waiting
 -- include jobs/running/troubles
 
 local scope = request.scope
@@ -11,7 +11,7 @@ local kind, name, account = scope:match("^(%a+):?([^:]*):?(.*)$")
 
 local function count_released(provider)
   if pause.read("global") or pause.read("provider:" .. provider) then return 0 end
-  if kind == "tenant" then return counts.get(KEY.TENANT_BACKLOG .. name, provider) end
+  if kind == "tenant" then return backlog.of_tenant(name, provider) end
 
   local function is_released(lane)
     return (kind ~= "account" or lane.account == account) and not pause.read(lane.account_scope)
@@ -20,8 +20,8 @@ local function count_released(provider)
       and is_released(record.lane(provider))
       and rq.length(provider)
     or 0
-  for _, gate in pairs(lanes.gates(provider)) do
-    for code, jobs in pairs(is_released(gate.lane) and gate.jobs or {}) do
+  for lane, by_code in pairs(backlog.by_account(provider)) do
+    for code, jobs in pairs(is_released(lane) and by_code or {}) do
       if code ~= "paused" and code ~= "delayed" then count = count + jobs end
     end
   end
@@ -57,13 +57,13 @@ return reply(function()
     table.insert(answer.lifted, "pause")
   end
   lift_holds(answer.lifted)
-  lanes.unblock(scope)
+  waiting.reconsider(scope)
   wake_workers()
 
   local is_narrow = kind == "provider" or kind == "account"
-  local providers = is_narrow and { name } or call("SMEMBERS", KEY.PROVIDERS)
+  local touched = is_narrow and { name } or call("SMEMBERS", KEY.PROVIDERS)
   if pause.read("global") then table.insert(answer.still_paused, "global") end
-  for _, provider in ipairs(providers) do
+  for _, provider in ipairs(touched) do
     if pause.read("provider:" .. provider) then
       table.insert(answer.still_paused, "provider:" .. provider)
     end

@@ -27,6 +27,6 @@ return reply(function()
   end
   local what = request.commit and name .. " at " .. request.commit or name
   audit(ACTION[request.decision], "job:" .. job.id, request.by, what)
-  waiting.recall(concurrency.review_lock(handler or ""), 1)
+  waiting.reconsider(concurrency.review_lock(handler or ""))
   return { jobs = ids }
 end)

@@ -19,35 +19,32 @@ local function spending(scope)
   return { budget.describe(scope, "daily"), budget.describe(scope, "monthly") }
 end
 
-local function describe_gate(provider, name, gate)
-  local lane = gate.lane
+-- `lane` stands for those that are counted together with it, and `jobs` has their counts.
+local function describe_lanes(lane, jobs, since_us)
   local blockers = rules.check_account({}, lane)
-  local since_us = gate.since_us or lanes.oldest_us(name)
-  local head_id = lane.is_stock and rq.head(provider)
+  local head_id = lane.is_stock and rq.head(lane.name)
   local head = head_id and record.load(head_id)
   if head then rules.check_tenant(blockers, lane, record.demand(head)) end
-  local shut = call("HMGET", KEY.SHUT .. provider, name, lines.desk(provider, lane.allow_peak))
-  local shut_ms = math.max(tonumber(shut[1]) or 0, tonumber(shut[2]) or 0)
   return {
-    jobs = gate.jobs,
+    jobs = jobs,
     blockers = describe_all(blockers),
-    since_ms = since_us and math.max(math.floor(since_us / 1000), shut_ms),
+    since_ms = backlog.runnable_since_ms(lane, since_us),
   }
 end
 
 local function describe_provider(provider)
-  local scope, gates = "provider:" .. provider, {}
-  for name, gate in pairs(lanes.gates(provider)) do
-    gates[#gates + 1] = describe_gate(provider, name, gate)
+  local scope, accounts = "provider:" .. provider, {}
+  for lane, jobs in pairs(backlog.by_account(provider)) do
+    accounts[#accounts + 1] = describe_lanes(lane, jobs)
   end
   if record.has_stock(provider) or policy.problem then
-    local stock, head_id = record.lane(provider), rq.head(provider)
+    local head_id = rq.head(provider)
     local head = head_id and record.load(head_id)
-    gates[#gates + 1] = describe_gate(provider, stock.gate, {
-      lane = stock,
-      since_us = head and rq.parse_us(head.enqueued_at) or now_us,
-      jobs = { ready = rq.length(provider), delayed = rq.count_scheduled(provider) },
-    })
+    accounts[#accounts + 1] = describe_lanes(
+      record.lane(provider),
+      { ready = rq.length(provider), delayed = rq.count_scheduled(provider) },
+      head and rq.parse_us(head.enqueued_at) or now_us
+    )
   end
 
   local blockers = describe_all(rules.check_provider({}, provider))
@@ -59,7 +56,7 @@ local function describe_provider(provider)
     blockers = blockers,
     peak_blocker = peak_blockers[1],
     turn_blockers = first and front.check({}, first) or {},
-    gates = gates,
+    accounts = accounts,
     is_listed = limits.is_listed,
     qps = limits.qps,
     burst = limits.burst,
@@ -73,9 +70,9 @@ local function describe_provider(provider)
   }
 end
 
-local function find_pauses(providers)
+local function find_pauses(names)
   local scopes, pauses = { global = true }, {}
-  for _, provider in ipairs(providers) do
+  for _, provider in ipairs(names) do
     scopes["provider:" .. provider] = true
   end
   for _, scope in ipairs(select(2, pause.scan(0, 200))) do
@@ -143,21 +140,21 @@ local function find_lost()
 end
 
 return reply(function()
-  local providers = call("SMEMBERS", KEY.PROVIDERS)
+  local names = call("SMEMBERS", KEY.PROVIDERS)
   local answer = {
     now_ms = now_ms,
     problem = policy.problem,
     providers = {},
     holds = {},
     jobs = {},
-    pauses = find_pauses(providers),
+    pauses = find_pauses(names),
     workers = workers.read(),
     needs_person = call("ZCARD", KEY.NEEDS_PERSON),
     bounds_s = stats.BOUNDS_S,
     lost = find_lost(),
   }
   answer.tenant_spending, answer.has_more_tenants = tenant_spending()
-  for i, provider in ipairs(providers) do
+  for i, provider in ipairs(names) do
     answer.providers[i] = describe_provider(provider)
   end
   for _, scope in ipairs(hold.sample(MOST_LISTED)) do

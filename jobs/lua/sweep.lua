@@ -21,7 +21,7 @@ local BATCH = 20
 -- With work left over, the next sweep comes at once, so each can look at less.
 local MOST_LANES, MOST_LANES_IF_BEHIND = 40, 8
 local MOST_PAUSES = request.is_urgent and 100 or 500
-local MOST_PROVIDERS, MOST_GATES = 20, 20
+local MOST_PROVIDERS = 20
 local ENDED = { "succeeded", "failed", "canceled", "expired" }
 local MOST_ENDED = policy.global.max_ended_jobs or 100000
 
@@ -33,9 +33,8 @@ local function did(count)
 end
 
 local function expire_jobs()
-  local ids = due(KEY.DEADLINES, BATCH)
+  local ids = deadlines.take_passed(BATCH)
   for _, id in ipairs(ids) do
-    call("ZREM", KEY.DEADLINES, id)
     local job = record.load(id)
     if job and job.state == "waiting" then
       ending.expire(job)
@@ -77,9 +76,9 @@ local function forget_ended_jobs()
   events.trim(2 * MOST_ENDED)
 end
 
-local function follow_pauses(providers)
+local function follow_pauses(some_providers)
   pause.notice("global")
-  for _, provider in ipairs(providers) do
+  for _, provider in ipairs(some_providers) do
     pause.notice("provider:" .. provider)
   end
   local scopes
@@ -99,7 +98,7 @@ local function follow_pauses(providers)
         lifted = lifted + 1
         call("HDEL", KEY.PAUSES, known[i])
         audit("resume", known[i], "external", "its key was deleted or ran out")
-        lanes.unblock(known[i])
+        waiting.reconsider(known[i])
       end
     end
   end
@@ -162,11 +161,11 @@ local function tend_lanes()
 end
 
 local function recall_jobs_set_aside()
-  for _, scope in ipairs(call("SRANDMEMBER", KEY.ASIDES, 4)) do
+  for _, scope in ipairs(lines.some_scopes_of_jobs(4)) do
     local is_lock, handler = scope:find("^lock:"), concurrency.reviewed_handler(scope)
     if handler then branches.close_if_orphaned(handler) end
     if is_lock and not concurrency.is_full(scope) or not is_lock and policy.entry(scope) then
-      waiting.recall(scope, 10)
+      waiting.reconsider(scope)
     end
   end
 end
@@ -195,11 +194,10 @@ end
 local function move_pooled_jobs(pool)
   local members = policy.limits("handler:" .. pool).members or {}
   for _, member in ipairs(members) do
-    local key = following.movable_key(pool, member)
-    local ids = call("ZRANGE", key, 0, BATCH - 1)
-    if ids[1] and cannot_work(member) and following.least_active(members, cannot_work) then
+    local is_stuck = following.has_movable(pool, member) and cannot_work(member)
+    if is_stuck and following.least_active(members, cannot_work) then
+      local ids = following.take_movable(pool, member, BATCH)
       for _, id in ipairs(ids) do
-        call("ZREM", key, id)
         local job = record.load(id)
         if job and job.state == "waiting" and job.lt_handler == member then
           local other = following.least_active(members, cannot_work)
@@ -212,51 +210,37 @@ local function move_pooled_jobs(pool)
 end
 
 -- Keeps the list of providers that claims look at. Nobody tells us of a stock producer's job.
-local function note_providers_in_use(providers)
+local function note_providers_in_use()
   local in_use = {}
-  for _, provider in ipairs(call("SMEMBERS", KEY.IN_USE)) do
+  for _, provider in ipairs(providers.in_use()) do
     in_use[provider] = true
   end
-  for _, provider in ipairs(providers) do
+  for _, provider in ipairs(call("SMEMBERS", KEY.PROVIDERS)) do
     local has_work = call("EXISTS", rq.key("queue", provider), KEY.POLLS .. provider) > 0
     if not in_use[provider] then
       if has_work then
-        call("SADD", KEY.IN_USE, provider)
+        providers.note_in_use(provider)
         wake_workers()
       end
     elseif not has_work and concurrency.active("provider:" .. provider) == 0 then
-      if not lines.has_any(provider) then call("SREM", KEY.IN_USE, provider) end
-    end
-  end
-end
-
-local function forget_idle_provider(provider)
-  call("DEL", KEY.SHUT .. provider)
-  local scope = "provider:" .. provider
-  if policy.problem or policy.entry(scope) or concurrency.active(scope) > 0 then return end
-  if lanes.named("[" .. provider .. ".", "(" .. provider .. "/", 1)[1] then return end
-  call("SREM", KEY.PROVIDERS, provider)
-  call("SREM", KEY.IN_USE, provider)
-end
-
--- Notes when each gate was last shut on purpose, so that waiting for the cheap hours does not
--- count as being stuck once they come. What shuts a whole desk is noted once, under its name.
-local function note_shut_gates(provider)
-  local gates, stock = lanes.some_gates(provider, MOST_GATES), record.lane(provider)
-  if record.has_stock(provider) then
-    rq.trim_registries(provider, { "finished", "failed" }, BATCH)
-    if rq.head(provider) then gates[stock.gate] = stock end
-  end
-  if not next(gates) then forget_idle_provider(provider) end
-  for name, lane in pairs(gates) do
-    for _, blocker in ipairs(rules.check_account(rules.check_provider({}, provider), lane)) do
-      if blocker.code == "paused" then pause.notice(blocker.scope) end
-      if not blocker.is_brief then
-        local desk = blocker.scope ~= lane.account_scope and lines.desk(provider, lane.allow_peak)
-        call("HSET", KEY.SHUT .. provider, name, now_ms, desk or name, now_ms)
+      local plain, exempt = lines.prefixes(provider)
+      if not (lines.exist_at(plain) or lines.exist_at(exempt)) then
+        providers.note_idle(provider)
       end
     end
   end
+end
+
+local function tend_provider(provider)
+  local has_stock = record.has_stock(provider)
+  if has_stock then rq.trim_registries(provider, { "finished", "failed" }, BATCH) end
+  local stock = has_stock and rq.head(provider) and record.lane(provider)
+  if backlog.note_shut(provider, stock) then return end
+
+  local scope = "provider:" .. provider
+  if policy.problem or policy.entry(scope) or concurrency.active(scope) > 0 then return end
+  if lanes.named("[" .. provider .. ".", "(" .. provider .. "/", 1)[1] then return end
+  providers.forget(provider)
 end
 
 return reply(function()
@@ -268,23 +252,23 @@ return reply(function()
   local is_due = math.abs(now_ms - (tonumber(state.tended_ms) or 0)) >= EVERY_MS
   if is_due or request.is_urgent then
     state.tended_ms = now_ms
-    local providers = call("SRANDMEMBER", KEY.PROVIDERS, MOST_PROVIDERS)
-    if not review.step(MOST_LANES) then answer.is_behind = true end
+    local some_providers = call("SRANDMEMBER", KEY.PROVIDERS, MOST_PROVIDERS)
+    if not rejudge.step(MOST_LANES) then answer.is_behind = true end
     did(waiting.promote(BATCH))
     forget_ended_jobs()
     did(hosts.give_up_on_absent(BATCH))
     if index_upkeep.step(state) then answer.is_behind = true end
     if batch_upkeep.step() then answer.is_behind = true end
-    follow_pauses(providers)
+    follow_pauses(some_providers)
     tend_lanes()
     recall_jobs_set_aside()
     end_damaged_deferred_jobs()
     for _, pool in ipairs(policy.global.moving_pools or {}) do
       move_pooled_jobs(pool)
     end
-    note_providers_in_use(call("SMEMBERS", KEY.PROVIDERS))
-    for _, provider in ipairs(providers) do
-      note_shut_gates(provider)
+    note_providers_in_use()
+    for _, provider in ipairs(some_providers) do
+      tend_provider(provider)
     end
     hold.forget_ended()
     if may_reap then

@@ -51,9 +51,8 @@ end
 
 -- Jobs that were set aside for a shared cap come back in turn, so one that would fit waits too.
 local function check_first_aside(blockers, job, demand)
-  local scope = job.lt_aside
-  if not scope or waiting.aside_code(scope) ~= "budget" then return end
-  local first = waiting.first_aside(scope)
+  local scope = demand.shares and waiting.aside_for(job)
+  local first = scope and shares.describe(scope) and front.aside(job.lane, scope)
   if not first or shares.check({}, { scope }, demand.cost)[1] then return end
   for _, blocker in ipairs(shares.check({}, { scope }, record.demand(first).cost)) do
     blocker.ahead = first.id
@@ -152,8 +151,8 @@ local function blockers_of_call(job)
 end
 
 local function blockers_of_poll(job)
-  if policy.problem or not job.lt_handler or record.handler(job).is_remote then return {} end
-  return { { code = "no_policy", scope = "handler:" .. job.lt_handler, cause = "not_remote" } }
+  if policy.problem or not job.lt_handler or record.handler(job).can_track then return {} end
+  return { { code = "no_policy", scope = "handler:" .. job.lt_handler, cause = "cannot_track" } }
 end
 
 return reply(function()

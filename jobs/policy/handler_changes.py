@@ -80,10 +80,10 @@ def _fate_of_waiting(jobs: _Group, old: Handlers, new: Handlers, gone: Collectio
 
 def _fate_of_tracked(jobs: _Group, old: Handlers, new: Handlers, gone: Collection[str]) -> str:
     name, before, after = jobs.handler, old.get(jobs.handler), new.get(jobs.handler)
-    if not before or before.kind != "remote":
+    if not before or not before.can_track:
         return ""
-    if not after or after.kind != "remote":
-        return f"cannot be polled without the remote handler {name}. Keep it until they have ended."
+    if not after or not after.can_track:
+        return f"cannot be polled without handler {name}. Keep it as it is until they have ended."
     if before.provider != after.provider or jobs.provider in gone:
         return (
             f"of handler {name} will stay with provider {jobs.provider}. "

@@ -180,7 +180,7 @@ def _provider(found: Reply, workers: Sequence[WorkerInfo], reply: Reply) -> Prov
     turn = [explain(blocker, now_ms) for blocker in found["turn_blockers"]]
     unserved = explain_unserved_handlers(workers, name)
     is_full = are_slots_taken(workers, name)
-    ready = sum(gate["jobs"].get("ready", 0) for gate in found["gates"])
+    ready = sum(account["jobs"].get("ready", 0) for account in found["accounts"])
     # A bucket is empty just after a launch and holds a token just before the next. So whether the
     # rate is what jobs wait for shows in the slots, and not in the bucket.
     if found.get("qps") and ready > found["burst"] and not is_full:
@@ -189,18 +189,18 @@ def _provider(found: Reply, workers: Sequence[WorkerInfo], reply: Reply) -> Prov
     reasons += turn
 
     backlog, since_ms = Counter[str](), []
-    for gate in found["gates"]:
-        own = [explain(blocker, now_ms) for blocker in gate["blockers"]]
+    for account in found["accounts"]:
+        own = [explain(blocker, now_ms) for blocker in account["blockers"]]
         codes = [r.code for r in shared + own + turn if not (is_full and r.code in _PACING)]
-        for place, count in gate["jobs"].items():
+        for place, count in account["jobs"].items():
             # Jobs that one worker has left are only behind, if another can run them.
             is_left = place == "no_worker" and not unserved
             own_code = "behind" if place == "ready" or is_left else place
             code = place if place == "delayed" else min([*codes, own_code], key=WEIGHTS.__getitem__)
             backlog[code] += count
-            if place == "ready" and count and code in RUNNABLE and "since_ms" in gate:
-                since_ms.append(gate["since_ms"])
-        if any(gate["jobs"].values()):
+            if place == "ready" and count and code in RUNNABLE and "since_ms" in account:
+                since_ms.append(account["since_ms"])
+        if any(account["jobs"].values()):
             reasons += own
     if backlog["no_worker"]:
         reasons += unserved

@@ -20,6 +20,7 @@ _PARTS = (
     "running",
     "tracking",
     "waiting",
+    "lanes",
     "needs_person",
     "sizes",
 )

@@ -20,6 +20,7 @@ _FAULTS = {
     "wrongly_listed": "Jobs that are listed where they no longer belong",
     "no_reservation": "Jobs under way without a reservation, whose outcome is unknown",
     "in_no_lane": "Jobs that wait in no lane",
+    "in_no_line": "Lanes that no claim would come to",
     "awaits_nothing": "Jobs that have lost the list of those that they wait for",
 }
 

@@ -17,6 +17,7 @@ from lowtide.jobs.model.outcome import Hold
 from lowtide.jobs.query.status import read_status
 from lowtide.jobs.upkeep.repair import Checked, check_books
 from lowtide.jobs.worker.settlement import settle_call
+from tests.support.lines import read_lines
 
 POLICY = """
 lease = "300d"
@@ -398,6 +399,7 @@ def test_the_scripts_agree_with_the_model(fleet, seed):
     ]
     for step in run.random.choices(steps, [6, 5, 4, 3, 1, 1, 1, 0.5], k=900):
         step()
+        read_lines(fleet.store)  # Each lane with jobs stands in exactly one line.
 
     while run.model.waiting:
         run.cancel()

@@ -32,12 +32,12 @@ def test_tenants_take_turns_however_many_lanes_they_have(fleet):
     assert "".join(fleet.drain()) == "abcababaaa"
 
 
-def test_a_claim_does_no_more_work_behind_many_blocked_tenants(fleet, store):
+def test_a_claim_does_no_more_work_behind_many_paused_tenants(fleet, store):
     fleet.apply('[providers.p]\n[tenants."*"]\nconcurrency = 1')
 
-    def commands_to_start_one(blocked):
-        store.redis.mset({f"lowtide:pause:tenant:t{n}": "" for n in blocked})
-        fleet.enqueuer.enqueue([fleet.request(tenant=f"t{n}") for n in blocked] * 3)
+    def commands_to_start_one(paused):
+        store.redis.mset({f"lowtide:pause:tenant:t{n}": "" for n in paused})
+        fleet.enqueuer.enqueue([fleet.request(tenant=f"t{n}") for n in paused] * 3)
         fleet.add("free")
         fleet.claim(0)
         store.redis.config_resetstat()

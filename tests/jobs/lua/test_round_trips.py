@@ -62,7 +62,7 @@ def test_a_worker_settles_a_job_and_claims_the_next_in_one_round_trip(
     assert fleet.provider().ended["succeeded"] == 200
 
 
-def test_a_claim_runs_no_more_commands_behind_a_backlog_and_blocked_tenants(fleet):
+def test_a_claim_runs_no_more_commands_behind_a_backlog_and_paused_tenants(fleet):
     fleet.apply()
     for number in range(200):
         fleet.store.redis.set(f"lowtide:pause:tenant:t{number}", "unpaid")
@@ -76,7 +76,7 @@ def test_a_claim_runs_no_more_commands_behind_a_backlog_and_blocked_tenants(flee
     assert commands(fleet, lambda: fleet.claim(1)) == at_first
 
 
-def test_lanes_that_wait_for_a_budget_are_looked_at_once_for_a_batch_of_outcomes(fleet):
+def test_an_outcome_costs_no_more_beside_lanes_that_wait_for_a_budget(fleet):
     fleet.apply("[providers.p]\nbudget.daily = 10\ndefault_cost = 1")
     fleet.add_many(10)
     claims = fleet.claim(10)
@@ -85,6 +85,6 @@ def test_lanes_that_wait_for_a_budget_are_looked_at_once_for_a_batch_of_outcomes
         fleet.store.run(*settle_call([to_settlement(one, Outcome("succeeded")) for one in batch]))
 
     settle(claims[:1])
-    fleet.enqueuer.enqueue([fleet.request(tenant=f"t{n}", cost=10) for n in range(200)])
-    for_one = commands(fleet, lambda: settle(claims[1:2]))
-    assert commands(fleet, lambda: settle(claims[2:])) < 3 * for_one
+    alone = commands(fleet, lambda: settle(claims[1:2]))
+    add_for_tenants(fleet, 200, cost=10)
+    assert commands(fleet, lambda: settle(claims[2:3])) == alone

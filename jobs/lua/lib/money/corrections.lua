@@ -1,6 +1,6 @@
 -- A person's word on what a job really used, in the place of what it was charged.
 -- include jobs/money/charges
--- include jobs/waiting/lanes
+-- include jobs/waiting/waiting
 
 local corrections = {}
 do
@@ -59,8 +59,8 @@ do
     if (job.lt_spent_before or 0) > truth.cost then closed.lt_spent_before = truth.cost end
     record.set(job, closed)
     for _, row in ipairs(rows) do
-      lanes.unblock("tenant:" .. row.tenant)
-      lanes.unblock("provider:" .. row.provider)
+      waiting.reconsider("tenant:" .. row.tenant)
+      waiting.reconsider("provider:" .. row.provider)
     end
     wake_workers()
   end

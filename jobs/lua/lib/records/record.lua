@@ -54,8 +54,12 @@ do
     local lane = scopes_of(provider or name, account or "default", tenant or "default")
     lane.name, lane.is_stock = name, not provider
     lane.priority, lane.allow_peak = tonumber(priority) or 0, rest == ".peak"
-    -- A gate is the lanes that an account's rules and the peak rule treat alike.
-    lane.gate = lane.provider .. "." .. lane.account .. (lane.allow_peak and ".peak" or ".offpeak")
+    -- The names under which waiting/lines.lua and waiting/backlog.lua keep it.
+    lane.line_prefix = lane.provider .. (lane.allow_peak and ".peak" or "")
+    lane.backlog_name = lane.provider
+      .. "."
+      .. lane.account
+      .. (lane.allow_peak and ".peak" or ".offpeak")
     return lane
   end)
 

@@ -57,34 +57,31 @@ do
   end
 
   local function add_waiting(totals, lane, code, jobs)
-    add(totals, KEY.BACKLOG .. lane.provider, lane.gate .. " " .. code, jobs)
+    add(totals, KEY.BACKLOG .. lane.provider, lane.backlog_name .. " " .. code, jobs)
     add(totals, KEY.TENANT_BACKLOG .. lane.tenant, lane.provider, jobs)
   end
 
   local function count_lane(totals, name)
-    local lane, block = record.lane(name), call("HGET", KEY.BLOCKED, name) or "ready"
-    add_waiting(totals, lane, block:match("%S+"), lanes.size(lane))
+    local lane = record.lane(name)
+    add_waiting(totals, lane, lanes.code(lane), lanes.size(lane))
     add_waiting(totals, lane, "dependency", call("ZCARD", rq.key("deferred", name)))
   end
 
-  local function count_under(code)
-    return function(totals, entry) add_waiting(totals, record.lane(entry:match("%S+$")), code, 1) end
+  local function count_delayed(totals, entry)
+    add_waiting(totals, (lines.parse(entry)), "delayed", 1)
+  end
+
+  local function count_aside(totals, entry, place)
+    add_waiting(totals, (lines.parse(entry)), place:match("%S*"), 1)
   end
 
   function GROUPS.waiting()
     local group = {
       keys = {},
       { set = KEY.LANES, count = count_lane },
-      { set = KEY.DELAYED, count = count_under("delayed") },
+      { set = KEY.DELAYED, count = count_delayed },
+      { hash = KEY.PLACED_JOBS, count = count_aside },
     }
-    local scopes = call("SMEMBERS", KEY.ASIDES)
-    table.sort(scopes)
-    for _, scope in ipairs(scopes) do
-      table.insert(
-        group,
-        { set = KEY.ASIDE .. scope, count = count_under(waiting.aside_code(scope)) }
-      )
-    end
     for _, provider in ipairs(call("SMEMBERS", KEY.PROVIDERS)) do
       table.insert(group.keys, KEY.BACKLOG .. provider)
     end

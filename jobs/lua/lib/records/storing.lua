@@ -69,7 +69,7 @@ local function store_all(answering)
   if request.check_only then return { jobs = are_known } end
 
   if batch then batch_filling.open(request.batch) end
-  if batch and request.batch.budget then waiting.recall(batches.scope(batch), 10) end
+  if batch and request.batch.budget then waiting.reconsider(batches.scope(batch)) end
   local tally = not batch and request.tally or nil
 
   local answers, stored = {}, 0

@@ -73,7 +73,7 @@ on_first_use(executions, function()
     call("ZREM", KEY.LEASES, job.id)
     local poll_at_ms = job.lt_stop and now_ms or now_ms + poll_in_ms
     call("ZADD", KEY.POLLS .. job.lane.provider, poll_at_ms, job.id)
-    if job.lt_deadline then call("ZADD", KEY.DEADLINES, job.lt_deadline, job.id) end
+    deadlines.watch(job)
     if job.state ~= "tracking" then record.move(job, "tracking", {}) end
     -- Whoever makes an earlier poll learns of this one then.
     if call("ZRANK", KEY.POLLS .. job.lane.provider, job.id) == 0 then wake_workers() end
@@ -97,8 +97,6 @@ on_first_use(executions, function()
     end
   end
 
-  local freed = {}
-
   -- Gives back all that the job held and charges what it used, or else its estimate.
   -- `used` has cost and tokens; `verdict` is for the breaker. Returns the charge.
   function executions.release(job, reservation, used, verdict)
@@ -112,7 +110,7 @@ on_first_use(executions, function()
     if reservation.is_tracked then
       concurrency.release("tracking:" .. lane.provider)
       call("ZREM", KEY.POLLS .. lane.provider, job.id)
-      call("ZREM", KEY.DEADLINES, job.id)
+      deadlines.forget(job.id)
     end
     rq.end_execution(lane.name, job.id, reservation.launch, reservation.worker)
 
@@ -120,21 +118,10 @@ on_first_use(executions, function()
     rate.spend("tokens", lane.provider, charged.tokens - demand.tokens)
     breaker.observe(lane.provider, job.id, verdict)
 
-    freed[lane.tenant_scope], freed[lane.account_scope], freed[lane.provider_scope] =
-      true, true, true
-    for _, lock in ipairs(demand.locks) do
-      waiting.recall(lock, 1)
-    end
+    lines.open(lane.tenant_scope, lane.account_scope, unpack(demand.locks))
     -- A line for a shared cap is never closed, so a claim will find what this has freed.
     if demand.shares then wake_workers() end
     return charged
-  end
-
-  -- Follows a script's last release, so that a long list of lanes is gone through only once.
-  function executions.unblock_freed()
-    for scope in pairs(freed) do
-      if lanes.may_wait_for(scope) then lanes.unblock(scope) end
-    end
   end
 
   -- The charge of an execution whose end nobody saw stays open to correction, once.
@@ -153,11 +140,8 @@ on_first_use(executions, function()
     reports.take_late(job, charged, used)
     local lane = scopes_of(payer.provider, payer.account, payer.tenant)
     if used.tokens then rate.spend("tokens", lane.provider, used.tokens - charged.tokens) end
-    lanes.unblock(lane.tenant_scope)
-    lanes.unblock(lane.provider_scope)
-    if call("EXISTS", KEY.BLOCKED .. ":" .. lane.provider_scope) == 1 then
-      call("HDEL", KEY.REVIEW, "stamp") -- what came back goes by turn, as on a new day
-    end
+    waiting.reconsider(lane.tenant_scope)
+    waiting.reconsider(lane.provider_scope)
     return true
   end
 

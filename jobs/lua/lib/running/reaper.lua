@@ -43,7 +43,6 @@ do
     for _, id in ipairs(expired) do
       executions.lose(id)
     end
-    executions.unblock_freed()
     return math.max(#expired, #lost_calls) == MOST_REAPED, true
   end
 end

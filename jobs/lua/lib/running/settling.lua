@@ -151,7 +151,6 @@ on_first_use(settling, function()
       -- A claim that follows must find the job as Redis has it, like any other.
       record.forget(outcome.job)
     end
-    executions.unblock_freed()
     return with_costs and { states = states, costs = costs_so_far(outcomes) } or states
   end
 end)

@@ -15,7 +15,7 @@ do
     end
   end
 
-  local function is_blocked(blockers)
+  local function must_wait(blockers)
     if not blockers[1] then return false end
     candidates.look_again_in(rules.wait_us(blockers))
     if blockers[1].is_brief and blockers[1].wait_us then candidates.waits_for_token = true end
@@ -41,22 +41,25 @@ do
     return lane.priority < hidden_priority or is_unclear[lane.provider]
   end
 
-  -- The scope under which this job must be set aside, and whether only for this worker's sake. Or
-  -- else, if its family has used up its max_cost and waiting cannot help, the id of that job.
+  -- What keeps this one job from starting here. It `is_for_this_worker` if others may run the job.
   local function obstacle(job, demand)
     local lack = fitness.lack(job, request.worker, request.skip)
-    if lack then return waiting.unable_scope(lack), true end
+    if lack then
+      return { code = "no_worker", scope = "unable:" .. lack, is_for_this_worker = true }
+    end
     if job.lt_resumes and job.lt_host ~= request.host then
-      return "host:" .. redis.sha1hex(job.lt_host or ""):sub(1, 8), true
+      local scope = "host:" .. redis.sha1hex(job.lt_host or ""):sub(1, 8)
+      return { code = "host", scope = scope, is_for_this_worker = true }
     end
     local blocker = rules.check_job({}, demand)[1]
-    if blocker and blocker.needs_person and blocker.scope:find("^family:") then
-      return nil, false, blocker.scope:sub(8)
-    end
-    if blocker and blocker.needs_person and blocker.scope:find("^batch:") then
-      batches.note_spent(blocker.scope:sub(7), blocker)
-    end
-    return blocker and blocker.scope, false
+    local batch = blocker and blocker.needs_person and blocker.scope:match("^batch:(.*)")
+    if batch then batches.note_spent(batch, blocker) end
+    return blocker
+  end
+
+  -- The job whose family has used up its max_cost, if that is the blocker. Waiting cannot help then.
+  local function spender_of(blocker)
+    return blocker.needs_person and blocker.scope:match("^family:(.*)")
   end
 
   -- Returns a candidate; or moves the head or the whole lane out of the way, and may say why.
@@ -64,10 +67,11 @@ do
     local id, seq = lanes.head(lane)
     if not id then return lanes.review(lane) end
     local job = record.load_or_replace(id, lane.name, "waiting")
-    job.lt_seq, job.lt_due, job.lt_aside = seq, nil, nil
+    job.lt_seq, job.lt_due = seq, nil
 
     if job.state ~= "waiting" then
-      return lanes.remove(job)
+      lanes.remove(job)
+      return nil
     elseif job.lt_damaged then
       return ending.finish_waiting(
         job,
@@ -85,99 +89,85 @@ do
     end
 
     local demand = record.demand(job)
-    local shut = lanes.account_blocker(lane)
-    local blocker = shut or lanes.blocker(job, demand)
+    local blocker = lanes.blocker(job, demand)
     if blocker then
-      local hold_back = shut and lanes.hold_back or lanes.block
-      hold_back(lane, blocker)
+      lanes.stand(lane, blocker)
       -- The job may have been sent ahead by a lock's line, which must then send another.
       for _, lock in ipairs(demand.locks) do
         if not concurrency.is_full(lock) then lines.open(lock) end
       end
       return nil, blocker
     end
-    local scope, is_own, spender = obstacle(job, demand)
-    if spender then
+    blocker = obstacle(job, demand)
+    if not blocker then return { job = job, demand = demand } end
+    if spender_of(blocker) then
       local error = "not started, since job %s and its children have used up their max_cost"
-      return ending.finish_waiting(job, "failed", error:format(spender), true)
+      return ending.finish_waiting(job, "failed", error:format(spender_of(blocker)), true)
     end
-    if is_own then wake_workers(true) end
-    if scope then return waiting.set_aside(job, scope) end
-    return { job = job, demand = demand }
+    if blocker.is_for_this_worker then wake_workers(true) end
+    waiting.set_aside(job, blocker)
   end
 
   -- These two send the front of a scope's line on to the ready lanes. They return whether this
-  -- line has no more to give for now.
+  -- line has no more to give for now, and then whether it stays open.
   local function send_lane(lane, scope)
-    if lanes.line(lane) ~= scope then return lines.remove(scope, lane, lane.name) end
     local candidate, blocker = judge_head(lane)
-    if candidate then lanes.review(lane) end
-    if not candidate and not (blocker and lanes.line(lane) == scope) then return false end
-    lines.close(lane, scope, blocker)
-    return true
+    if candidate then lanes.stand(lane, lines.AHEAD) end
+    return candidate or (blocker and lines.place(lane.name).scope == scope)
   end
 
-  local function send_job(job, scope)
-    local lane, is_lock = job.lane, scope:find("^lock:") and not scope:find("unable:")
-    if is_lock and concurrency.is_full(scope) then
-      lines.close(lane, scope)
+  local function send_job(member, seq, scope)
+    local is_lock, full = scope:find("^lock:"), {}
+    if is_lock then concurrency.check(full, scope) end
+    if full[1] then
+      lines.put(member, full[1], seq)
       return true
     end
-    -- Other workers may be able to run it, so the line stays open.
-    local found, is_own = obstacle(job, record.demand(job))
-    if is_own or found == scope then return true, true end
-    waiting.recall_job(job, scope)
-    if not judge_head(lane) then return false end
-    if is_lock then lines.close(lane, scope) end
-    return true, not is_lock
+    -- Other workers may be able to run it, and nobody says when a shared cap has room.
+    local job = waiting.job_of(member)
+    local found = obstacle(job, record.demand(job))
+    if found and (found.is_for_this_worker or found.scope == scope) and not spender_of(found) then
+      return true, true
+    end
+    waiting.recall(job, is_lock and lines.AHEAD)
+    if judge_head(job.lane) then return true, not is_lock end
+    if is_lock then lines.open(scope) end
+    return false
   end
 
-  local function lane_of(member) return record.lane(member:match("%S+$")) end
-
-  local function send_ahead(desk, scope)
+  local function send_ahead(prefix, scope)
     repeat
-      local member = lines.first(desk, scope)
-      if not member then return call("ZREM", KEY.LINES .. desk, scope) end
-      local lane, is_done, stays_open = lane_of(member), false, false
+      local member, seq = lines.first(prefix, scope)
+      if not member then return end
+      local lane, id = lines.parse(member)
       if clearings_left <= 0 then return leave_unclear(lane.provider, lane.priority) end
-      if member == lane.name then
-        is_done = send_lane(lane, scope)
+      local is_done, stays_open
+      if id then
+        is_done, stays_open = send_job(member, seq, scope)
       else
-        local job = waiting.find_aside(scope, member)
-        if job then
-          is_done, stays_open = send_job(job, scope)
-        end
+        is_done = send_lane(lane, scope)
       end
       -- Every claim comes by a line that stays open, so that must not use up its clearings.
       if not stays_open then cleared_one() end
     until is_done
   end
 
-  local function best_at(desk)
+  local function best_at(prefix)
     while true do
       -- A lane that is cleared away may open the lines behind it, so they come first each time.
-      for _, scope in ipairs(lines.open_at(desk, MOST_OPEN_LINES)) do
-        send_ahead(desk, scope)
+      for _, scope in ipairs(lines.open_at(prefix, MOST_OPEN_LINES)) do
+        send_ahead(prefix, scope)
       end
-      local name, seq = lines.first(desk, lines.READY)
-      if not name then return candidates.look_again_in(lines.next_opening_us(desk)) end
+      local name, seq = lines.first(prefix, lines.READY.scope)
+      if not name then return candidates.look_again_in(lines.next_opening_us(prefix)) end
       local lane = record.lane(name)
       if select(2, lanes.head(lane)) == seq then
         local candidate = judge_head(lane)
         if candidate then return candidate end
       else
-        lines.remove(lines.READY, lane, name)
         lanes.review(lane)
       end
       if not cleared_one() then return leave_unclear(lane.provider, lane.priority) end
-    end
-  end
-
-  -- Finds the lanes that workers and producers of the first format have readied.
-  local function line_up(provider)
-    for name, gate in pairs(lanes.gates(provider)) do
-      local lane = gate.jobs.ready and not lanes.account_blocker(gate.lane) and lanes.peek(name)
-      if lane then lanes.review(lane) end
     end
   end
 
@@ -195,7 +185,7 @@ do
       elseif job and job.origin == lane.name and job.status == "queued" and job.data then
         job.lt_seq = rq.parse_us(job.enqueued_at) or now_us
         local demand = record.demand(job)
-        if is_blocked({ lanes.blocker(job, demand) }) then return nil end
+        if must_wait({ lanes.tenant_blocker(job, demand) }) then return nil end
         return { job = job, demand = demand }
       else
         rq.pop(lane.name)
@@ -214,27 +204,24 @@ do
 
   -- Its second answer is true if the provider has no jobs, so that it need not be asked again.
   function candidates.best(provider, with_stock)
-    if lines.ARE_PARTIAL then line_up(provider) end
     local stock = with_stock
       and had_stock_jobs(provider)
       and rq.head(provider)
       and record.lane(provider)
-    local plain, exempt = lines.desk(provider), lines.desk(provider, true)
+    local plain, exempt = lines.prefixes(provider)
     if not (stock or had_jobs(plain) or had_jobs(exempt)) then return nil, true end
-    if is_blocked(rules.check_provider({}, provider)) then return nil end
+    if must_wait(rules.check_provider({}, provider)) then return nil end
 
     local best = had_jobs(exempt) and best_at(exempt) or nil
     if had_jobs(plain) then
       local peaks = {}
       peak.check(peaks, provider)
-      if not is_blocked(peaks) then best = candidates.better(best, best_at(plain)) end
+      if not must_wait(peaks) then best = candidates.better(best, best_at(plain)) end
     end
-    if stock and not is_blocked(rules.check_account({}, stock)) then
+    if stock and not must_wait(rules.check_account({}, stock)) then
       best = candidates.better(best, best_of_stock(stock))
     end
     if is_unclear[provider] then return nil end
-    if best and not is_blocked(rules.check_turn({}, best.job.lane, best.demand)) then
-      return best
-    end
+    if best and not must_wait(rules.check_turn({}, best.job.lane, best.demand)) then return best end
   end
 end

@@ -3,29 +3,12 @@
 
 local editing = {}
 on_first_use(editing, function()
-  local function leave_pool(job)
-    if not job.lt_pool then return end
-    following.unlist(job)
-    counts.add(KEY.POOLED, job.lt_handler, -1)
-    record.set(job, { lt_pool = false })
-  end
-
-  -- The fields that give the job to a handler, or to a member of a pool.
-  local function hand_to(job, name)
-    local members = policy.entry("handler:" .. name).members
-    local member = members and (following.least_active(members, following.is_shut) or members[1])
-    leave_pool(job)
-    local fields = following.to_member(job, name, member or name)
-    fields.lt_pool = member and name
-    return fields
-  end
-
   local function set_max_cost(job, max_cost)
     local scope = "family:" .. job.id
     record.set(job, { lt_max_cost = max_cost })
     if not shares.exists(scope) then return end
     shares.set_limit(scope, max_cost)
-    waiting.recall(scope, 10)
+    waiting.reconsider(scope)
   end
 
   function editing.allows(job, wanted)
@@ -39,16 +22,13 @@ on_first_use(editing, function()
 
   -- `wanted` may have priority, allow_peak, max_cost, and `to` with that handler's timeout_s.
   function editing.apply(job, wanted)
-    local changes = wanted.to and hand_to(job, wanted.to) or {}
+    local changes = wanted.to and following.to_handler(job, wanted.to) or {}
     local lane = record.lane(changes.origin or job.lane.name)
     local allow_peak = wanted.allow_peak or (wanted.allow_peak == nil and lane.allow_peak)
     local parts = { lane.provider, lane.account, lane.tenant, wanted.priority or lane.priority }
     changes.origin = table.concat(parts, ".") .. (allow_peak and ".peak" or "")
     if not job.lt_timeout then changes.timeout = wanted.timeout_s end
-    if wanted.allow_peak ~= nil and job.lt_peak_from then
-      call("ZREM", KEY.PEAK_FROM, job.id)
-      changes.lt_peak_from = false
-    end
+    if wanted.allow_peak ~= nil then changes.lt_peak_from = false end
     if wanted.max_cost then set_max_cost(job, wanted.max_cost) end
     waiting.move(job, changes)
   end

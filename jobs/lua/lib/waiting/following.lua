@@ -49,6 +49,13 @@ on_first_use(following, function()
     }
   end
 
+  -- The fields that give a job to a handler, or to the member of a pool that is least busy.
+  function following.to_handler(job, name)
+    local members = entry_of(name).members
+    local member = members and (following.least_active(members, following.is_shut) or members[1])
+    return following.to_member(job, member and name or false, member or name)
+  end
+
   local was_at = once(function(place) return call("SISMEMBER", KEY.HANDLER_PLACES, place) == 1 end)
 
   -- The fields to change, if the policy now wants the job elsewhere.
@@ -57,11 +64,7 @@ on_first_use(following, function()
     if not name or lane.is_stock then return nil end
     local is_gone = not policy.entry("handler:" .. name)
     local pool = is_gone and job.lt_pool or name
-    local members = entry_of(pool).members
-    if members then
-      local member = following.least_active(members, following.is_shut)
-      return following.to_member(job, pool, member or members[1])
-    end
+    if entry_of(pool).members then return following.to_handler(job, pool) end
 
     -- A job may name a provider or an account of its own. Earlier versions did not note that, so
     -- only a job that is where its handler once was counts as having been left behind.
@@ -79,26 +82,32 @@ on_first_use(following, function()
 
   -- For a job that is in no lane at the moment.
   function following.change(job, fields)
-    if job.state == "waiting" or job.state == "running" or job.state == "tracking" then
-      if job.lt_pool then counts.add(KEY.POOLED, job.lt_handler, -1) end
-      if fields.lt_pool or job.lt_pool then
-        counts.add(KEY.POOLED, fields.lt_handler or job.lt_handler, 1)
-      end
-    end
+    local is_open = job.state == "waiting" or job.state == "running" or job.state == "tracking"
+    if is_open and job.lt_pool then counts.add(KEY.POOLED, job.lt_handler, -1) end
     record.set(job, fields)
+    if is_open and job.lt_pool then counts.add(KEY.POOLED, job.lt_handler, 1) end
     job.lane = record.lane(job.origin)
   end
 
   -- The waiting jobs of a member, listed only for a pool whose jobs move.
-  function following.movable_key(pool, member) return KEY.MOVABLE .. pool .. " " .. member end
+  local function movable_key(pool, member) return KEY.MOVABLE .. pool .. " " .. member end
+
+  function following.has_movable(pool, member) return call("EXISTS", movable_key(pool, member)) == 1 end
+
+  -- The ids of the oldest, which are listed no longer.
+  function following.take_movable(pool, member, most)
+    local ids = call("ZRANGE", movable_key(pool, member), 0, most - 1)
+    if ids[1] then call("ZREM", movable_key(pool, member), unpack(ids)) end
+    return ids
+  end
 
   function following.list(job)
     if not (job.lt_pool and entry_of(job.lt_pool).moves) then return end
-    call("ZADD", following.movable_key(job.lt_pool, job.lt_handler), digits(job.lt_seq), job.id)
+    call("ZADD", movable_key(job.lt_pool, job.lt_handler), digits(job.lt_seq), job.id)
   end
 
   function following.unlist(job)
     if not (job.lt_pool and job.lt_handler) then return end
-    call("ZREM", following.movable_key(job.lt_pool, job.lt_handler), job.id)
+    call("ZREM", movable_key(job.lt_pool, job.lt_handler), job.id)
   end
 end)

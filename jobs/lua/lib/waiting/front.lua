@@ -3,7 +3,7 @@
 
 local front = {}
 do
-  -- Claims clear away what is blocked, so the job is near the front.
+  -- Claims clear away what must wait, so the job is near the front.
   local FEW = 4
 
   local function head_if_free(lane)
@@ -12,7 +12,7 @@ do
     if not job or rules.check_account({}, lane)[1] then return nil end
     local demand = record.demand(job)
     if lane.is_stock then job.lt_seq = rq.parse_us(job.enqueued_at) end
-    return not lanes.blocker(job, demand) and not rules.check_job({}, demand)[1] and job
+    return not lanes.tenant_blocker(job, demand) and not rules.check_job({}, demand)[1] and job
   end
 
   function front.job(provider)
@@ -22,8 +22,20 @@ do
       if job and (not best or turns.goes_before(job, best)) then best = job end
       return job
     end
-    lines.offer_front(lines.desk(provider), lines.READY, FEW, accept)
-    lines.offer_front(lines.desk(provider, true), lines.READY, FEW, accept)
+    for _, prefix in ipairs({ lines.prefixes(provider) }) do
+      lines.offer_front(prefix, lines.READY.scope, FEW, accept)
+    end
+    return best
+  end
+
+  -- The first of the jobs that are set aside for a scope, in the line that this lane's would be in.
+  function front.aside(lane, scope)
+    local best
+    lines.offer_front(lane.line_prefix, scope, FEW, function(member)
+      local job = record.load(select(2, lines.parse(member)))
+      if job and (not best or turns.goes_before(job, best)) then best = job end
+      return job
+    end)
     return best
   end
 

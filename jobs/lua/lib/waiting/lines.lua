@@ -1,97 +1,220 @@
 -- Lines keep waiting work in the order of its turns, so that a claim looks only at their fronts.
 --
--- A desk is the lanes of a provider that the peak rule treats alike. It has a line of ready lanes,
--- and one for each scope that keeps lanes or single jobs waiting. Such a line is closed until its
--- scope may have room. A line is a sorted set of groups, one for each tenant and priority, and a
--- group is sorted by age. So serving a tenant moves one entry, however many accounts it has.
+-- A line's members are lanes, and single jobs that are set aside. Each stands in exactly one line:
+-- that of the ready lanes, or that of the scope which keeps it waiting. A scope's line is closed
+-- until the scope may have room. Lines only say where to look; the rules decide.
 --
--- Lines only say where to look; the rules decide. Workers of the first format do not keep them.
+-- A line's name is a prefix and its scope. The prefix is the provider, with ".peak" for the lanes
+-- that may start in a peak, so a claim passes over all that a peak stops at once. A line is a sorted
+-- set of groups, one for each tenant and priority, and a group is sorted by age. So serving a tenant
+-- moves one entry, however many accounts it has.
+--
+-- Only `lines.put` and `lines.open` change who stands where, and which lines are open.
 -- include jobs/records/record
+-- include jobs/waiting/providers
 -- include jobs/waiting/turns
 
-local lines = { READY = "ready", ARE_PARTIAL = (stored_format or FORMAT) < 2 }
+-- These two stand for "no blocker". AHEAD is for the member that a claim takes from the front of a
+-- line, which then stays closed until that member has had its turn.
+local lines = {
+  READY = { code = "ready", scope = "ready" },
+  AHEAD = { code = "ready", scope = "ready" },
+}
+
+-- The scopes that this script has opened, or found to have no lines.
+local opened_scopes = {}
+
+-- Says that these scopes may have room. Most settlements need nothing else of this library.
+function lines.open(...)
+  local scopes, keys = {}, {}
+  for _, scope in ipairs({ ... }) do
+    if not opened_scopes[scope] then
+      opened_scopes[scope] = true
+      scopes[#scopes + 1], keys[#keys + 1] = scope, KEY.SCOPE_LINES .. scope
+    end
+  end
+  if not keys[1] or call("EXISTS", unpack(keys)) == 0 then return end
+  for i, scope in ipairs(scopes) do
+    for _, prefix in ipairs(call("SMEMBERS", keys[i])) do
+      if call("ZADD", KEY.LINES .. prefix, "XX", "CH", "0", scope) == 1 then wake_workers() end
+    end
+  end
+end
+
 on_first_use(lines, function()
+  local READY = lines.READY.scope
   -- For what can end without anyone opening the line.
   local RECHECK_US = 10000000
 
-  function lines.desk(provider, allow_peak) return provider .. (allow_peak and ".peak" or "") end
-
-  local function desk_of(lane) return lines.desk(lane.provider, lane.allow_peak) end
-  local function key_of(desk, scope) return KEY.LINE .. desk .. " " .. scope end
+  local function key_of(prefix, scope) return KEY.LINE .. prefix .. " " .. scope end
   -- A group is named like a lane, so that it can be ranked like one.
   local function group_of(lane) return lane.provider .. ".-." .. lane.tenant .. "." .. lane.priority end
 
-  -- A claim comes by for every job that it takes, and most desks have nothing but one ready lane.
-  -- So these remember whether a desk may have other lines, and the member that is alone in a line.
+  function lines.prefixes(provider) return provider, provider .. ".peak" end
+
+  -- A member is a lane's name, or "ID LANE" for a job. Gives the lane, and the job's id.
+  function lines.parse(member)
+    local id, name = member:match("^(%S+) (%S+)$")
+    return record.lane(name or member), id
+  end
+
+  -- Jobs have a hash to themselves, so that going through the lanes never means a million jobs.
+  local function hash_of(member) return member:find(" ", 1, true) and KEY.PLACED_JOBS or KEY.PLACED end
+
+  local place_of, places = once(function(member)
+    local code, scope = (call("HGET", hash_of(member), member) or ""):match("(%S+) (.+)")
+    return code and { code = code, scope = scope } or lines.READY
+  end)
+
+  -- The scope in whose line a member stands, and the code of the reason; READY if it is in none.
+  lines.place = place_of
+
+  -- A claim comes by for every job that it takes, and mostly there is nothing but one ready lane.
+  -- So these remember whether a prefix may have other lines, and the member that is alone in a line.
   local may_have_scopes, has_scopes = once(
-    function(desk) return call("EXISTS", KEY.LINES .. desk) == 1 end
+    function(prefix) return call("EXISTS", KEY.LINES .. prefix) == 1 end
   )
   local alone_in = {}
 
-  function lines.exist_at(desk)
-    return call("EXISTS", key_of(desk, lines.READY), KEY.LINES .. desk) > 0
-  end
-
-  function lines.has_any(provider)
-    return lines.exist_at(lines.desk(provider)) or lines.exist_at(lines.desk(provider, true))
-  end
-
-  -- A member is a lane's name, or a job's id with it.
-  function lines.add(scope, lane, member, seq)
-    local desk, group = desk_of(lane), group_of(lane)
-    local key = key_of(desk, scope)
+  -- Returns whether the member was there already.
+  local function add(scope, lane, member, seq)
+    local prefix, group = lane.line_prefix, group_of(lane)
+    local key = key_of(prefix, scope)
     local alone = alone_in[key]
     if alone and alone.member == member then alone.seq = seq end
-    if call("ZADD", key .. " " .. group, digits(seq), member) == 0 then return end
+    if call("ZADD", key .. " " .. group, digits(seq), member) == 0 then return true end
     alone_in[key] = nil
     turns.join(lane)
-    if call("ZADD", key, "NX", digits(turns.rank(lane)), group) == 0 then return end
-    call("SADD", KEY.IN_USE, lane.provider)
-    if scope == lines.READY then return end
-    has_scopes[desk] = true
-    call("ZADD", KEY.LINES .. desk, "NX", "0", scope)
-    call("SADD", KEY.DESKS .. scope, desk)
+    call("ZADD", key, "NX", digits(turns.rank(lane)), group)
+    providers.note_in_use(lane.provider)
+    if scope == READY then return end
+    has_scopes[prefix], opened_scopes[scope] = true, nil
+    call("ZADD", KEY.LINES .. prefix, "NX", "0", scope)
+    call("SADD", KEY.SCOPE_LINES .. scope, prefix)
+    if member ~= lane.name then call("SADD", KEY.ASIDES, scope) end
   end
 
-  function lines.remove(scope, lane, member)
-    local desk, group = desk_of(lane), group_of(lane)
-    local key = key_of(desk, scope)
-    if call("ZREM", key .. " " .. group, member) == 0 then return end
+  local function forget_line(prefix, scope)
+    call("ZREM", KEY.LINES .. prefix, scope)
+    call("SREM", KEY.SCOPE_LINES .. scope, prefix)
+    if call("EXISTS", KEY.SCOPE_LINES .. scope) == 0 then call("SREM", KEY.ASIDES, scope) end
+  end
+
+  -- Returns whether the member was there.
+  local function remove(scope, lane, member)
+    local prefix, group = lane.line_prefix, group_of(lane)
+    local key = key_of(prefix, scope)
+    if call("ZREM", key .. " " .. group, member) == 0 then return false end
     alone_in[key] = nil
-    if call("EXISTS", key .. " " .. group) == 1 then return end
+    if call("EXISTS", key .. " " .. group) == 1 then return true end
     call("ZREM", key, group)
-    if scope == lines.READY or call("EXISTS", key) == 1 then return end
-    call("ZREM", KEY.LINES .. desk, scope)
-    call("SREM", KEY.DESKS .. scope, desk)
+    if scope ~= READY and call("EXISTS", key) == 0 then forget_line(prefix, scope) end
+    return true
   end
 
-  -- The member at the front, and the place in line that it was added with. A group's rank is stale
-  -- if its tenant was served since; it only ever grows, so mending the first is enough.
-  function lines.first(desk, scope)
-    local key = key_of(desk, scope)
+  -- The member at the front, and its place in line. On the way it mends what is stale. A group's
+  -- rank is if its tenant was served since; it only ever grows, so mending the first is enough.
+  function lines.first(prefix, scope)
+    local key = key_of(prefix, scope)
     local alone = alone_in[key]
     if alone then return alone.member, alone.seq end
     while true do
       local group, rank, rival = unpack(call("ZRANGE", key, "0", "1", "WITHSCORES"))
-      if not group then return nil end
+      if not group then
+        if scope ~= READY then forget_line(prefix, scope) end
+        return nil
+      end
       local present = rival and turns.rank(record.lane(group))
       if rival and tonumber(rank) < present then
         call("ZADD", key, digits(present), group)
       else
         local member, seq, second =
           unpack(call("ZRANGE", key .. " " .. group, "0", rival and "0" or "1", "WITHSCORES"))
-        seq = tonumber(seq)
-        if member and not (rival or second) then alone_in[key] = { member = member, seq = seq } end
-        if member then return member, seq end
-        call("ZREM", key, group)
+        if not member then
+          call("ZREM", key, group)
+        elseif place_of(member).scope ~= scope then
+          call("ZREM", key .. " " .. group, member)
+        else
+          seq = tonumber(seq)
+          if not (rival or second) then alone_in[key] = { member = member, seq = seq } end
+          return member, seq
+        end
       end
     end
   end
 
+  local function close(prefix, scope, wait_us)
+    opened_scopes[scope] = nil
+    call("ZADD", KEY.LINES .. prefix, "XX", wait_us and digits(now_us + wait_us) or "inf", scope)
+  end
+
+  -- Whoever ends a pause or gives back a slot opens the line, so those need no time of their own.
+  -- Neither does a spent budget, which jobs/waiting/rejudge sees to.
+  local function closed_for_us(blocker)
+    local code = blocker.code
+    local is_watched = code == "paused"
+      or code == "concurrency"
+      or (code == "budget" and blocker.cause ~= "reserved")
+    return blocker.wait_us or not is_watched and RECHECK_US
+  end
+
+  -- A lane that was sent ahead has had its turn, or has lost it.
+  local function open_behind(lane)
+    if not may_have_scopes(lane.line_prefix) then return end
+    local key = KEY.LINES .. lane.line_prefix
+    call("ZADD", key, "XX", "0", lane.account_scope, "0", lane.tenant_scope)
+  end
+
+  local function note_place(member, blocker)
+    if blocker.scope == READY then
+      places[member] = lines.READY
+      call("HDEL", hash_of(member), member)
+    else
+      places[member] = { code = blocker.code, scope = blocker.scope }
+      call("HSET", hash_of(member), member, blocker.code .. " " .. blocker.scope)
+    end
+  end
+
+  -- Stands a member in the line of its blocker's scope, at the place `seq`. Without a place it stands
+  -- in none: it is an empty lane, or a job that is set aside no longer.
+  function lines.put(member, blocker, seq)
+    local lane, id = lines.parse(member)
+    local before, scope = place_of(member), blocker.scope
+    local stays = seq and before.scope == scope
+    local was_in_line = not stays and remove(before.scope, lane, member)
+    if before.scope ~= scope or before.code ~= blocker.code then note_place(member, blocker) end
+    was_in_line = seq and add(scope, lane, member, seq) or was_in_line
+    if was_in_line and before == lines.READY then open_behind(lane) end
+
+    if blocker == lines.AHEAD then return close(lane.line_prefix, before.scope, RECHECK_US) end
+    if scope == READY then return end
+    -- What has no room for one job may have some for those before it.
+    local is_own = id or blocker.cause == "reserved"
+    if not is_own or (stays and lines.first(lane.line_prefix, scope) == member) then
+      close(lane.line_prefix, scope, closed_for_us(blocker))
+    end
+  end
+
+  -- Whether a claim can find the member where it is said to stand.
+  function lines.has(member)
+    local lane, scope = lines.parse(member), place_of(member).scope
+    local key, group = key_of(lane.line_prefix, scope), group_of(lane)
+    if not (call("ZSCORE", key, group) and call("ZSCORE", key .. " " .. group, member)) then
+      return false
+    end
+    return scope == READY
+      or call("ZSCORE", KEY.LINES .. lane.line_prefix, scope)
+        and call("SISMEMBER", KEY.SCOPE_LINES .. scope, lane.line_prefix) == 1
+  end
+
+  function lines.exist_at(prefix)
+    return call("EXISTS", key_of(prefix, READY), KEY.LINES .. prefix) > 0
+  end
+
   -- For those who may not write, and so cannot mend ranks. Offers members to `accept` until one is
   -- accepted that nothing further back can go before, or a few of a few groups have been offered.
-  function lines.offer_front(desk, scope, few, accept)
-    local key = key_of(desk, scope)
+  function lines.offer_front(prefix, scope, few, accept)
+    local key = key_of(prefix, scope)
     local groups = call("ZRANGE", key, 0, few - 1, "WITHSCORES")
     for i = 1, #groups, 2 do
       local is_accepted = false
@@ -104,35 +227,41 @@ on_first_use(lines, function()
     end
   end
 
-  -- Whoever ends a pause or gives back a slot opens the line, so those need no time of their own.
-  function lines.close(lane, scope, blocker)
-    local is_watched = blocker and (blocker.code == "paused" or blocker.code == "concurrency")
-    local wait_us = blocker and blocker.wait_us or not is_watched and RECHECK_US
-    local until_us = wait_us and digits(now_us + wait_us) or "inf"
-    call("ZADD", KEY.LINES .. desk_of(lane), "XX", until_us, scope)
-  end
-
-  function lines.open(scope)
-    for _, desk in ipairs(call("SMEMBERS", KEY.DESKS .. scope)) do
-      if call("ZADD", KEY.LINES .. desk, "XX", "CH", "0", scope) == 1 then wake_workers() end
+  -- At most `few` members from the fronts of a scope's lines.
+  function lines.some(scope, few)
+    local members = {}
+    local function accept(member)
+      if #members < few and place_of(member).scope == scope then table.insert(members, member) end
+      return #members == few
     end
+    for _, prefix in ipairs(call("SRANDMEMBER", KEY.SCOPE_LINES .. scope, few)) do
+      if #members < few then lines.offer_front(prefix, scope, few, accept) end
+    end
+    return members
   end
 
-  -- A line that has sent a lane ahead stays closed until that lane has had its turn.
-  function lines.open_behind(lane)
-    local desk = desk_of(lane)
-    if not may_have_scopes(desk) then return end
-    call("ZADD", KEY.LINES .. desk, "XX", "0", lane.account_scope, "0", lane.tenant_scope)
+  -- A few of the scopes for which jobs are set aside, picked by chance.
+  function lines.some_scopes_of_jobs(few) return call("SRANDMEMBER", KEY.ASIDES, few) end
+
+  -- One step through the lanes that are not ready: the next cursor, and their names.
+  function lines.scan_lanes(cursor, count)
+    local step, names = call("HSCAN", KEY.PLACED, cursor, "COUNT", count), {}
+    for i = 1, #step[2], 2 do
+      names[#names + 1] = step[2][i]
+    end
+    return step[1], names
   end
 
-  function lines.open_at(desk, most)
-    if not may_have_scopes(desk) then return {} end
-    return call("ZRANGE", KEY.LINES .. desk, "0", digits(now_us), "BYSCORE", "LIMIT", "0", most)
+  -- The scopes whose lines are open.
+  function lines.open_at(prefix, most)
+    if not may_have_scopes(prefix) then return {} end
+    return call("ZRANGE", KEY.LINES .. prefix, "0", digits(now_us), "BYSCORE", "LIMIT", "0", most)
   end
 
   -- How long until a closed line opens by itself; nil if none does.
-  function lines.next_opening_us(desk)
-    local key, after = KEY.LINES .. desk, "(" .. digits(now_us)
+  function lines.next_opening_us(prefix)
+    if not may_have_scopes(prefix) then return nil end
+    local key, after = KEY.LINES .. prefix, "(" .. digits(now_us)
     local at_us = call("ZRANGE", key, after, "(inf", "BYSCORE", "LIMIT", "0", "1", "WITHSCORES")[2]
     return at_us and at_us - now_us
   end

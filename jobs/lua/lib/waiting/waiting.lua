@@ -2,11 +2,16 @@
 -- unknown handler, a worker that cannot run it), so that the rest of its lane can go on; or
 -- deferred, until other jobs have ended.
 -- include jobs/relatives/chores
+-- include jobs/waiting/deadlines
 -- include jobs/waiting/following
 -- include jobs/waiting/lanes
+-- include jobs/waiting/rejudge
 
 local waiting = {}
 on_first_use(waiting, function()
+  -- The rest of a long line stays in it, until a claim or the sweep comes to it.
+  local MOST_RECONSIDERED = 8
+
   local last_seq
 
   -- A place in line: the time in microseconds, made unique.
@@ -14,21 +19,6 @@ on_first_use(waiting, function()
     last_seq = math.max(now_us, (last_seq or tonumber(call("GET", KEY.SEQ)) or 0) + 1)
     at_end.seq = function() call("SET", KEY.SEQ, digits(last_seq)) end
     return last_seq
-  end
-
-  local function aside_key(scope) return KEY.ASIDE .. scope end
-  local function aside_code(scope)
-    if scope:find("^family:") or scope:find("^batch:") then return "budget" end
-    return concurrency.reviewed_handler(scope) and "review"
-      or scope:find("^lock:") and "concurrency"
-      or scope:find("^unable:") and "no_worker"
-      or scope:find("^host:") and "host"
-      or "no_policy"
-  end
-
-  -- Workers of the first format know nothing of this, but they recall jobs from any free lock.
-  function waiting.unable_scope(lack)
-    return (lines.ARE_PARTIAL and "lock:" or "") .. "unable:" .. lack
   end
 
   -- Outside a lane a job is stored with its lane's name, so that the counts stay right even if
@@ -40,10 +30,6 @@ on_first_use(waiting, function()
     return record.load_or_replace(id, lane_name, "waiting")
   end
 
-  local function count_for_tenant(lane, change)
-    counts.add(KEY.TENANT_BACKLOG .. lane.tenant, lane.provider, change)
-  end
-
   -- A job that waits for others has its place in line already, and takes it when they have ended.
   local function defer(job, fields, keep_place, due_ms)
     local lane = job.lane
@@ -53,17 +39,17 @@ on_first_use(waiting, function()
     rq.defer(lane.name, job.id)
     call("HSET", KEY.DEFERRED, job.id, lane.name)
     lanes.register(lane.name)
-    count_for_tenant(lane, 1)
-    lanes.count(lane, "dependency", 1)
-    if job.lt_deadline then call("ZADD", KEY.DEADLINES, job.lt_deadline, job.id) end
+    backlog.count_for_tenant(lane, 1)
+    backlog.count(lane, "dependency", 1)
+    deadlines.watch(job)
     chores.add("link", job.id)
   end
 
   local function leave_deferred(job, is_moving)
     rq.unschedule(job.lane.name, job.id)
-    count_for_tenant(job.lane, -1)
-    lanes.count(job.lane, "dependency", -1)
-    if job.lt_deadline then call("ZREM", KEY.DEADLINES, job.id) end
+    backlog.count_for_tenant(job.lane, -1)
+    backlog.count(job.lane, "dependency", -1)
+    if job.lt_deadline then deadlines.forget(job.id) end
     call("HDEL", KEY.DEFERRED, job.id)
     if not is_moving then call("UNLINK", KEY.AWAITED .. job.id) end
     record.set(job, { lt_deferred = false })
@@ -77,6 +63,7 @@ on_first_use(waiting, function()
       fields.origin = nil
     end
     local lane = job.lane
+    job.has_left = nil
     due_ms = due_ms and due_ms > now_ms and due_ms
     if job.state ~= "waiting" and (job.lt_traceparent or fields.lt_traceparent) then
       fields.lt_entered = now_ms -- where the span of this wait begins
@@ -96,90 +83,98 @@ on_first_use(waiting, function()
     if lane.is_stock then return wake_workers() end
 
     lanes.register(lane.name)
-    count_for_tenant(lane, 1)
+    backlog.count_for_tenant(lane, 1)
     if job.lt_pool then following.list(job) end
-    if job.lt_deadline then call("ZADD", KEY.DEADLINES, job.lt_deadline, job.id) end
+    deadlines.watch(job)
     if job.lt_peak_from then call("ZADD", KEY.PEAK_FROM, job.lt_peak_from, job.id) end
     if not due_ms then return lanes.add(job) end
 
     call("ZADD", KEY.DELAYED, due_ms, entry_of(job))
-    lanes.count(lane, "delayed", 1)
+    backlog.count(lane, "delayed", 1)
     if call("ZRANK", KEY.DELAYED, entry_of(job)) == 0 then wake_workers() end
   end
 
-  local function leave_aside(job, scope)
-    lanes.count(job.lane, aside_code(scope), -call("ZREM", aside_key(scope), entry_of(job)))
-    if call("EXISTS", aside_key(scope)) == 0 then call("SREM", KEY.ASIDES, scope) end
-    lines.remove(scope, job.lane, entry_of(job))
-    record.set(job, { lt_aside = false })
+  -- Takes a job out of the line that it was set aside in, if any. `how` is as lines.put takes it.
+  local function leave_line(job, how)
+    local place = lines.place(entry_of(job))
+    if place == lines.READY then return end
+    backlog.count(job.lane, place.code, -1)
+    lines.put(entry_of(job), how or lines.READY)
   end
 
   function waiting.leave(job, is_moving)
+    job.has_left = true
     if job.lt_deferred then return leave_deferred(job, is_moving) end
     local lane = job.lane
     if job.lt_due or lane.is_stock then rq.unschedule(lane.name, job.id) end
     if not job.lt_due or lane.is_stock then rq.unlist(lane.name, job.id) end
     if lane.is_stock then return end
 
-    count_for_tenant(lane, -1)
+    backlog.count_for_tenant(lane, -1)
     if job.lt_pool then following.unlist(job) end
-    if job.lt_deadline then call("ZREM", KEY.DEADLINES, job.id) end
+    if job.lt_deadline then deadlines.forget(job.id) end
     if job.lt_peak_from then call("ZREM", KEY.PEAK_FROM, job.id) end
     if job.lt_due then
-      lanes.count(lane, "delayed", -call("ZREM", KEY.DELAYED, entry_of(job)))
-    elseif job.lt_aside then
-      leave_aside(job, job.lt_aside)
-    else
-      lanes.remove(job)
+      backlog.count(lane, "delayed", -call("ZREM", KEY.DELAYED, entry_of(job)))
+    elseif not lanes.remove(job) then
+      leave_line(job)
     end
   end
 
-  function waiting.set_aside(job, scope)
+  function waiting.set_aside(job, blocker)
     lanes.remove(job)
-    record.set(job, { lt_aside = scope })
-    lanes.count(
-      job.lane,
-      aside_code(scope),
-      call("ZADD", aside_key(scope), job.lt_seq, entry_of(job))
-    )
-    call("SADD", KEY.ASIDES, scope)
-    lines.add(scope, job.lane, entry_of(job), job.lt_seq)
+    leave_line(job)
+    lines.put(entry_of(job), blocker, job.lt_seq)
+    backlog.count(job.lane, blocker.code, 1)
   end
 
-  -- The job of an entry in a line; nil, and the entry dropped, if it is set aside no longer.
-  function waiting.find_aside(scope, entry)
-    if call("ZSCORE", aside_key(scope), entry) then return job_of(entry) end
-    lines.remove(scope, record.lane(entry:match(" (%S+)")), entry)
+  -- The scope for which a job is set aside; nil if it is not.
+  function waiting.aside_for(job)
+    local place = lines.place(entry_of(job))
+    return place ~= lines.READY and place.scope or nil
   end
 
-  -- The oldest job that is set aside under this scope.
-  function waiting.first_aside(scope)
-    local entry = call("ZRANGE", aside_key(scope), 0, 0)[1]
-    return entry and record.load(entry:match("%S+"))
-  end
+  waiting.job_of = job_of
 
-  -- Returns a job to its place in its lane. The claim judges it again.
-  function waiting.recall_job(job, scope)
-    leave_aside(job, scope)
+  -- Returns a job that was set aside to its place in its lane. The claim judges it again.
+  function waiting.recall(job, how)
+    leave_line(job, how)
     job.lt_seq = job.lt_seq or waiting.next_seq()
     lanes.add(job)
   end
 
-  -- Opens the scope's lines, from which claims recall jobs by turn. The oldest jobs are recalled
-  -- at once, since workers of the first format neither fill those lines nor read them.
-  function waiting.recall(scope, most)
+  -- For whoever lifts a pause, raises a cap or gives money back. Claims take what waits for the scope
+  -- from its lines by turn. The first few are judged at once, so that `status` shows the change.
+  function waiting.reconsider(scope)
     lines.open(scope)
-    for _, entry in ipairs(call("ZRANGE", aside_key(scope), 0, most - 1)) do
-      waiting.recall_job(job_of(entry), scope)
+    for _, member in ipairs(lines.some(scope, MOST_RECONSIDERED)) do
+      local lane, id = lines.parse(member)
+      if id then
+        waiting.recall(job_of(member))
+      else
+        lanes.review(lane)
+      end
     end
+    local spent = lines.some(lanes.spent_scope(scope), MOST_RECONSIDERED)
+    for _, name in ipairs(spent) do
+      lanes.review(record.lane(name))
+    end
+    if #spent == MOST_RECONSIDERED then rejudge.again() end
   end
 
-  -- Moves a waiting job to another lane or handler. It keeps its place in line.
-  function waiting.move(job, changes)
-    local fields = { lt_deferred = job.lt_deferred }
-    waiting.leave(job, true)
+  -- Moves a job to another lane or handler, where it waits with the place in line that it had.
+  -- `changes` are as following.to_handler gives them. The job may be one that waits, or one whose
+  -- execution is being settled; then `fields` are what waiting.enter takes.
+  function waiting.move(job, changes, fields)
+    local due_ms
+    fields = fields or {}
+    if job.state == "waiting" and not job.has_left then
+      fields.lt_deferred, due_ms =
+        job.lt_deferred, job.lt_due or job.lt_deferred and job.lt_not_before
+      waiting.leave(job, true)
+    end
     following.change(job, changes)
-    waiting.enter(job, fields, "moved", job.lt_due or fields.lt_deferred and job.lt_not_before)
+    waiting.enter(job, fields, "moved", due_ms)
   end
 
   -- Returns whether the policy wanted the job elsewhere.
@@ -204,15 +199,14 @@ on_first_use(waiting, function()
       call("ZREM", KEY.PEAK_FROM, id)
       local job = record.load(id)
       if job and job.state == "waiting" and not job.lane.allow_peak then
-        waiting.leave(job)
-        job.lane = record.lane(job.origin .. ".peak")
-        waiting.enter(job, { origin = job.lane.name, lt_peak_from = false }, true, job.lt_due)
+        waiting.move(job, { origin = job.origin .. ".peak", lt_peak_from = false })
       end
     end
     return math.max(#entries, #ids)
   end
 
-  waiting.aside_code = aside_code
+  function waiting.has_timed() return call("EXISTS", KEY.DELAYED, KEY.PEAK_FROM) > 0 end
+
   function waiting.count_due()
     return call("ZCOUNT", KEY.DELAYED, "-inf", now_ms)
       + call("ZCOUNT", KEY.PEAK_FROM, "-inf", now_ms)
