@@ -16,8 +16,7 @@ from lowtide.jobs.query.status import read_status
 from lowtide.jobs.query.why import why
 from lowtide.jobs.upkeep.sweep import Sweeper
 from lowtide.jobs.worker.claims import Claimer
-from lowtide.jobs.worker.perform import GIVEN_BACK
-from lowtide.jobs.worker.settlement import settle_call, to_settlement
+from lowtide.jobs.worker.settlement import GIVEN_BACK, settle_call, to_settlement
 from lowtide.service import Service
 from lowtide.service.selectors import Selectors
 from lowtide.store import Store

@@ -1,55 +1,55 @@
 """Runs a handler's `publish` command, which may push a finished branch or open a pull request."""
 
-from dataclasses import replace
-
-from lowtide.base.text import one_line
-from lowtide.jobs.model.outcome import Outcome
+from lowtide.base.errors import LowtideError
+from lowtide.jobs.git.worktree import Worktree
 from lowtide.jobs.model.secrets import Secrets
 from lowtide.jobs.policy.handlers import LocalHandler
 from lowtide.jobs.process.environment import find_program, minimal_environment, read_variables
 from lowtide.jobs.process.launch import cut_short
 from lowtide.jobs.process.output import Stream
 from lowtide.jobs.process.supervision import NotStarted, Process, Supervisors
-from lowtide.jobs.running.job import Execution
+from lowtide.jobs.running.job import RunningJob
+
+
+class NotPublished(LowtideError):
+    """The message is the cause."""
 
 
 def publish(
     handler: LocalHandler,
     directory: str,
     supervisors: Supervisors,
-    execution: Execution,
-    outcome: Outcome,
-) -> Outcome:
-    """It runs in the user's repository, so the hooks and scripts that it finds are the user's."""
-    details, own = outcome.details, read_variables(handler.publish_env)
+    job: RunningJob,
+    worktree: Worktree,
+    summary: str,
+) -> str:
+    """It runs in the user's repository, so the hooks and scripts that it finds are the user's.
+
+    Returns what the receipt says of it.
+    """
+    own = read_variables(handler.publish_env)
     program, *words = handler.publish
     argv = [find_program(program, directory) or program, *words]
     environment = {
         **minimal_environment(),
         **own,
-        "LOWTIDE_JOB_ID": execution.job_id,
-        "LOWTIDE_TITLE": execution.title,
-        "LOWTIDE_BRANCH": details["branch"],
-        "LOWTIDE_BASE": details["base"],
+        "LOWTIDE_JOB_ID": job.id,
+        "LOWTIDE_TITLE": job.claim.job.title,
+        "LOWTIDE_BRANCH": worktree.branch,
+        "LOWTIDE_BASE": worktree.base,
     }
-    stdout, stderr = (Stream(execution.log.write, Secrets(own)) for _ in range(2))
-    execution.log.note("publishing the branch")
-    execution.ends_at = None  # The job may have used up its own time.
-    summary = outcome.output.encode(errors="replace")
+    stdout, stderr = (Stream(job.log.write, Secrets(own)) for _ in range(2))
+    job.log.note("publishing the branch")
+    job.ends_at = None  # The job may have used up its own time.
+    stdin = summary.encode(errors="replace")
     try:
-        with Process(supervisors, argv, environment, details["repo"], stdin=summary) as process:
-            ending = process.follow(execution, stdout, stderr)
+        with Process(supervisors, argv, environment, worktree.repo, stdin=stdin) as process:
+            ending = process.follow(job, stdout, stderr)
     except NotStarted as error:
-        return _unpublished(outcome, str(error))
+        raise NotPublished(str(error)) from error
     assert ending
-    if stopped := cut_short(ending, execution, argv[0], ""):
-        return _unpublished(outcome, stopped.error or stopped.state)
+    if stopped := cut_short(ending, job, argv[0], ""):
+        raise NotPublished(stopped.error or stopped.state)
     if ending.status:
-        return _unpublished(outcome, f"{ending.describe_exit()} {stderr.last_line()}")
-    return replace(outcome, details={**details, "published": stdout.last_line() or "yes"})
-
-
-def _unpublished(outcome: Outcome, cause: str) -> Outcome:
-    """Never run again by itself, since the work is done and paid for."""
-    error = f"its work is on {outcome.details['branch']}, but `publish` failed: {one_line(cause)}"
-    return replace(outcome, state="failed", error=error, needs_person=True)
+        raise NotPublished(f"{ending.describe_exit()} {stderr.last_line()}")
+    return stdout.last_line() or "yes"

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from lowtide.base.locks import locked_folder
 from lowtide.base.text import first_few
@@ -13,6 +14,13 @@ HEADS = "refs/heads/"
 
 _STAND_IN = {"user.name": "lowtide", "user.email": "lowtide@localhost"}
 _UNFINISHED = ("MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "rebase-merge", "rebase-apply")
+
+
+class Start(NamedTuple):
+    """Where a job's branch begins."""
+
+    base: str  # the local branch that the work is for
+    commit: str
 
 
 @dataclass(frozen=True)
@@ -39,8 +47,8 @@ class Repository:
     def contains(self, tip: str, commit: str) -> bool:
         return self.git.ask("merge-base", "--is-ancestor", commit, tip) is not None
 
-    def fresh_base(self, base: str | None) -> tuple[str, str]:
-        """The local branch that the work is for, and the commit to start from."""
+    def fresh_base(self, base: str | None) -> Start:
+        """The tip of that branch, fetched if it is a remote's. None: the one checked out."""
         if base is None:
             if not (head := self.git.ask("symbolic-ref", "--quiet", "HEAD")):
                 raise GitError(f"{self.path} is on no branch. Check one out, or set `base`")
@@ -54,7 +62,7 @@ class Repository:
             branch, ref = base, HEADS + base
         if not (commit := self.find(ref)):
             raise GitError(f"{self.path} has no commit on a branch {base}")
-        return branch, commit
+        return Start(branch, commit)
 
     def commit(self, tree: str, parents: Sequence[str], message: str) -> str:
         """A commit that is on no branch yet."""

@@ -16,7 +16,7 @@ from functools import cached_property
 from pathlib import Path
 
 from lowtide.jobs.git.command import Git, GitError, listed
-from lowtide.jobs.git.repository import HEADS, Repository
+from lowtide.jobs.git.repository import HEADS, Repository, Start
 from lowtide.jobs.process.workspace import remove
 
 RECORD_SUFFIX = ".json"
@@ -45,12 +45,11 @@ class Worktree:
     job: str = ""  # the latest that worked in it
 
     @classmethod
-    def create(cls, path: str, repo: str, base: str | None) -> "Worktree":
+    def create(cls, path: str, repository: Repository, at: Start) -> "Worktree":
         """The branch is named after the folder. If it holds work, that goes on."""
-        repository, branch = Repository.open(repo), f"lowtide/{os.path.basename(path)}"
+        (base, start), branch = at, f"lowtide/{os.path.basename(path)}"
         git = repository.git.but(_WHOLE)
         with repository.locked():
-            base, start = repository.fresh_base(base)
             if os.path.lexists(path):  # It is half made, outdated, or has lost its record.
                 os.rename(path, f"{path}.{os.urandom(4).hex()}.left")
             tip = repository.find(HEADS + branch)
@@ -146,12 +145,9 @@ class Worktree:
             submodules = [path for mode, path in _entries(files) if mode == _SUBMODULE]
         return any(any(Path(self.path, path).glob("*")) for path in submodules)
 
-    def catch_up(self, base: str | None) -> "Worktree":
-        """Move a branch that has no work on it to a fresh base."""
-        if self.tip() != self.start:
-            return self
-        with self.repository.locked():
-            base, start = self.repository.fresh_base(base or self.base)
+    def moved_to(self, at: Start) -> "Worktree":
+        """Only for a branch that has no work on it."""
+        base, start = at
         if start == self.start:
             return self
         self._check_out(start)

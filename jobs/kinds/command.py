@@ -5,58 +5,76 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from lowtide.jobs.in_job.call import RESULT_BYTES
 from lowtide.jobs.in_job.reporting import REPORT_VARIABLE
+from lowtide.jobs.kinds.host import Host
+from lowtide.jobs.kinds.workplace import (
+    in_workplace,
+    lacks_variables,
+    lacks_workplace,
+    needed_variables,
+)
 from lowtide.jobs.meter.reported import USAGE_FIELDS
-from lowtide.jobs.model.outcome import Outcome
+from lowtide.jobs.model.outcome import Happened
+from lowtide.jobs.policy.handlers import CommandHandler
 from lowtide.jobs.process.environment import job_variables
 from lowtide.jobs.process.launch import Launch, cut_short, job_input, text_as_result
 from lowtide.jobs.process.output import Stream
 from lowtide.jobs.process.supervision import Process, Supervisors
-from lowtide.jobs.running.job import Execution
+from lowtide.jobs.running.job import RunningJob
 from lowtide.jobs.running.reports import Reports
 
 _REPORT_BYTES = 1024 * 1024
 _NOT_SPACE = re.compile(r"\S")
 
 
-def run_command(argv: Sequence[str], supervisors: Supervisors, launch: Launch) -> Outcome:
-    execution, workspace = launch.execution, launch.workspace
-    stdout = Stream(execution.log.write, launch.secrets, RESULT_BYTES)
-    stderr = Stream(execution.log.write, launch.secrets)
+def lacks(handler: CommandHandler, host: Host, is_metered: bool) -> str | None:
+    lack = lacks_variables(handler.env) or host.lacks_program(handler.argv[0])
+    return lack or lacks_workplace(handler, host)
+
+
+def run(handler: CommandHandler, host: Host, job: RunningJob) -> Happened:
+    program, *words = handler.argv
+    work = partial(_run_command, [host.program(program), *words], host.supervisors)
+    return in_workplace(handler, host, job, needed_variables(handler.env), work)
+
+
+def _run_command(argv: Sequence[str], supervisors: Supervisors, launch: Launch) -> Happened:
+    job, workspace = launch.job, launch.workspace
+    stdout = Stream(job.log.write, launch.secrets, RESULT_BYTES)
+    stderr = Stream(job.log.write, launch.secrets)
     environment = {
         **launch.environment,
-        **job_variables(execution),
+        **job_variables(job),
         REPORT_VARIABLE: workspace.scratch,
     }
-    reports = Reports(execution, launch.secrets)
-    report_file = _ReportFile(workspace.scratch, reports, execution)
-    with Process(
-        supervisors, argv, environment, workspace.path, stdin=job_input(execution)
-    ) as process:
-        ending = process.follow(execution, stdout, stderr, meanwhile=report_file.look)
+    reports = job.open_reports(launch.secrets)
+    report_file = _ReportFile(workspace.scratch, reports, job)
+    with Process(supervisors, argv, environment, workspace.path, stdin=job_input(job)) as process:
+        ending = process.follow(job, stdout, stderr, meanwhile=report_file.look)
     assert ending
 
     output = stdout.excerpt() or stderr.excerpt()
-    outcome = cut_short(ending, execution, argv[0], output)
-    if outcome is None and ending.status == 0:
-        outcome = Outcome(
+    happened = cut_short(ending, job, argv[0], output)
+    if happened is None and ending.status == 0:
+        happened = Happened(
             "succeeded", result_json=text_as_result(stdout.head, stdout.size), output=output
         )
-    elif outcome is None:
+    elif happened is None:
         error = ": ".join(filter(None, [ending.describe_exit(), stderr.last_line()]))
-        outcome = Outcome("failed", output=output, error=error, traceback=stderr.ending())
+        happened = Happened("failed", output=output, error=error, traceback=stderr.ending())
     report_file.finish()
-    return reports.apply_to(outcome)
+    return happened
 
 
 class _ReportFile:
     """One JSON object, or several in a row. The command may append to it or write it anew."""
 
-    def __init__(self, path: str, reports: Reports, execution: Execution) -> None:
-        self._path, self._reports, self._execution = path, reports, execution
+    def __init__(self, path: str, reports: Reports, job: RunningJob) -> None:
+        self._path, self._reports, self._job = path, reports, job
         self._seen: tuple[int, int] | None = None
 
     def look(self) -> None:
@@ -64,7 +82,7 @@ class _ReportFile:
         with suppress(OSError):
             found = os.stat(self._path)
             if self._seen != (seen := (found.st_size, found.st_mtime_ns)):
-                self._execution.note_life()
+                self._job.note_life()
                 self._seen, (entries, _) = seen, self._read()
                 used = [{name: e[name] for name in e.keys() & USAGE_FIELDS} for e in entries]
                 self._reports.add(*used, afresh=bool(used))

@@ -10,16 +10,14 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from lowtide.base.text import one_line
+from lowtide.jobs.kinds.host import Host
 from lowtide.jobs.meter.wire.formats import FORMATS
 from lowtide.jobs.meter.wire.interface import BuiltRequest, Question, WireFormat
 from lowtide.jobs.meter.wire.reply import Reply
-from lowtide.jobs.model.outcome import Outcome
-from lowtide.jobs.model.secrets import NO_SECRETS
+from lowtide.jobs.model.outcome import EXCERPT_BYTES, Happened, State, not_started
 from lowtide.jobs.policy.handlers import LlmHandler
-from lowtide.jobs.process.launch import describe_timeout, not_started, text_as_result
-from lowtide.jobs.process.output import EXCERPT_BYTES
-from lowtide.jobs.running.job import Execution
-from lowtide.jobs.running.reports import Reports
+from lowtide.jobs.process.launch import describe_timeout, text_as_result
+from lowtide.jobs.running.job import RunningJob
 
 _FENCED = re.compile(r"\s*```(?:json)?\s*(.*?)```\s*", re.DOTALL)
 
@@ -32,25 +30,26 @@ class Verdict(NamedTuple):
     error: str = ""
 
 
-def run_llm(handler: LlmHandler, execution: Execution) -> Outcome:
-    bill = execution.bill
-    if not (bill and bill.addresses):
-        return not_started(f"provider {execution.provider} has no `api` to call")
-    if not (question := question_for(handler, execution.args, execution.kwargs)):
+def lacks(handler: LlmHandler, host: Host, is_metered: bool) -> str | None:
+    """It needs only its provider's key, which the meter asks for."""
+    return None
+
+
+def run(handler: LlmHandler, host: Host, job: RunningJob) -> Happened:
+    if not ((meter := job.meter) and meter.addresses):
+        return not_started(f"provider {job.claim.job.lane.provider} has no `api` to call")
+    if not (question := question_for(handler, job.args, job.kwargs)):
         return not_started("a model needs one text as its prompt, and no other arguments")
-    name, base_url = next(iter(bill.addresses.items()))
+    name, base_url = next(iter(meter.addresses.items()))
     wire = FORMATS[name]
     try:
-        reply = _post(wire, base_url, bill.token, wire.build(question), execution)
-        outcome = _to_outcome(judge(question, wire, reply), execution)
+        reply = _post(wire, base_url, meter.token, wire.build(question), job)
     except TimeoutError:
-        outcome = Outcome("failed", error=describe_timeout(execution))
+        return Happened("failed", error=describe_timeout(job))
     except (OSError, HTTPException) as error:
-        is_canceled = execution.cancellation.requested
-        outcome = Outcome(
-            "canceled" if is_canceled else "failed", error=f"the call broke off: {error}"
-        )
-    return Reports(execution, NO_SECRETS).apply_to(outcome)
+        state: State = "canceled" if job.cancellation.requested else "failed"
+        return Happened(state, error=f"the call broke off: {error}")
+    return _tell(judge(question, wire, reply), job)
 
 
 def question_for(
@@ -90,23 +89,23 @@ def judge(question: Question, wire: WireFormat, reply: Reply) -> Verdict:
     return Verdict(answer.text, text_as_result(encoded, len(encoded)))
 
 
-def _to_outcome(verdict: Verdict, execution: Execution) -> Outcome:
+def _tell(verdict: Verdict, job: RunningJob) -> Happened:
     excerpt = verdict.text[:EXCERPT_BYTES]
     if not verdict.error:
-        return Outcome("succeeded", verdict.result_json, excerpt)
+        return Happened("succeeded", verdict.result_json, excerpt)
     if verdict.text:  # It is paid for, so it is kept.
-        execution.log.write(verdict.text.encode(errors="replace"))
-    return Outcome("failed", output=excerpt, error=verdict.error)
+        job.log.write(verdict.text.encode(errors="replace"))
+    return Happened("failed", output=excerpt, error=verdict.error)
 
 
 def _post(
-    wire: WireFormat, base_url: str, token: str, request: BuiltRequest, execution: Execution
+    wire: WireFormat, base_url: str, token: str, request: BuiltRequest, job: RunningJob
 ) -> Reply:
     """To the meter's proxy."""
     address = urlsplit(wire.url(base_url, request.path))
     headers = {**request.headers, wire.key_header: wire.show_key(token)}
     headers["content-type"] = "application/json"
-    with closing(HTTPConnection(address.netloc, timeout=execution.timeout_s)) as connection:
+    with closing(HTTPConnection(address.netloc, timeout=job.timeout_s)) as connection:
         connection.connect()
         line = connection.sock
 
@@ -114,7 +113,7 @@ def _post(
             with suppress(OSError):
                 line.shutdown(socket.SHUT_RDWR)
 
-        with execution.cancellation.calling(hang_up):
+        with job.cancellation.calling(hang_up):
             data = json.dumps(request.body, ensure_ascii=False).encode(errors="replace")
             connection.request("POST", address.path, data, headers)
             response = connection.getresponse()

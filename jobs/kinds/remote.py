@@ -2,119 +2,139 @@
 
 import base64
 import json
-from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
 from lowtide.admission.usage import NOTHING_USED, Usage
 from lowtide.base.units import LONGEST_DURATION
+from lowtide.jobs.in_job import remote
 from lowtide.jobs.in_job.reporting import COUNTS
-from lowtide.jobs.kinds.runner import Runner
+from lowtide.jobs.kinds import function
+from lowtide.jobs.kinds.host import Host
+from lowtide.jobs.kinds.kind import attempt
 from lowtide.jobs.meter.reported import Reported
-from lowtide.jobs.model.outcome import Outcome
+from lowtide.jobs.model.outcome import Happened, Outcome, State
 from lowtide.jobs.policy.handlers import FunctionHandler, RemoteHandler
-from lowtide.jobs.running.job import Cancellation, Execution
-from lowtide.jobs.worker.claims import ClaimedJob
+from lowtide.jobs.running.job import RunningJob
+from lowtide.jobs.running.steps import block_on
 from lowtide.store import present
 
 LONGEST_POLL_BACKOFF_S = 600
 
 
-def advance(
-    runner: Runner, handler: RemoteHandler, execution: Execution, job: ClaimedJob
-) -> Outcome:
-    remote = _RemoteJob(runner, handler, execution, json.loads(job.remote))
-    if not job.is_tracked:
-        return remote.submit()
-    return remote.cancel() if job.is_stopping else remote.poll()
+def lacks(handler: RemoteHandler, host: Host, is_metered: bool) -> str | None:
+    return function.lacks(_as_function(handler), host, is_metered)
+
+
+def run(handler: RemoteHandler, host: Host, job: RunningJob) -> Happened:
+    claimed = job.claim.job
+    remote_job = _RemoteJob(handler, host, job, json.loads(claimed.remote))
+    if not claimed.is_tracked:
+        return remote_job.submit()
+    return remote_job.cancel() if claimed.is_stopping else remote_job.poll()
+
+
+def _as_function(handler: RemoteHandler) -> FunctionHandler:
+    """Each step is the call of a function, with an outcome of its own."""
+    path = f"{remote.__name__}.{remote.step.__name__}"
+    return FunctionHandler(function=path, env=handler.env, workspace=handler.workspace)
+
+
+def _after(step: Outcome, state: State, error: str, usage: Usage, **more: Any) -> Happened:
+    """What happened to the job, with all that its step has left."""
+    left: dict[str, Any] = {"output": step.output, "needs_person": step.needs_person} | more
+    return Happened(
+        state,
+        error=error,
+        usage=usage,
+        traceback=step.traceback,
+        details=step.details,
+        hold=step.hold,
+        is_host_fault=step.is_host_fault,
+        is_unimportable=step.is_unimportable,
+        **left,
+    )
+
+
+def _like(step: Outcome) -> Happened:
+    return _after(step, step.state, step.error, step.usage)
 
 
 class _RemoteJob:
     def __init__(
-        self, runner: Runner, handler: RemoteHandler, execution: Execution, stored: dict[str, Any]
+        self, handler: RemoteHandler, host: Host, job: RunningJob, stored: dict[str, Any]
     ) -> None:
-        self._runner = runner
-        self._handler = handler
-        self._execution = execution
+        self._handler, self._host, self._job = handler, host, job
         self._handle = stored.get("handle")
         self._errors: int = stored.get("errors", 0)
         self._used: dict[str, Any] = stored.get("used", {})  # what the steps so far have reported
         self._model: str | None = stored.get("model")
 
-    def submit(self) -> Outcome:
-        execution, self._used = self._execution, {}
-        args = [execution.job_id, *execution.args]
-        outcome, answer = self._call("submit", args, execution.kwargs, execution.timeout_s)
+    def submit(self) -> Happened:
+        job, self._used = self._job, {}
+        args = [job.id, *job.args]
+        step, answer = self._call("submit", args, job.kwargs, job.timeout_s)
         if "not_sent" in answer:
-            failed = Outcome("failed", error=answer["not_sent"], usage=NOTHING_USED)
-            return replace(failed, is_unimportable="unloaded" in answer)
+            error, is_unloaded = answer["not_sent"], "unloaded" in answer
+            return Happened("failed", error=error, usage=NOTHING_USED, is_unimportable=is_unloaded)
         if answer:
-            return self._obey(outcome, answer)
-        if outcome.state == "put_back" or outcome.hold or outcome.usage == NOTHING_USED:
-            return outcome
-        error = f"the provider may or may not have taken the job: {outcome.error}"
-        return replace(outcome, state="unknown", error=error)
+            return self._obey(step, answer)
+        if step.state == "put_back" or step.hold or step.usage == NOTHING_USED:
+            return _like(step)
+        error = f"the provider may or may not have taken the job: {step.error}"
+        return _after(step, "unknown", error, step.usage)
 
-    def poll(self) -> Outcome:
-        outcome, answer = self._call("query", [self._handle])
-        if outcome.is_host_fault:
-            return outcome
+    def poll(self) -> Happened:
+        step, answer = self._call("query", [self._handle])
+        if step.is_host_fault:
+            return _like(step)
         if answer and "not_sent" not in answer:
             self._errors = 0
-            return self._obey(outcome, answer)
-        if outcome.hold and outcome.hold.kind == "rate_limited":  # the job itself is well
-            return self._track(outcome, outcome.hold.seconds)
+            return self._obey(step, answer)
+        if step.hold and step.hold.kind == "rate_limited":  # the job itself is well
+            return self._track(step, step.hold.seconds)
 
         self._errors += 1
         if self._errors < self._handler.max_poll_errors:
             every_s = self._handler.poll_every.total_seconds()
             longest_s = max(every_s, LONGEST_POLL_BACKOFF_S)
-            return self._track(outcome, min(every_s * 2 ** min(self._errors, 30), longest_s))
+            return self._track(step, min(every_s * 2 ** min(self._errors, 30), longest_s))
         error = (
             f"{self._errors} polls failed in a row, and the provider may still be running it: "
-            f"{answer.get('not_sent') or outcome.error}"
+            f"{answer.get('not_sent') or step.error}"
         )
-        return replace(outcome, state="failed", error=error, usage=self._usage, needs_person=True)
+        return _after(step, "failed", error, self._usage, needs_person=True)
 
-    def cancel(self) -> Outcome:
-        outcome, answer = self._call("cancel", [self._handle])
-        if outcome.is_host_fault:
-            return outcome
+    def cancel(self) -> Happened:
+        step, answer = self._call("cancel", [self._handle])
+        if step.is_host_fault:
+            return _like(step)
         remark = ""
         if not answer.get("is_canceled"):
-            cause = answer.get("not_sent") or outcome.error or "its handler cannot cancel"
+            cause = answer.get("not_sent") or step.error or "its handler cannot cancel"
             remark = f"; the provider may still be running it: {cause}"
-        return Outcome("canceled", usage=self._usage, remark=remark)
+        return Happened("canceled", usage=self._usage, remark=remark)
 
     def _call(
         self, method: str, args: list[Any], kwargs: Any = None, timeout_s: float | None = None
     ) -> tuple[Outcome, dict[str, Any]]:
         handler = self._handler
-        function = FunctionHandler(
-            function="lowtide.jobs.in_job.remote.step",
-            env=handler.env,
-            workspace=handler.workspace,
+        # A submit that is cut off leaves a job that nobody can cancel. The next step does that.
+        errand = self._job.errand(
+            [handler.remote, method, args, kwargs or {}],
+            timeout_s or handler.poll_timeout.total_seconds(),
         )
-        execution = replace(
-            self._execution,
-            args=[handler.remote, method, args, kwargs or {}],
-            kwargs={},
-            timeout_s=timeout_s or handler.poll_timeout.total_seconds(),
-            # A submit that is cut off leaves a job that nobody can cancel. The next step does that.
-            cancellation=Cancellation(),
-        )
-        outcome = self._runner.run(function, execution)
-        if outcome.state == "succeeded" or outcome.usage != NOTHING_USED:
+        happened = block_on(attempt(function, _as_function(handler), self._host, errand))
+        step = errand.outcome_so_far(happened)
+        if step.state == "succeeded" or step.usage != NOTHING_USED:
             for name in ("cost", *COUNTS):
-                if (amount := getattr(outcome.usage, name)) is not None:
+                if (amount := getattr(step.usage, name)) is not None:
                     self._used[name] = str(Decimal(self._used.get(name, 0)) + amount)
-            self._model = outcome.usage.model or self._model
+            self._model = step.usage.model or self._model
         answer = (
-            json.loads(outcome.result_json)
-            if outcome.state == "succeeded" and outcome.result_json
-            else {}
+            json.loads(step.result_json) if step.state == "succeeded" and step.result_json else {}
         )
-        return outcome, answer
+        return step, answer
 
     @property
     def _usage(self) -> Usage:
@@ -123,27 +143,27 @@ class _RemoteJob:
             reported.add(name, amount, self._model)
         return reported.usage()
 
-    def _obey(self, outcome: Outcome, answer: dict[str, Any]) -> Outcome:
+    def _obey(self, step: Outcome, answer: dict[str, Any]) -> Happened:
         if "handle" in answer:
             self._handle = json.loads(base64.b64decode(answer["handle"]))
-            return self._track(outcome, answer["poll_in_s"])
+            return self._track(step, answer["poll_in_s"])
         if "error" in answer:
-            return Outcome("failed", error=answer["error"], usage=self._usage)
+            return Happened("failed", error=answer["error"], usage=self._usage)
         result = answer["result"]
         result_json = json.dumps(result)
         shown = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
         output = "" if result is None else shown[:4000]
-        return replace(outcome, result_json=result_json, output=output, usage=self._usage)
+        return _after(step, "succeeded", "", self._usage, result_json=result_json, output=output)
 
-    def _track(self, outcome: Outcome, poll_in_s: float | None) -> Outcome:
+    def _track(self, step: Outcome, poll_in_s: float | None) -> Happened:
         if poll_in_s is None:
             poll_in_s = self._handler.poll_every.total_seconds()
         stored = {"handle": self._handle, "errors": self._errors, "used": self._used}
-        return Outcome(
+        return Happened(
             "tracking",
-            error=outcome.error,
+            error=step.error,
             usage=self._usage,
-            hold=outcome.hold,
+            hold=step.hold,
             remote=json.dumps(stored | present({"model": self._model})),
             poll_in_ms=round(min(poll_in_s, LONGEST_DURATION.total_seconds()) * 1000),
         )

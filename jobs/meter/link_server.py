@@ -15,7 +15,7 @@ from typing import Any
 
 from lowtide.base.errors import LowtideError, RedisUnavailable, UsageError
 from lowtide.jobs.in_job.permit import PermitEnd
-from lowtide.jobs.meter.bill import Bill
+from lowtide.jobs.meter.job_meter import JobMeter
 from lowtide.jobs.meter.permit_call import PermitCall
 
 _LONGEST_LINE = 8 * 1024 * 1024  # room for the largest arguments, with their text escaped
@@ -24,8 +24,8 @@ _TELL_EVERY_S = 0.05
 
 
 class LinkServer:
-    def __init__(self, bills: Mapping[str, Bill]) -> None:
-        self._bills = bills
+    def __init__(self, tokens: Mapping[str, JobMeter]) -> None:
+        self._tokens = tokens
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
         self.port: int = self._listener.getsockname()[1]
         threading.Thread(target=self._accept, name="lowtide-link", daemon=True).start()
@@ -50,23 +50,24 @@ class LinkServer:
             request = json.loads(lines.readline(_LONGEST_LINE))
             connection.settimeout(None)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-            if not (bill := self._bills.get(request["token"])):
+            if not (meter := self._tokens.get(request["token"])):
                 _send_error(connection, LowtideError("The job is over."))
             elif request["ask"] == "job":
-                _send(connection, {"value": describe(bill)})
+                _send(connection, {"value": describe(meter)})
             elif request["ask"] == "permit":
-                _serve_permit(connection, lines, PermitCall(bill, bill.payer, request["wanted"]))
-            elif bill.answer:
-                bill.note_life()
+                permit = PermitCall(meter, meter.bill.payer, request["wanted"])
+                _serve_permit(connection, lines, permit)
+            else:
+                meter.note_life()
                 try:
-                    _send(connection, {"value": bill.answer(request["ask"], request["with"])})
+                    _send(connection, {"value": meter.job.answer(request["ask"], request["with"])})
                 except LowtideError as error:
                     _send_error(connection, error)
 
 
-def describe(bill: Bill) -> dict[str, Any]:
-    api = {sdk: {"base_url": url, "api_key": bill.token} for sdk, url in bill.addresses.items()}
-    return {"id": bill.payer.job, "tenant": bill.payer.tenant, "attempt": bill.attempt, "api": api}
+def describe(meter: JobMeter) -> dict[str, Any]:
+    api = {sdk: {"base_url": url, "api_key": meter.token} for sdk, url in meter.addresses.items()}
+    return meter.job.describe() | {"api": api}
 
 
 def _serve_permit(connection: socket.socket, lines: Any, permit: PermitCall) -> None:

@@ -1,8 +1,8 @@
-"""What a worker keeps for its jobs' calls: their bills, the link, and the proxy."""
+"""What a worker keeps for its jobs' calls: their tokens, the link, and the proxy."""
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import TYPE_CHECKING
 
@@ -12,9 +12,9 @@ from lowtide.base.errors import missing_extra
 from lowtide.jobs.meter.admitter import Admitter
 from lowtide.jobs.meter.bill import Bill
 from lowtide.jobs.meter.call import Payer
+from lowtide.jobs.meter.job_meter import Entrance, Job, JobMeter
 from lowtide.jobs.meter.link_server import LinkServer
 from lowtide.jobs.policy.fleet import FleetPolicy
-from lowtide.jobs.query.log import Log
 from lowtide.store import Store
 
 if TYPE_CHECKING:
@@ -24,51 +24,39 @@ if TYPE_CHECKING:
 class Meter:
     def __init__(self, store: Store, fallback: FleetPolicy | None = None) -> None:
         self._admitter = Admitter(store, fallback)
-        self._bills: dict[str, Bill] = {}
+        self._tokens: dict[str, JobMeter] = {}
         self._starting = threading.Lock()
         self._link: LinkServer | None = None
         self._proxy: ProxyServer | None = None
 
-    def listen(self, limits: Provider) -> int:
-        """Start what that provider's jobs need, and return the port of the link.
-
-        Raises OSError if this host has no loopback port to spare.
-        """
+    def listen(self, *, with_proxy: bool) -> int:
+        """Returns the port of the link. Raises OSError if this host has none to spare."""
         with self._starting:
-            self._link = self._link or LinkServer(self._bills)
-            if limits.api and not self._proxy:
+            self._link = self._link or LinkServer(self._tokens)
+            if with_proxy and not self._proxy:
                 from lowtide.jobs.meter.proxy.server import ProxyServer  # It is slow to import.
 
-                self._proxy = ProxyServer(self._admitter, self._bills)
+                self._proxy = ProxyServer(self._admitter, self._tokens)
             return self._link.port
 
-    def open_bill(
+    def open(
         self,
-        payer: Payer,
-        limits: Provider,
+        job: Job,
+        payers: Sequence[Payer],
+        policy: FleetPolicy,
         *,
-        attempt: int,
         in_peak: bool,
         allowance: Decimal | None,
-        cap: str = "its max_cost",
-        log: Log,
-        stop: Callable[[], None],
-    ) -> Bill:
-        link_port = self.listen(limits)
-        return Bill(
-            self._admitter,
-            self._bills,
-            payer,
-            limits,
-            attempt=attempt,
-            in_peak=in_peak,
-            allowance=allowance,
-            cap=cap,
-            log=log,
-            stop=stop,
-            link_port=link_port,
-            meter_url=self._proxy.url if limits.api and self._proxy else None,
-        )
+        cap: str,
+    ) -> JobMeter:
+        """There is a payer for each provider that the job may call, and its own comes first."""
+        limits = {payer.provider: policy.provider(payer.provider) for payer in payers}
+        apis = {name: provider.api for name, provider in limits.items() if provider.api}
+        own = limits[payers[0].provider]
+        bill = Bill(self._admitter, payers, own, in_peak=in_peak, allowance=allowance)
+        link_port = self.listen(with_proxy=bool(apis))
+        entrance = Entrance(self._tokens, link_port, self._proxy.url if self._proxy else None)
+        return JobMeter(job, bill, apis, entrance, cap=cap)
 
     def close(self) -> None:
         if self._link:

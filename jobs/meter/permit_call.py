@@ -12,7 +12,6 @@ from lowtide.base.units import parse_money
 from lowtide.jobs.in_job.permit import CapReached, PermitEnd, Wanted
 from lowtide.jobs.in_job.reporting import TURNED_AWAY, parse_count, parse_model
 from lowtide.jobs.meter.admitter import Admitter
-from lowtide.jobs.meter.bill import Bill
 from lowtide.jobs.meter.call import (
     CallEnd,
     Grant,
@@ -23,6 +22,7 @@ from lowtide.jobs.meter.call import (
     Terms,
     in_micros,
 )
+from lowtide.jobs.meter.job_meter import JobMeter
 from lowtide.jobs.meter.reported import Reported
 from lowtide.jobs.model.outcome import Hold
 from lowtide.jobs.model.retries import hold_ms
@@ -31,7 +31,7 @@ from lowtide.jobs.model.retries import hold_ms
 class PermitCall:
     """Implements `PermitRequest` of jobs/in_job/permit.py."""
 
-    def __init__(self, admitter: Admitter | Bill, payer: Payer, wanted: Wanted) -> None:
+    def __init__(self, admitter: Admitter | JobMeter, payer: Payer, wanted: Wanted) -> None:
         self.granted: Future[None] = Future()
         self._admitter, self._wanted = admitter, wanted
         self._grant: Grant | None = None
@@ -72,7 +72,7 @@ class PermitCall:
             self._grant = answer.result()
             self.granted.set_result(None)
             return
-        if isinstance(self._admitter, Bill) and isinstance(error, Refused):
+        if isinstance(self._admitter, JobMeter) and isinstance(error, Refused):
             self._admitter.note_refusal(error)
         if isinstance(error, Refused) and error.hold:
             error = TURNED_AWAY[error.hold.kind](str(error), retry_after=0)

@@ -16,8 +16,8 @@ from lowtide.base.errors import LowtideError, RedisUnavailable, UsageError
 from lowtide.base.text import one_line
 from lowtide.jobs.meter import pricing
 from lowtide.jobs.meter.admitter import Admitter
-from lowtide.jobs.meter.bill import Bill
 from lowtide.jobs.meter.call import CallEnd, Grant, PaidCall, Payer, Quote, Refused
+from lowtide.jobs.meter.job_meter import JobMeter
 from lowtide.jobs.meter.upstream import NOT_SENT, Envelope, Route, Upstream
 from lowtide.jobs.meter.wire.refusals import hold_for, is_about_limit, retell
 from lowtide.jobs.meter.wire.reply import Reply, ReplyReader
@@ -39,7 +39,7 @@ class Sender(NamedTuple):
     """Who makes a call."""
 
     payer: Payer  # names the provider that this call goes to
-    bill: Bill | None = None  # a guest has none
+    meter: JobMeter | None = None  # a guest has none
 
 
 class Listener(Protocol):
@@ -89,12 +89,12 @@ class Relay:
         """For what the format lists as free. Raises NoReply or UsageError."""
         provider = sender.payer.provider
         try:
-            if sender.bill:
-                api = sender.bill.api
+            if sender.meter:
+                api = sender.meter.apis.get(provider)
             else:
                 policy = await asyncio.to_thread(self._admitter.read_policy)
                 api = policy.provider(provider).api if policy else None
-            route = Route(envelope, provider, api, is_guest=not sender.bill)
+            route = Route(envelope, provider, api, is_guest=not sender.meter)
             async with await self._upstream.send(route, body) as response:
                 headers = route.reply_headers(response.headers.items())
                 return Reply(response.status, route.mask(await response.read()), headers)
@@ -119,7 +119,7 @@ class _Call:
         request: ModelRequest,
         notes: pricing.ModelNotes,
     ) -> None:
-        self._admitter, self._upstream, self._bill = admitter, upstream, sender.bill
+        self._admitter, self._upstream, self._meter = admitter, upstream, sender.meter
         self._envelope, self._request, self._notes = envelope, request, notes
         self._paid = PaidCall(sender.payer, self._quote, request.model)
         self._grant: Grant | None = None
@@ -130,7 +130,7 @@ class _Call:
     async def admit(self, gone: asyncio.Future[Any]) -> Grant | None:
         """None if the sender goes first."""
         granted = asyncio.wrap_future(self._paid.granted)
-        (self._bill or self._admitter).ask(self._paid)
+        (self._meter or self._admitter).ask(self._paid)
         try:
             await asyncio.wait([granted, gone], return_when=asyncio.FIRST_COMPLETED)
             self._grant = None if gone.done() else granted.result()
@@ -169,16 +169,16 @@ class _Call:
         """Also withdraws a call that still waits."""
         grant, reader, ended = self._grant, self._reader, CallEnd(id=self._paid.id)
         if grant and reader:
-            if self._bill and grant.cap and reader.is_at_limit and self._limit == grant.limit:
-                self._bill.note_refusal(grant.cap, is_cut=True)
+            if self._meter and grant.cap and reader.is_at_limit and self._limit == grant.limit:
+                self._meter.note_refusal(grant.cap, is_cut=True)
             ended = self._cost(grant, reader)
         elif self._hold:
             ended["hold"] = self._hold
-        (self._bill or self._admitter).end(self._paid, ended)
+        (self._meter or self._admitter).end(self._paid, ended)
 
     def _quote(self, limits: Provider) -> Quote:
         provider = self._paid.payer.provider
-        self._route = Route(self._envelope, provider, limits.api, is_guest=not self._bill)
+        self._route = Route(self._envelope, provider, limits.api, is_guest=not self._meter)
         return pricing.quote(self._request, self._notes, limits)
 
     def _cost(self, grant: Grant, reader: ReplyReader) -> CallEnd:
@@ -188,8 +188,8 @@ class _Call:
         if isinstance(error, Refused) and error.blocker.get("cause") == "no_price":
             model = self._request.model
             error = UsageError(f"Model {model} has no price, and {error}. Give it a `price`.")
-        if self._bill:
-            self._bill.note_refusal(error)
+        if self._meter:
+            self._meter.note_refusal(error)
         return error
 
     async def _send_once(self, grant: Grant, listener: Listener | None) -> Reply:
@@ -200,8 +200,8 @@ class _Call:
             if status >= 300:
                 self._reader = None
                 return self._turned_away(Reply(status, route.mask(await response.read()), headers))
-            if self._bill and pricing.is_priced(request, grant):
-                self._bill.note_metered()
+            if self._meter and pricing.is_priced(request, grant):
+                self._meter.note_metered()
             reader.is_stream &= response.content_type != "application/json"
             if response.content.is_eof() and not reader.is_stream:  # all of it is here
                 body = reader.feed(await response.read())
@@ -221,8 +221,8 @@ class _Call:
         """Returns what no listener has taken."""
         kept, revise_at = [], 4 * _REVISE_EVERY_BYTES
         async for piece in pieces.iter_any():
-            if self._bill:
-                self._bill.note_life()
+            if self._meter:
+                self._meter.note_life()
             lines = reader.feed(piece)
             if not listener:
                 kept.append(lines)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from decimal import Decimal
 from pathlib import PurePath
-from typing import Annotated, Any, Literal, TypedDict, Unpack, cast, get_type_hints
+from typing import Annotated, Any, Literal, Protocol, TypedDict, Unpack, cast, get_type_hints
 
 from lowtide.base.errors import UsageError, quoted
 from lowtide.base.units import from_micros, parse_duration, parse_money, to_micros, to_ms
@@ -234,12 +234,16 @@ def store_options(options: Options) -> dict[str, Any]:
     }
 
 
-def option_in_force(name: str, fields: Mapping[str, Any], handler: object) -> Any:
+class Defaults(Protocol):
+    def default_of(self, option: str) -> Any: ...
+
+
+def option_in_force(name: str, fields: Mapping[str, Any], handler: Defaults | None) -> Any:
     """A stored option: the job's own value, or else that of its handler."""
     option = OPTIONS[name]
     if option.stored and option.stored in fields:
         return _FROM_STORED[option.kind](fields[option.stored])
-    return getattr(handler, name, None)
+    return handler.default_of(name) if handler else None
 
 
 def only_options(fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from lowtide.base.units import to_ms
 from lowtide.jobs.model.outcome import Hold
-from lowtide.jobs.model.request import option_in_force
+from lowtide.jobs.model.request import Defaults, option_in_force
 
 LONGEST_BACKOFF_MS = 3_600_000
 LONGEST_HOLD_S = 31 * 86_400
@@ -14,7 +14,7 @@ LONGEST_HOLD_S = 31 * 86_400
 HOLD_S = {"rate_limited": 60, "out_of_credit": 3600, "bad_credentials": 3600}
 
 
-def retry_in_ms(options: Mapping[str, Any], handler: object, failures: int) -> int | None:
+def retry_in_ms(options: Mapping[str, Any], handler: Defaults, failures: int) -> int | None:
     """None if the job has had its retries.
 
     The wait doubles with each failure. Jitter keeps jobs that failed together from returning so.

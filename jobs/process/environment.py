@@ -4,9 +4,9 @@ import os
 import shutil
 from collections.abc import Iterable, Mapping
 
-from lowtide.jobs.meter.bill import Bill
+from lowtide.jobs.meter.job_meter import JobMeter
 from lowtide.jobs.meter.wire.formats import FORMATS
-from lowtide.jobs.running.job import Execution
+from lowtide.jobs.running.job import RunningJob
 
 _HARMLESS = (
     *("PATH", "HOME", "USER", "LOGNAME", "SHELL", "TMPDIR", "TZ"),
@@ -24,30 +24,30 @@ def minimal_environment() -> dict[str, str]:
     return {"PATH": os.defpath, "PYTHONUNBUFFERED": "1", **read_variables(_HARMLESS)}
 
 
-def job_variables(execution: Execution, token: str | None = None) -> dict[str, str]:
+def job_variables(job: RunningJob, token: str | None = None) -> dict[str, str]:
     """A reused process has a `token` of its own, since its SDK clients outlive the job."""
-    bill = execution.bill
+    meter = job.meter
     variables = {
-        "LOWTIDE_JOB_ID": execution.job_id,
-        "LOWTIDE_ATTEMPT": str(execution.attempt),
-        "LOWTIDE_LINK": bill.link if bill else "",
+        "LOWTIDE_JOB_ID": job.id,
+        "LOWTIDE_ATTEMPT": str(job.claim.job.attempt),
+        "LOWTIDE_LINK": meter.link if meter else "",
     }
-    for header, value in execution.trace.items():
+    for header, value in job.trace.items():
         variables[header.upper()] = value
-    if bill and bill.api:
-        variables |= {FORMATS[sdk].key_variable: token or bill.token for sdk in bill.addresses}
+    if meter:
+        variables |= {FORMATS[sdk].key_variable: token or meter.token for sdk in meter.addresses}
     return variables
 
 
-def through_meter(variables: Mapping[str, str], bill: Bill) -> dict[str, str]:
+def through_meter(variables: Mapping[str, str], meter: JobMeter) -> dict[str, str]:
     """A handler's variables without the provider's key, and with the meter's addresses."""
-    keys = set(filter(None, bill.key.values()))
+    keys = set(filter(None, meter.keys.values()))
     kept = {name: value for name, value in variables.items() if value.strip() not in keys}
     for name in ("NO_PROXY", "no_proxy"):
         kept[name] = ",".join(
             filter(None, [kept.get(name, kept.get(name.swapcase())), "127.0.0.1"])
         )
-    return kept | {FORMATS[sdk].url_variable: url for sdk, url in bill.addresses.items()}
+    return kept | {FORMATS[sdk].url_variable: url for sdk, url in meter.addresses.items()}
 
 
 def find_program(name: str, directory: str) -> str | None:

@@ -4,29 +4,28 @@ import errno
 import json
 from typing import NamedTuple
 
-from lowtide.admission.usage import NOTHING_USED
 from lowtide.base.units import format_duration, parse_duration
 from lowtide.jobs.in_job.call import RESULT_BYTES
-from lowtide.jobs.model.outcome import Outcome
+from lowtide.jobs.model.outcome import Happened, host_fault, not_started
 from lowtide.jobs.model.secrets import Secrets
 from lowtide.jobs.process.supervision import SHORTAGES, Ending, describe_refusal
 from lowtide.jobs.process.workspace import Workspace
 from lowtide.jobs.query.log import describe_cut
-from lowtide.jobs.running.job import Execution
+from lowtide.jobs.running.job import RunningJob
 
 _NOTE_BYTES = 100
 
 
 class Launch(NamedTuple):
-    execution: Execution
+    job: RunningJob
     environment: dict[str, str]  # the minimal one, and what the handler lists
     secrets: Secrets
     workspace: Workspace
 
 
-def job_input(execution: Execution) -> bytes:
+def job_input(job: RunningJob) -> bytes:
     """The job's text, or else its arguments as JSON."""
-    match execution.args, execution.kwargs:
+    match job.args, job.kwargs:
         case [], kwargs:
             text = json.dumps(kwargs, ensure_ascii=False) if kwargs else ""
         case [str(text)], kwargs if not kwargs:
@@ -51,34 +50,26 @@ def text_as_result(head: bytes | bytearray, size: int) -> str:
         kept = kept * RESULT_BYTES // taken - _NOTE_BYTES
 
 
-def not_started(error: str, *, needs_person: bool = False) -> Outcome:
-    return Outcome("failed", error=error, usage=NOTHING_USED, needs_person=needs_person)
+def describe_timeout(job: RunningJob) -> str:
+    return f"timed out after {format_duration(parse_duration(job.timeout_s))}"
 
 
-def host_fault(error: str) -> Outcome:
-    return Outcome("put_back", error=error, usage=NOTHING_USED, is_host_fault=True)
-
-
-def describe_timeout(execution: Execution) -> str:
-    return f"timed out after {format_duration(parse_duration(execution.timeout_s))}"
-
-
-def cut_short(ending: Ending, execution: Execution, program: str, output: str) -> Outcome | None:
-    """The outcome of a process that did not get to end by itself."""
+def cut_short(ending: Ending, job: RunningJob, program: str, output: str) -> Happened | None:
+    """What happened to a process that did not get to end by itself."""
     match ending.cause:
         case "exited":
             return None
         case "canceled":
-            return Outcome("canceled", output=output)
+            return Happened("canceled", output=output)
         case "timeout" if ending.is_idle:
-            silence = format_duration(parse_duration(execution.idle_timeout_s or 0))
+            silence = format_duration(parse_duration(job.idle_timeout_s or 0))
             error = f"stopped after {silence} without a sign of life (idle_timeout)"
-            return Outcome("failed", output=output, error=error)
+            return Happened("failed", output=output, error=error)
         case "timeout":
-            return Outcome("failed", output=output, error=describe_timeout(execution))
+            return Happened("failed", output=output, error=describe_timeout(job))
         case "lost":
             error = "the process that supervised the job was killed, or could not stop it"
-            return Outcome("unknown", output=output, error=error)
+            return Happened("unknown", output=output, error=error)
         case "refused" if ending.status in SHORTAGES:
             return host_fault(describe_refusal(program, ending.status))
         case "refused":

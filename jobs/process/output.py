@@ -3,9 +3,8 @@
 from collections.abc import Callable
 
 from lowtide.base.text import one_line
+from lowtide.jobs.model.outcome import EXCERPT_BYTES
 from lowtide.jobs.model.secrets import Secrets
-
-EXCERPT_BYTES = 4096
 
 
 class Stream:

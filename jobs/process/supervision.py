@@ -18,7 +18,7 @@ from typing import Literal, Self
 from lowtide.base.errors import LowtideError
 from lowtide.jobs.in_job import supervisor
 from lowtide.jobs.process.output import Stream
-from lowtide.jobs.running.job import Execution
+from lowtide.jobs.running.job import RunningJob
 
 _CHUNK_BYTES = 64 * 1024
 _PIPE_CHUNKS = 17  # more than the largest pipe holds
@@ -232,7 +232,7 @@ class Process:
 
     def follow(
         self,
-        execution: Execution,
+        job: RunningJob,
         stdout: Stream,
         stderr: Stream,
         answers: tuple[socket.socket, Callable[[], bool]] | None = None,
@@ -244,20 +244,20 @@ class Process:
         true so does this, with None: the program lives on. `meanwhile` is called often.
         """
         streams = {self._stdout: stdout, self._stderr: stderr}
-        deadline = execution.ends_at or time.monotonic() + execution.timeout_s
-        longest_s = _MEANWHILE_S if meanwhile or execution.idle_timeout_s else _LONGEST_POLL_S
-        execution.note_life()
+        deadline = job.ends_at or time.monotonic() + job.timeout_s
+        longest_s = _MEANWHILE_S if meanwhile or job.idle_timeout_s else _LONGEST_POLL_S
+        job.note_life()
         answer_fd = answers[0].fileno() if answers else None
         answered = timed_out = is_idle = False
         if answer_fd is not None:
             self._poll.register(answer_fd, select.POLLIN)
-        with execution.cancellation.calling(self.stop):
+        with job.cancellation.calling(self.stop):
             while not (self.ending or answered):
                 if (left_s := deadline - time.monotonic()) <= 0 and timed_out:
                     self.ending = Ending("lost")
                 ready = dict(self._poll.poll(min(max(left_s, 0), longest_s) * 1000))
                 if self._read(ready, streams) or answer_fd in ready:
-                    execution.note_life()
+                    job.note_life()
                 if meanwhile:
                     meanwhile()
                 if self._unfed and self._stdin in ready:
@@ -271,11 +271,11 @@ class Process:
                 elif self._supervisor.fileno() in ready:
                     self.ending = self._receive_ending(timed_out, is_idle)
                 if not (timed_out or answered or self.ending):
-                    is_idle = execution.is_idle and not self.stopped
+                    is_idle = job.is_idle and not self.stopped
                     if left_s <= 0 or is_idle:
                         timed_out, deadline = True, time.monotonic() + _STOP_PATIENCE_S
                         self.stop()
-        execution.heard_at = None
+        job.heard_at = None
         for _ in range(_PIPE_CHUNKS):
             if not (streams and (left := self._poll.poll(0)) and self._read(dict(left), streams)):
                 break

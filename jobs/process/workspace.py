@@ -12,13 +12,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
+from typing import NamedTuple
 
 from lowtide.base.errors import UsageError
 from lowtide.jobs.in_job import spare
 from lowtide.jobs.model.session import Session
 from lowtide.jobs.policy.handlers import BaseHandler, ProcessHandler
 from lowtide.jobs.process.supervision import HostFault
-from lowtide.jobs.running.job import Execution
+from lowtide.jobs.running.job import RunningJob
 
 KEPT_FOR = timedelta(days=7)
 _LEAST_FREE_BYTES = 1024 * 1024
@@ -43,14 +44,27 @@ def check_workspace(handler: BaseHandler, private_paths: Iterable[Path]) -> None
             )
 
 
+class Checkout(NamedTuple):
+    """A worktree that is ready for its job."""
+
+    path: str
+    read_only: tuple[str, ...]  # its repository
+    is_remade: bool  # its session knows an earlier one, which a review has removed
+    has_earlier_work: bool  # of which a new session knows nothing
+
+
 @dataclass(slots=True)
 class Workspace:
     path: str
     scratch: str  # a free name outside the workspace, for lowtide's own files
     kept: bool = True  # once left: whether there is anything for the receipt to point at
-    read_only: tuple[str, ...] = ()  # the repository, if this is a worktree of it
+    checkout: Checkout | None = None
     is_fresh: bool = False  # it was made for this job
     is_set_aside: bool = False  # as a spare, by the job's process
+
+    @property
+    def read_only(self) -> tuple[str, ...]:
+        return self.checkout.read_only if self.checkout else ()
 
 
 class Workspaces:
@@ -96,22 +110,22 @@ class Workspaces:
 
     @contextmanager
     def enter(
-        self, handler: ProcessHandler, execution: Execution, worktree: str | None = None
+        self, handler: ProcessHandler, job: RunningJob, checkout: Checkout | None = None
     ) -> Iterator[Workspace]:
-        name = f"{execution.job_id[:100]}-{self._random.getrandbits(32):08x}".replace(os.sep, "_")
-        if session := execution.session:
+        name = f"{job.id[:100]}-{self._random.getrandbits(32):08x}".replace(os.sep, "_")
+        if session := job.session:
             name = os.path.basename(session.scratch).removesuffix(".own")
         path = f"{self._root}{os.sep}{name}"
         self._in_use.add(name)
         try:
             if session:
                 with suppress(OSError):
-                    Path(path + _LATEST_JOB).write_text(execution.job_id)
-            if worktree:
+                    Path(path + _LATEST_JOB).write_text(job.id)
+            if checkout:
                 os.makedirs(self._root, 0o700, exist_ok=True)
-                yield Workspace(worktree, f"{path}.own")
+                yield Workspace(checkout.path, f"{path}.own", checkout=checkout)
             elif session:
-                yield from self._again(session, execution)
+                yield from self._again(session, job)
             elif handler.workspace is None:
                 yield from self._fresh(Workspace(path, f"{path}.own", is_fresh=True))
             else:
@@ -119,7 +133,7 @@ class Workspaces:
                 self._make(path)  # The job's report and an agent's own files go beside it.
                 os.rmdir(path)
                 fixed = os.path.abspath(os.path.expanduser(handler.workspace))
-                with _alone_in(fixed, execution):
+                with _alone_in(fixed, job):
                     yield Workspace(fixed, f"{path}.own")
         finally:
             self._in_use.discard(name)
@@ -169,13 +183,13 @@ class Workspaces:
                 cause = "the disk is full"
             raise HostFault(f"cannot make a workspace in {self._root}: {cause}") from error
 
-    def _again(self, session: Session, execution: Execution) -> Iterator[Workspace]:
+    def _again(self, session: Session, job: RunningJob) -> Iterator[Workspace]:
         workspace = Workspace(session.workspace, session.scratch)
         if not session.has_files:
             os.makedirs(workspace.path, 0o700, exist_ok=True)
         elif not os.path.isdir(workspace.path):
             raise UsageError(f"the agent cannot go on: its workspace {workspace.path} is gone.")
-        with _alone_in(workspace.path, execution):
+        with _alone_in(workspace.path, job):
             try:
                 yield workspace
             finally:
@@ -218,12 +232,12 @@ def remove(path: str) -> None:
 
 
 @contextmanager
-def _alone_in(path: str, execution: Execution) -> Iterator[None]:
+def _alone_in(path: str, job: RunningJob) -> Iterator[None]:
     """The claim already keeps jobs apart, but not if two handlers spell one folder differently."""
     fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        deadline = time.monotonic() + execution.timeout_s
-        while not execution.cancellation.requested:
+        deadline = time.monotonic() + job.timeout_s
+        while not job.cancellation.requested:
             try:
                 fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:

@@ -1,89 +1,163 @@
-"""One launch of a job, as its handler sees it."""
+"""A job from its claim until it is settled: one launch, or one poll."""
 
-import math
-import threading
+import json
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple
 
-from lowtide.jobs.meter.bill import Bill
-from lowtide.jobs.model.outcome import Outcome
+from lowtide.base.errors import LowtideError
+from lowtide.jobs.meter.call import Payer
+from lowtide.jobs.meter.job_meter import JobMeter
+from lowtide.jobs.meter.meter import Meter
+from lowtide.jobs.model.outcome import Happened, Outcome
+from lowtide.jobs.model.request import OPTIONS, option_in_force
+from lowtide.jobs.model.retries import retry_in_ms
+from lowtide.jobs.model.secrets import Secrets
 from lowtide.jobs.model.session import Session
+from lowtide.jobs.model.tracing import HEADERS, RunSpan, Trace
+from lowtide.jobs.policy.handlers import BaseHandler
 from lowtide.jobs.query.log import Log
+from lowtide.jobs.running.cancellation import Cancellation
+from lowtide.jobs.running.claim import Claim
+from lowtide.jobs.running.ending import NOTHING_HEARD, Heard, Spending, decide
+from lowtide.jobs.running.reports import Reports
+from lowtide.jobs.running.requests import Requests
+from lowtide.jobs.running.sessions import SessionKeeper
+from lowtide.jobs.submit.enqueue import Enqueuer
+from lowtide.store import Script, Store
+
+_NOTE_PLACE = Script("jobs/note_place")
+_HEADER_FIELDS = [(name, str(OPTIONS[name].stored)) for name in HEADERS]
 
 
-class Cancellation:
-    """The worker's request, from another thread, that an execution stop."""
+class Shared(NamedTuple):
+    """What all the running jobs of one worker use."""
 
-    times_out_at = math.inf  # by the monotonic clock, for a function that nothing can end
-    has_told_timeout = False
-
-    def __init__(self) -> None:
-        self.requested = False
-        self._lock = threading.Lock()
-        self._interrupt: Callable[[], None] | None = None
-
-    def request(self) -> None:
-        with self._lock:
-            first, self.requested = not self.requested, True
-            if first and self._interrupt:
-                self._interrupt()
-
-    def tell_job(self) -> bool:
-        """The answer for a job that asks whether it should stop."""
-        self.has_told_timeout = time.monotonic() >= self.times_out_at
-        return self.requested or self.has_told_timeout
-
-    def calling(self, interrupt: Callable[[], None]) -> Self:
-        """In a `with`, a request (even an earlier one) calls `interrupt`. It must not block."""
-        with self._lock:
-            self._interrupt = interrupt
-            if self.requested:
-                interrupt()
-        return self
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._interrupt = None
+    store: Store
+    enqueuer: Enqueuer
+    meter: Meter
+    host_name: str = ""  # where its sessions are kept
 
 
-@dataclass(slots=True)
-class Execution:
-    id: str
-    job_id: str
-    attempt: int
-    provider: str
-    account: str
-    tenant: str
-    args: list[Any]  # a job made from text has that text as its only argument
+class RunningJob:
+    """Its meter, reports and requests are made at first use, since a short job may need none."""
+
+    # What it is to do, from `begin` on. A job made from text has that as its only argument.
+    handler = BaseHandler.model_construct()
+    args: list[Any]
     kwargs: dict[str, Any]
     timeout_s: float
-    idempotent: bool = False
-    title: str = ""
-    repo: str | None = None
     idle_timeout_s: float | None = None
+    session: Session | None = None  # an agent's, to go on in
+
     ends_at: float | None = None  # by the monotonic clock, where processes share the timeout
     heard_at: float | None = None  # likewise; None unless a process of its own is running
-    place: dict[str, str] = field(default_factory=dict)  # its workspace and branch, once it has any
-    log: Log = field(default_factory=Log)
-    cancellation: Cancellation = field(default_factory=Cancellation)
-    trace: dict[str, str] = field(default_factory=dict)  # the headers of W3C Trace Context
-    bill: Bill | None = None  # None for a stock job, and for a step of a remote one
-    session: Session | None = None  # an agent's, to go on in
-    is_child: bool = False
-    is_worktree_remade: bool = False  # its session knows an earlier one, which a review has removed
-    has_earlier_work: bool = False  # in its worktree, of which a new session knows nothing
-    with_next_step: Callable[[Outcome], Outcome] = lambda outcome: outcome  # as it has asked for
-    # This one blocks, and says whether Redis has the place.
-    note_place: Callable[[dict[str, str]], bool] = lambda place: True
-    # What an agent's run tells its worker, and asks it. None of them blocks.
-    on_session: Callable[[Session], None] = lambda session: None
-    why_park: Callable[[], str | None] = lambda: None
-    has_new_children: Callable[[], bool] = lambda: False
+    place: dict[str, str] | None = None  # its workspace and branch, once it has any
+    is_in_worker = False  # it runs in one of the worker's threads, and sees its environment
+    span: RunSpan | None = None
+    meter: JobMeter | None = None
+
+    _may_spend = _is_aborted = False
+    _reports: Reports | None = None
+    _requests: Requests | None = None
+    _heard: Heard | None = None
+
+    def __init__(self, claim: Claim, shared: Shared) -> None:
+        self.claim, self.shared, self.id = claim, shared, claim.job.id
+        self.log, self.cancellation = Log(), Cancellation()
+
+    def begin(self, handler: BaseHandler, args: list[Any], kwargs: dict[str, Any]) -> None:
+        """Raises ValueError if its record is damaged."""
+        self.handler, self.args, self.kwargs = handler, args, kwargs
+        self.timeout_s = self.option("timeout").total_seconds()
+        self.idle_timeout_s = handler.idle_timeout_s
+        if session := self.claim.job.session:
+            self.session = Session.parse(session)
+
+    def errand(self, args: list[Any], timeout_s: float) -> "RunningJob":
+        """A call on the job's behalf, which shares its log. It has no bill, and is not canceled."""
+        errand = RunningJob(self.claim, self.shared)
+        errand.handler, errand.log, errand.span = self.handler, self.log, self.span
+        errand.args, errand.kwargs, errand.timeout_s = args, {}, timeout_s
+        return errand
+
+    def option(self, name: str) -> Any:
+        return option_in_force(name, self.claim.job.options, self.handler)
+
+    @property
+    def own_repo(self) -> str | None:
+        repo: str | None = option_in_force("repo", self.claim.job.options, None)
+        return repo
+
+    @property
+    def trace(self) -> Trace:
+        """The context for whatever the job does, as the headers of W3C Trace Context."""
+        if self.span:
+            return self.span.trace
+        options = self.claim.job.options
+        return {name: got for name, field in _HEADER_FIELDS if (got := options.get(field))}
+
+    def stop(self) -> None:
+        self.cancellation.request()
+
+    def abort(self) -> None:
+        """Stop it for its worker's sake."""
+        self._is_aborted = True
+        self.stop()
+
+    # Money
+
+    def allow_spending(self) -> None:
+        """Let it have a bill. Raises OSError or RuntimeError if the worker cannot listen."""
+        claim = self.claim
+        has_api = claim.policy.provider(claim.job.lane.provider).api is not None
+        self.shared.meter.listen(with_proxy=has_api)
+        self._may_spend = True
+        if has_api or claim.allowance is not None:  # These decide where it can run.
+            self.open_meter()
+
+    def open_meter(self) -> JobMeter | None:
+        if self._may_spend and not self.meter:
+            claim, lane = self.claim, self.claim.job.lane
+            self._requests = self.requests  # before any thread of the link can ask
+            self.meter = self.shared.meter.open(
+                self,
+                [
+                    Payer(
+                        lane.provider, lane.account, lane.tenant, False, self.id, claim.execution_id
+                    )
+                ],
+                claim.policy,
+                in_peak=claim.job.in_peak,
+                allowance=claim.allowance,
+                cap=claim.cap,
+            )
+        return self.meter
+
+    @property
+    def is_metered(self) -> bool:
+        return bool(self.meter and self.meter.apis)
+
+    @property
+    def is_capped(self) -> bool:
+        """Whether it has a `max_cost`, or its batch a budget."""
+        return self.meter is not None and self.meter.bill.allowance is not None
+
+    @property
+    def is_past_cap(self) -> bool:
+        """By its own reports, for which it is being stopped."""
+        return bool(self.meter and self.meter.refusals.passed_cap)
+
+    def open_reports(self, secrets: Secrets) -> Reports:
+        self._reports, self._heard = Reports(self.log, secrets, self.open_meter()), None
+        return self._reports
+
+    def start_turn(self) -> None:
+        """Its work goes on, after its outcome so far was looked at."""
+        self._heard = None
+        if self._reports:
+            self._reports.start_turn()
+
+    # Signs of life
 
     def note_life(self) -> None:
         self.heard_at = time.monotonic()
@@ -93,19 +167,96 @@ class Execution:
         """Since its process last printed or reported anything, or the meter heard of it."""
         if (heard_at := self.heard_at) is None:
             return None
-        if self.bill:
-            heard_at = max(heard_at, self.bill.heard_at)
+        if meter := self.meter:
+            heard_at = max(heard_at, meter.heard_at)
         return max(0, time.monotonic() - heard_at)
 
     @property
     def is_idle(self) -> bool:
         return bool(self.idle_timeout_s and (self.silent_s or 0) >= self.idle_timeout_s)
 
-    @property
-    def is_metered(self) -> bool:
-        return self.bill is not None and self.bill.api is not None
+    # What it tells Redis, and asks
 
     @property
-    def is_capped(self) -> bool:
-        """Whether it has a `max_cost`, or its batch a budget."""
-        return self.bill is not None and self.bill.allowance is not None
+    def requests(self) -> Requests:
+        if not self._requests:
+            store, enqueuer, *_ = self.shared
+            self._requests = Requests(
+                store, enqueuer, self.claim, self.handler, self.cancellation, self.trace
+            )
+        return self._requests
+
+    def describe(self) -> dict[str, Any]:
+        job = self.claim.job
+        return {"id": job.id, "tenant": job.lane.tenant, "attempt": job.attempt}
+
+    def answer(self, name: str, arguments: dict[str, Any]) -> Any:
+        return self.requests.answer(name, arguments)
+
+    def note_place(self, place: dict[str, str]) -> bool:
+        """Blocks, and says whether Redis has it."""
+        self.place = place
+        request = {"job": self.id, "execution": self.claim.execution_id, "place": json.dumps(place)}
+        try:
+            return bool(self.shared.store.run(_NOTE_PLACE, request))
+        except LowtideError:
+            return False
+
+    def keep_sessions(self, *, asks_why_park: bool) -> SessionKeeper:
+        return SessionKeeper(self.shared.store, self.claim, asks_why_park=asks_why_park)
+
+    # Its end
+
+    def hear(self) -> Heard:
+        """Waits for its last calls. The answer then stands, so that later steps cannot disagree."""
+        if self._heard is None:
+            heard, reports = NOTHING_HEARD, self._reports
+            if meter := self.meter:
+                meter.bill.wait_for_calls()
+                heard = Heard(has_spent=meter.bill.paid.calls > 0, refusals=meter.refusals)
+            if reports:
+                told = reports.usage, reports.follow_ups, reports.hold, reports.spent
+                heard = Heard(*told, heard.refusals)
+            self._heard = heard
+        return self._heard
+
+    def outcome_so_far(self, happened: Happened) -> Outcome:
+        """For a step that follows the work, and must know how that went."""
+        return self._decide(happened)
+
+    def end(self, happened: Happened, *, is_host_unfit: bool = False) -> Outcome:
+        """Closes its bill, and decides its outcome."""
+        self.hear()
+        self._may_spend = False  # A thread that outlives the job must not open another bill.
+        job, may_retry = self.claim.job, happened.state == "failed" and not self.claim.is_stock
+        outcome = self._decide(
+            happened,
+            spending=self._close_meter(),
+            is_host_unfit=is_host_unfit,
+            retry_in_ms=retry_in_ms(job.options, self.handler, job.failures) if may_retry else None,
+            is_aborted=self._is_aborted,
+        )
+        if outcome.unkept_json:
+            self.log.note_returned(outcome.unkept_json)
+        if outcome.note:
+            self.log.note(outcome.note)
+        return outcome
+
+    def _decide(self, happened: Happened, **at_end: Any) -> Outcome:
+        heard = self.hear()
+        return decide(
+            happened,
+            heard,
+            is_idempotent=heard.has_spent and self.option("idempotent"),
+            next_step=self._requests.next_step if self._requests else None,
+            **at_end,
+        )
+
+    def _close_meter(self) -> Spending | None:
+        if not (meter := self.meter):
+            return None
+        # These two lead back to the job, which would leave each one to the garbage collector.
+        self.meter = self._reports = None
+        listed = self.handler.variables
+        has_own_keys = self.is_in_worker or bool(listed and set(listed) - meter.keys.keys())
+        return Spending(meter.close(), bool(meter.apis), has_own_keys)

@@ -1,4 +1,4 @@
-"""What a job reported while it ran, added up, and what that means for its outcome."""
+"""What a job reported while it ran, added up."""
 
 import threading
 from collections.abc import Sequence
@@ -6,14 +6,15 @@ from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
-from lowtide.admission.usage import NOT_REPORTED, NOTHING_USED
+from lowtide.admission.usage import Usage
 from lowtide.base.errors import UsageError, did_you_mean
 from lowtide.base.text import one_line
 from lowtide.jobs.in_job.reporting import TURNED_AWAY, parse_follow_ups, parse_wait
+from lowtide.jobs.meter.job_meter import JobMeter
 from lowtide.jobs.meter.reported import USAGE_FIELDS, Reported
-from lowtide.jobs.model.outcome import Hold, Outcome
+from lowtide.jobs.model.outcome import Hold
 from lowtide.jobs.model.secrets import Secrets
-from lowtide.jobs.running.job import Execution
+from lowtide.jobs.query.log import Log
 
 MOST_FOLLOW_UPS = 5
 _FOLLOW_UP_LENGTH = 300
@@ -25,19 +26,21 @@ _NOTHING = Reported()  # only ever copied
 class Reports:
     hold: Hold | None = None
     worked = False  # set where a job is known to have done something, at whatever cost
+    follow_ups: Sequence[str] = ()
     _used = _earlier_turns = _NOTHING
-    _follow_ups: Sequence[str] = ()
     _complaints: frozenset[str] = frozenset()
 
-    def __init__(self, execution: Execution, secrets: Secrets) -> None:
-        self._execution = execution
-        self._secrets = secrets
+    def __init__(self, log: Log, secrets: Secrets, meter: JobMeter | None = None) -> None:
+        self._log, self._secrets, self._meter = log, secrets, meter
         self._lock = threading.Lock()  # a job's own threads may report at once
 
     @property
     def spent(self) -> bool:
-        bill = self._execution.bill
-        return self.worked or bool(self._used) or bool(bill and bill.has_paid)
+        return self.worked or bool(self._used) or bool(self._meter and self._meter.bill.paid.calls)
+
+    @property
+    def usage(self) -> Usage:
+        return self._used.usage()
 
     def add(self, *entries: dict[str, Any], afresh: bool = False) -> None:
         """Take every field that makes sense, and say in the log why another does not.
@@ -56,40 +59,12 @@ class Reports:
                             self._add_field(name, value, entry)
                     except UsageError as error:
                         self.complain(f"{name!r:.40}: {error}")
-            bill = self._execution.bill
-            if bill and any(entry.keys() & USAGE_FIELDS for entry in entries):
-                bill.report(self._used.usage())
+            if self._meter and any(entry.keys() & USAGE_FIELDS for entry in entries):
+                self._meter.report(self.usage)
 
     def start_turn(self) -> None:
         """What was reported so far stands, whatever totals come next."""
         self._earlier_turns, self.hold = deepcopy(self._used), None
-
-    def apply_to(self, outcome: Outcome) -> Outcome:
-        """The outcome with what was reported. A job that was turned away goes back in line."""
-        if (usage := self._used.usage()) is not NOT_REPORTED:
-            outcome = replace(outcome, usage=usage)
-        if self._follow_ups:
-            outcome = replace(outcome, details={**outcome.details, "follow_ups": self._follow_ups})
-        if bill := self._execution.bill:
-            bill.wait_for_calls()
-            if bill.has_met_cap and (at_cap := bill.at_cap(outcome, has_spent=self.spent)):
-                return at_cap
-            # The job may have taken the meter's own refusal for the provider's.
-            if bill.problem or (bill.hold and outcome.state == "failed"):
-                self.hold = bill.hold
-        if not self.hold:
-            return outcome
-        outcome = replace(outcome, hold=self.hold)
-        spent = self.spent
-        if outcome.state in ("canceled", "unknown") or (spent and outcome.state == "succeeded"):
-            return outcome
-        error = self.hold.kind.replace("_", " ") + (f": {outcome.error}" if outcome.error else "")
-        if not spent:
-            return replace(outcome, state="put_back", error=error, usage=NOTHING_USED)
-        if self._execution.idempotent:
-            return replace(outcome, state="put_back", error=error)
-        error = f"stopped halfway, and not started again since it is not idempotent; {error}"
-        return replace(outcome, error=error, needs_person=True)
 
     def _add_field(self, name: str, value: Any, entry: dict[str, Any]) -> None:
         if name in USAGE_FIELDS:
@@ -100,8 +75,8 @@ class Reports:
         elif name == "follow_ups":
             masked = map(self._secrets.mask, parse_follow_ups(value))
             texts = (one_line(text, _FOLLOW_UP_LENGTH) for text in masked)
-            distinct = dict.fromkeys([*self._follow_ups, *filter(None, texts)])
-            self._follow_ups = list(distinct)[:MOST_FOLLOW_UPS]
+            distinct = dict.fromkeys([*self.follow_ups, *filter(None, texts)])
+            self.follow_ups = list(distinct)[:MOST_FOLLOW_UPS]
         elif name == "retry_after":
             self.hold = replace(self.hold or Hold("rate_limited"), seconds=parse_wait(value))
         elif name == "hold":
@@ -116,4 +91,4 @@ class Reports:
         if problem in self._complaints or len(self._complaints) >= _MOST_COMPLAINTS:
             return
         self._complaints |= {problem}
-        self._execution.log.note(self._secrets.mask(f"ignored in the job's report: {problem}"))
+        self._log.note(self._secrets.mask(f"ignored in the job's report: {problem}"))

@@ -3,18 +3,19 @@
 import base64
 import json
 import threading
-from dataclasses import replace
 from typing import Any
 
-from lowtide.base.errors import LowtideError, UsageError, did_you_mean
+from lowtide.base.errors import UsageError, did_you_mean
 from lowtide.base.text import digest, one_line
 from lowtide.jobs.model import payload
-from lowtide.jobs.model.outcome import Outcome
+from lowtide.jobs.model.outcome import NextStep
 from lowtide.jobs.model.request import JobRequest, option_in_force
-from lowtide.jobs.policy.handlers import FunctionHandler, Handler
+from lowtide.jobs.model.tracing import Trace
+from lowtide.jobs.policy.handlers import BaseHandler
 from lowtide.jobs.query.records import JobRecord, fetch_many
+from lowtide.jobs.running.cancellation import Cancellation
+from lowtide.jobs.running.claim import Claim
 from lowtide.jobs.submit.enqueue import BadRequest, Enqueuer
-from lowtide.jobs.worker.claims import Claim
 from lowtide.store import Script, Store
 
 MOST_STAGES = 100
@@ -23,19 +24,25 @@ _LONGEST_NAME = 200
 _INPUTS_A_PAGE = 500
 
 _FOR_JOB = Script("jobs/for_job")
-_NOTE_PLACE = Script("jobs/note_place")
 
 
 class Requests:
-    def __init__(self, store: Store, enqueuer: Enqueuer, claim: Claim, handler: Handler) -> None:
+    next_step: NextStep | None = None
+
+    def __init__(
+        self,
+        store: Store,
+        enqueuer: Enqueuer,
+        claim: Claim,
+        handler: BaseHandler,
+        cancellation: Cancellation,
+        trace: Trace,
+    ) -> None:
         self._store, self._enqueuer, self._handler = store, enqueuer, handler
-        # The claim leads back here, so keeping it would leave every job to the garbage collector.
-        self._job, self._execution_id = claim.job, claim.execution_id
-        self._cancellation, self._trace = claim.cancellation, claim.trace
-        self._policy = claim.policy
+        self._job, self._execution_id, self._policy = claim.job, claim.execution_id, claim.policy
+        self._cancellation, self._trace = cancellation, trace
         self._spawning = threading.Lock()
         self._spawned: dict[str, int] = {}
-        self._then: tuple[str, bool] | None = None
 
     def answer(self, name: str, arguments: dict[str, Any]) -> Any:
         """Raises LowtideError for what the job may not have."""
@@ -43,20 +50,6 @@ class Requests:
             return getattr(self, f"_ask_{name}")(**arguments)
         except (TypeError, ValueError) as error:
             raise UsageError(str(error)) from None
-
-    def apply_to(self, outcome: Outcome) -> Outcome:
-        """A job that has said what to do next is not over yet."""
-        if not self._then or outcome.state != "succeeded":
-            return outcome
-        return replace(outcome, next_step=self._then[0], run_anyway=self._then[1])
-
-    def note_place(self, place: dict[str, str]) -> bool:
-        """Whether Redis has it."""
-        request = {"job": self._job.id, "execution": self._execution_id, "place": json.dumps(place)}
-        try:
-            return bool(self._store.run(_NOTE_PLACE, request))
-        except LowtideError:
-            return False
 
     def has_new_children(self) -> bool:
         return self._job.has_new_children or bool(self._spawned)
@@ -83,7 +76,7 @@ class Requests:
     def _ask_spawn(
         self, handler: str, args: list[Any], kwargs: dict[str, Any], title: str | None
     ) -> str:
-        job, allowed = self._job, getattr(self._handler, "spawns", ())
+        job, allowed = self._job, self._handler.may_spawn
         if handler not in allowed:
             whose = f"handler {job.handler}" if job.handler else "a handler; this job has none"
             hint = did_you_mean(str(handler), allowed)
@@ -121,10 +114,10 @@ class Requests:
     ) -> None:
         if self._job.stage >= MOST_STAGES:
             raise UsageError(f"A job may wait for its children {MOST_STAGES} times.")
-        if function and not isinstance(self._handler, FunctionHandler):
+        if function and not self._handler.is_function:
             raise UsageError("Only a function can go on in another function.")
         step = payload.encode(function or payload.HANDLER, args, kwargs).decode()
-        self._then = step, bool(run_anyway)
+        self.next_step = NextStep(step, bool(run_anyway))
 
     def _ask_inputs(self, skipped: int) -> list[Any]:
         page = self._run("inputs", **{"from": int(skipped), "count": _INPUTS_A_PAGE})

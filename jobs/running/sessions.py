@@ -1,51 +1,53 @@
 """The worker's part in an agent's session: keeping it on record, and saying when to park."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from contextlib import suppress
+from typing import Self
 
 from lowtide.admission.reasons import Blocker, explain
 from lowtide.admission.scope import Scope
 from lowtide.base.errors import LowtideError
 from lowtide.jobs.model.session import Session
-from lowtide.jobs.policy.handlers import AgentHandler
-from lowtide.jobs.running.job import Execution
+from lowtide.jobs.running.claim import Claim
 from lowtide.store import Script, Store, present
 
 _KEEP_SESSION = Script("jobs/keep_session")
 _ASK_EVERY_S = 0.5
 
 
-@contextmanager
-def keeping_session(
-    store: Store, host: str, handler: AgentHandler, execution: Execution
-) -> Iterator[None]:
+class SessionKeeper:
     """It has a thread of its own, since the agent's output must be read while Redis is away."""
-    keeps_asking = bool(set(handler.park) - {"hold"}) and not execution.is_metered
-    unsent: list[Session] = []
-    is_over = threading.Event()
-    reason: str | None = None
 
-    def ask() -> None:
-        nonlocal reason
-        while not is_over.wait(_ASK_EVERY_S):
-            if not ((count := len(unsent)) or keeps_asking):
+    why_park: str | None = None
+
+    def __init__(self, store: Store, claim: Claim, *, asks_why_park: bool) -> None:
+        self._store, self._asks_why_park = store, asks_why_park
+        self._whose = {"job": claim.job_id, "execution": claim.execution_id}
+        self._unsent: list[Session] = []
+        self._is_over = threading.Event()
+
+    def __enter__(self) -> Self:
+        threading.Thread(target=self._ask, name="lowtide-session", daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._is_over.set()
+
+    def keep(self, session: Session) -> None:
+        """Does not block."""
+        self._unsent.append(session)
+
+    def _ask(self) -> None:
+        while not self._is_over.wait(_ASK_EVERY_S):
+            if not ((count := len(self._unsent)) or self._asks_why_park):
                 continue
-            request = {"job": execution.job_id, "execution": execution.id}
-            session = replace(unsent[count - 1], host=host).as_fields() if count else None
+            session = self._unsent[count - 1].as_fields() if count else None
             with suppress(LowtideError):
-                reply = store.run(_KEEP_SESSION, present(request | {"session": session})) or {}
-                del unsent[:count]
-                is_blocked = keeps_asking and "blocker" in reply
-                reason = _in_words(reply["blocker"], reply["now_ms"]) if is_blocked else None
-
-    execution.on_session, execution.why_park = unsent.append, lambda: reason
-    threading.Thread(target=ask, name="lowtide-session", daemon=True).start()
-    try:
-        yield
-    finally:
-        is_over.set()
+                request = present(self._whose | {"session": session})
+                reply = self._store.run(_KEEP_SESSION, request) or {}
+                del self._unsent[:count]
+                is_blocked = self._asks_why_park and "blocker" in reply
+                self.why_park = _in_words(reply["blocker"], reply["now_ms"]) if is_blocked else None
 
 
 def _in_words(blocker: Blocker, now_ms: int) -> str:

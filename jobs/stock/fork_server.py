@@ -19,10 +19,10 @@ from contextlib import ExitStack, suppress
 from typing import Any, BinaryIO
 
 from lowtide.jobs.in_job import supervisor
-from lowtide.jobs.model.outcome import Outcome
-from lowtide.jobs.process.launch import describe_timeout, host_fault
+from lowtide.jobs.model.outcome import Happened, host_fault
+from lowtide.jobs.process.launch import describe_timeout
 from lowtide.jobs.process.supervision import describe_refusal
-from lowtide.jobs.running.job import Execution
+from lowtide.jobs.running.job import RunningJob
 
 _LONGEST_SELECT_S = 10**8
 _SPAWNED = """
@@ -44,28 +44,28 @@ class ForkServer:
         self._pickled = pickle.dumps(horse) if spawns else None
         self._open()
 
-    def run(self, execution: Execution) -> Outcome:
-        """Call the horse with the execution's arguments. Its report is the result."""
+    def run(self, job: RunningJob) -> Happened:
+        """Call the horse with the job's arguments. Its report is the result."""
         try:
-            ours = self._start(execution)
+            ours = self._start(job)
         except OSError as error:
             return _not_forked(error.errno)
-        with ours, execution.cancellation.calling(lambda: ours.shutdown(socket.SHUT_WR)):
-            timeout_s = min(execution.timeout_s, _LONGEST_SELECT_S)
+        with ours, job.cancellation.calling(lambda: ours.shutdown(socket.SHUT_WR)):
+            timeout_s = min(job.timeout_s, _LONGEST_SELECT_S)
             if timed_out := not select.select([ours], [], [], timeout_s)[0]:
                 ours.shutdown(socket.SHUT_WR)
             report, ending = supervisor.receive(ours), supervisor.receive(self._link)
 
         if report:
-            return Outcome("succeeded", report[0])
+            return Happened("succeeded", report[0])
         if ending and ending[0] == "refused":
             return _not_forked(ending[1])
         if not ending or ending[0] != "ended":
-            return Outcome("unknown", error="the process that supervised the job was killed")
-        if execution.cancellation.requested:
-            return Outcome("canceled")
+            return Happened("unknown", error="the process that supervised the job was killed")
+        if job.cancellation.requested:
+            return Happened("canceled")
         died = f"Work-horse terminated unexpectedly, with status {ending[1]}"
-        return Outcome("failed", error=describe_timeout(execution) if timed_out else died)
+        return Happened("failed", error=describe_timeout(job) if timed_out else died)
 
     def close(self) -> None:
         self._link.close()
@@ -74,14 +74,14 @@ class ForkServer:
                 os.waitpid(self._pid, 0)
         self._pid = 0
 
-    def _start(self, execution: Execution) -> socket.socket:
+    def _start(self, job: RunningJob) -> socket.socket:
         if not self._pid or select.select([self._link], [], [], 0)[0]:  # the supervisor was killed
             self.close()
             self._open()
         ours, theirs = socket.socketpair()
         with theirs, ExitStack() as on_failure:
             on_failure.enter_context(ours)
-            supervisor.hand_over(self._link, tuple(execution.args), [theirs.fileno()])
+            supervisor.hand_over(self._link, tuple(job.args), [theirs.fileno()])
             on_failure.pop_all()
         return ours
 
@@ -132,7 +132,7 @@ def _serve(horse: Callable[..., Any], request: tuple[Any, ...], link: socket.soc
     supervisor.send(link, (report,))
 
 
-def _not_forked(number: int | None) -> Outcome:
+def _not_forked(number: int | None) -> Happened:
     return host_fault(describe_refusal("a work horse", number))
 
 

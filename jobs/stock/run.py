@@ -1,18 +1,23 @@
-"""Taking a stock RQ job through a work horse to an outcome."""
+"""Taking a stock RQ job through a work horse and reading its report."""
 
 import json
 import math
+import os
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from lowtide.admission.usage import NOTHING_USED
-from lowtide.jobs.kinds.runner import Runner
-from lowtide.jobs.model.outcome import Outcome, RqFields
-from lowtide.jobs.model.secrets import Secrets
-from lowtide.jobs.running.job import Cancellation, Execution
-from lowtide.jobs.running.reports import Reports
+from lowtide.jobs.kinds.host import Host
+from lowtide.jobs.model.outcome import Happened, RqFields, not_started
+from lowtide.jobs.model.secrets import NO_SECRETS
+from lowtide.jobs.process.launch import Launch
+from lowtide.jobs.process.supervision import NotStarted
+from lowtide.jobs.process.workspace import Workspace
+from lowtide.jobs.running.job import RunningJob
+
+_RUN_WITH_URL = "lowtide.jobs.stock.horse.run_with_url"  # by name, since RQ is slow to import
 
 # RQ's own defaults.
 _TIMEOUT_S = 180
@@ -25,7 +30,7 @@ _PICKLE_REFUSED = (
     "(or LOWTIDE_ALLOW_PICKLE=true). Set that and retry it, or use `rq worker -w lowtide.Worker`."
 )
 
-RunHorse = Callable[[Execution], Outcome]
+RunHorse = Callable[[RunningJob], Happened]
 
 
 @dataclass(frozen=True)
@@ -38,60 +43,65 @@ class StockOptions:
     keeps_failures: bool = True  # in RQ's registry of failed jobs
 
 
-def in_children(runner: Runner, redis_url: str, *, allow_pickle: bool) -> RunHorse:
-    """Runs horses in the worker's reused children, and tells JSON from pickle job by job."""
+def in_children(host: Host, redis_url: str, *, allow_pickle: bool) -> RunHorse:
+    """Runs horses in the worker's reused children, and tells JSON from pickle job by job.
 
-    def run(execution: Execution) -> Outcome:
-        is_json = _is_json(execution.args[1].get(b"data", b""))
+    These children have the worker's own directory and environment, as RQ's horses do.
+    """
+
+    def run(job: RunningJob) -> Happened:
+        is_json = _is_json(job.args[1].get(b"data", b""))
         if not is_json and not allow_pickle:
-            return Outcome("failed", error=_PICKLE_REFUSED, usage=NOTHING_USED, needs_person=True)
-        args = [redis_url, "json" if is_json else "pickle", *execution.args]
-        function = "lowtide.jobs.stock.horse.run_with_url"
-        return runner.call_as_host(function, replace(execution, args=args))
+            return not_started(_PICKLE_REFUSED, needs_person=True)
+        launch = Launch(job, dict(os.environ), NO_SECRETS, Workspace(host.directory, scratch=""))
+        first_args = [redis_url, "json" if is_json else "pickle"]
+        try:
+            return host.children.run(_RUN_WITH_URL, launch, first_args=first_args)
+        except NotStarted as error:
+            return host.could_not_start(error)
 
     return run
 
 
-def run_stock(execution: Execution, flat_fields: list[bytes], options: StockOptions) -> Outcome:
+def run_stock(job: RunningJob, flat_fields: list[bytes], options: StockOptions) -> Happened:
     fields = dict(zip(flat_fields[::2], flat_fields[1::2], strict=True))
-    args = [execution.job_id, fields, "run", ""]  # the arguments of `Horse.serve`
-    execution = replace(execution, args=args, timeout_s=_patience_s(fields))
-    outcome = options.run_horse(execution)
+    job.args, job.kwargs = [job.id, fields, "run", ""], {}  # the arguments of `Horse.serve`
+    job.timeout_s = _patience_s(fields)
+    happened = options.run_horse(job)
     rq: RqFields = {}
-    if outcome.state == "canceled":
+    if happened.state == "canceled":
         if fields.get(b"stopped_callback_name"):
-            _epilogue(execution, "stopped", outcome, options)
-        outcome = replace(outcome, error="Job stopped by user, work-horse terminated.")
+            _epilogue(job, "stopped", happened.error, options)
+        happened.error = "Job stopped by user, work-horse terminated."
         rq = {"rq_status": "stopped", "rq_registry": "failed", "rq_result": "failed"}
-    elif outcome.state == "succeeded":
-        report = json.loads(outcome.result_json or "")
-        outcome, rq = _read(report, execution), report.get("rq", {})
-    elif outcome.state == "failed" and not outcome.needs_person and outcome.usage != NOTHING_USED:
-        rq = _epilogue(execution, "died", outcome, options).get("rq", {})
+    elif happened.state == "succeeded":
+        report = json.loads(happened.result_json or "")
+        happened, rq = _read(report, job), report.get("rq", {})
+    elif (
+        happened.state == "failed" and not happened.needs_person and happened.usage != NOTHING_USED
+    ):
+        rq = _epilogue(job, "died", happened.error, options).get("rq", {})
 
-    if outcome.state == "failed" and not options.keeps_failures:
+    if not options.keeps_failures and job.outcome_so_far(happened).state == "failed":
         rq["rq_registry"] = "none"
     if b"result_ttl" not in fields and rq.get("result_ttl_s") is None:
         rq["result_ttl_s"] = options.result_ttl_s
-    return replace(outcome, rq=rq)
+    happened.rq = rq
+    return happened
 
 
-def _read(report: dict[str, Any], execution: Execution) -> Outcome:
-    reports = Reports(execution, Secrets({}))
+def _read(report: dict[str, Any], job: RunningJob) -> Happened:
+    reports = job.open_reports(NO_SECRETS)
     for entry in report["entries"]:
         reports.add(entry)
     texts = {name: report.get(name, "") for name in ("output", "error", "traceback")}
-    return reports.apply_to(Outcome(report["state"], **texts))
+    return Happened(report["state"], **texts)
 
 
-def _epilogue(
-    execution: Execution, action: str, outcome: Outcome, options: StockOptions
-) -> dict[str, Any]:
+def _epilogue(job: RunningJob, action: str, error: str, options: StockOptions) -> dict[str, Any]:
     """Let a second horse do what RQ does after the first has died: callbacks, retries."""
-    args = [*execution.args[:2], action, outcome.error]
-    timeout_s = _CALLBACK_TIMEOUT_S + _KILL_AFTER_S
-    second = replace(execution, args=args, timeout_s=timeout_s, cancellation=Cancellation())
-    return dict(json.loads(options.run_horse(second).result_json or "{}"))
+    errand = job.errand([*job.args[:2], action, error], _CALLBACK_TIMEOUT_S + _KILL_AFTER_S)
+    return dict(json.loads(options.run_horse(errand).result_json or "{}"))
 
 
 def _patience_s(fields: dict[bytes, bytes]) -> float:

@@ -32,7 +32,7 @@ from lowtide.jobs.model.request import (
     store_options,
 )
 from lowtide.jobs.policy.fleet import FleetPolicy
-from lowtide.jobs.policy.handlers import BaseHandler, FunctionHandler
+from lowtide.jobs.policy.handlers import BaseHandler
 from lowtide.jobs.submit.repo import choose_repo
 from lowtide.store import present
 
@@ -70,7 +70,7 @@ class Preparer:
         name = member or request.target
         handler = self.handlers.get(name) if isinstance(name, str) else None
         function, args = self._call(request, is_handler=handler is not None)
-        if handler and handler.kind == "llm" and not args:
+        if handler and handler.is_model_call and not args:
             raise UsageError(f"Handler {name} calls a model, so the job needs a text to send.")
         data = payload.encode(function, args, request.kwargs)
         defaults: BaseHandler = handler or self._no_handler
@@ -109,7 +109,7 @@ class Preparer:
             fields["dependency_ids"] = json.dumps(after, separators=(",", ":"))
         peak = ".peak" if options.get("allow_peak") else ""
         wanted = _wanted(request, f"{provider}.{account}.{tenant}.{priority}{peak}", estimate)
-        is_function = isinstance(handler, FunctionHandler) if handler else not request.argv
+        is_function = handler.is_function if handler else not request.argv
         if request.offered and is_function:
             fields["lt_row"] = _encode_row({"columns": request.offered})
         if "key" in options:

@@ -10,7 +10,7 @@ from typing import Any
 from lowtide.base.errors import LowtideError
 from lowtide.jobs.in_job.link import GONE, encode
 from lowtide.jobs.in_job.permit import PermitRequest, Wanted
-from lowtide.jobs.meter.bill import Bill
+from lowtide.jobs.meter.job_meter import JobMeter
 from lowtide.jobs.meter.link_server import describe
 from lowtide.jobs.meter.permit_call import PermitCall
 
@@ -20,34 +20,30 @@ _sender = ThreadPoolExecutor(1, "lowtide-progress")
 class DirectLink:
     """Implements `Link` of jobs/in_job/link.py."""
 
-    def __init__(self, bill: Bill, *, is_over: bool) -> None:
+    def __init__(self, meter: JobMeter, *, is_over: bool) -> None:
         self.is_over = is_over
         self.progress_sent: Future[None] | None = None
-        self._bill = bill
+        self._meter = meter
         self._lock = threading.Lock()
         self._unsent: dict[str, Any] | None = None
 
     def ask(self, what: str, /, **arguments: Any) -> Any:
         if what == "job":
-            return describe(self._bill)
+            return describe(self._meter)
         self._check()
         arguments = json.loads(encode(arguments))  # so that it means the same in every isolation
         if what == "progress":
             return self._queue_progress(arguments)
-        return self._answer(what, arguments)
+        return self._meter.job.answer(what, arguments)
 
     def ask_permit(self, wanted: Wanted) -> PermitRequest:
         self._check()
         # A thread that the worker starts for it must not be taken for the job's.
-        return Context().run(PermitCall, self._bill, self._bill.payer, wanted)
+        return Context().run(PermitCall, self._meter, self._meter.bill.payer, wanted)
 
     def _check(self) -> None:
         if self.is_over:
             raise LowtideError(GONE)
-
-    def _answer(self, what: str, arguments: dict[str, Any]) -> Any:
-        assert self._bill.answer
-        return self._bill.answer(what, arguments)
 
     def _queue_progress(self, progress: dict[str, Any]) -> None:
         """The event loop must not wait for Redis. Only the latest is sent."""
@@ -61,4 +57,4 @@ class DirectLink:
             progress, self._unsent = self._unsent, None
         if progress and not self.is_over:
             with suppress(LowtideError):
-                self._answer("progress", progress)
+                self._meter.job.answer("progress", progress)

@@ -15,9 +15,9 @@ from contextlib import suppress
 from contextvars import Context, ContextVar
 from typing import Any, TypeVar
 
-from lowtide.jobs.model.outcome import Outcome
+from lowtide.jobs.model.outcome import Happened
 from lowtide.jobs.process.launch import describe_timeout
-from lowtide.jobs.running.job import Execution
+from lowtide.jobs.running.job import RunningJob
 
 CLEAN_UP_S = 3.0  # how long a canceled task has for its `finally` blocks
 BLOCKED_AFTER_S = 2.0
@@ -41,8 +41,8 @@ def start(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
 
 
 async def supervise(
-    awaitable: Awaitable[Any], execution: Execution, keep_late: Callable[[Any], None]
-) -> tuple[Any, BaseException | None] | Outcome:
+    awaitable: Awaitable[Any], job: RunningJob, keep_late: Callable[[Any], None]
+) -> tuple[Any, BaseException | None] | Happened:
     """What it returned or raised, or the outcome if it was cut short. Its tasks end with it.
 
     `keep_late` gets what it returns on hearing of its timeout, which may have been paid for.
@@ -56,20 +56,20 @@ async def supervise(
     def cancel() -> None:
         loop.call_soon_threadsafe(task.cancel)
 
-    with execution.cancellation.calling(cancel):
-        await asyncio.wait([task], timeout=execution.timeout_s)
+    with job.cancellation.calling(cancel):
+        await asyncio.wait([task], timeout=job.timeout_s)
     is_late = not task.done()
     if left := [left for left in tasks if left.cancel()]:
         _, stubborn = await asyncio.wait(left, timeout=CLEAN_UP_S)
         if stubborn:
-            execution.log.note("a task ignored its cancellation, and still runs")
+            job.log.note("a task ignored its cancellation, and still runs")
     if is_late:
         if task.done() and not task.cancelled() and (value := task.result()[0]) is not None:
             keep_late(value)
-        return Outcome("failed", error=describe_timeout(execution))
+        return Happened("failed", error=describe_timeout(job))
     value, error = (None, asyncio.CancelledError()) if task.cancelled() else task.result()
-    if isinstance(error, asyncio.CancelledError) and execution.cancellation.requested:
-        return Outcome("canceled")
+    if isinstance(error, asyncio.CancelledError) and job.cancellation.requested:
+        return Happened("canceled")
     return value, error
 
 

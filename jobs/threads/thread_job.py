@@ -4,14 +4,12 @@ Making these takes longer than a short function does, so they are made when it f
 """
 
 import threading
-from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from lowtide.jobs.model.outcome import Outcome
 from lowtide.jobs.model.secrets import Secrets
 from lowtide.jobs.process.output import Stream
-from lowtide.jobs.running.job import Execution
+from lowtide.jobs.running.job import RunningJob
 from lowtide.jobs.running.reports import Reports
 from lowtide.jobs.threads.direct_link import DirectLink
 
@@ -28,10 +26,8 @@ class LazyThreadJob:
     _parts: _Parts | None = None
     _is_over = False
 
-    def __init__(
-        self, execution: Execution, secrets: Secrets, open_bill: Callable[[], object] | None
-    ) -> None:
-        self._execution, self._secrets, self._open_bill = execution, secrets, open_bill
+    def __init__(self, job: RunningJob, secrets: Secrets) -> None:
+        self._job, self._secrets = job, secrets
         # Its own threads may come at once, and a finalizer that prints may come in the middle.
         self._lock = threading.RLock()
 
@@ -60,18 +56,13 @@ class LazyThreadJob:
             stream.close()
         return parts.streams["stdout"].excerpt()
 
-    def apply_reports(self, outcome: Outcome) -> Outcome:
-        return self._parts.reports.apply_to(outcome) if self._parts else outcome
-
     def _made(self) -> _Parts:
         with self._lock:
             if not self._parts:
-                if self._open_bill and not self._execution.bill:
-                    self._open_bill()
-                execution, secrets, bill = self._execution, self._secrets, self._execution.bill
+                job, secrets = self._job, self._secrets
                 self._parts = _Parts(
-                    {name: Stream(execution.log.write, secrets) for name in ("stdout", "stderr")},
-                    Reports(execution, secrets),
-                    DirectLink(bill, is_over=self._is_over) if bill else None,
+                    {name: Stream(job.log.write, secrets) for name in ("stdout", "stderr")},
+                    job.open_reports(secrets),
+                    DirectLink(meter, is_over=self._is_over) if (meter := job.meter) else None,
                 )
             return self._parts

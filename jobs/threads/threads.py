@@ -6,7 +6,7 @@ and nothing can end it. An async one moves to the event loop, where a timeout or
 
 import sys
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Iterable
 from concurrent.futures import wait
 from contextvars import copy_context
 from dataclasses import replace
@@ -15,12 +15,12 @@ from typing import Any, TextIO
 from lowtide.admission.usage import NOTHING_USED
 from lowtide.jobs.in_job import job_logging, reporting
 from lowtide.jobs.in_job.call import Answer, Invocation, as_text
-from lowtide.jobs.kinds.function import conclude
 from lowtide.jobs.model import tracing
-from lowtide.jobs.model.outcome import Outcome
+from lowtide.jobs.model.outcome import Happened, host_fault
 from lowtide.jobs.model.secrets import Secrets
-from lowtide.jobs.process.launch import describe_timeout, host_fault
-from lowtide.jobs.running.job import Execution
+from lowtide.jobs.process.launch import describe_timeout
+from lowtide.jobs.running.answers import read_answer
+from lowtide.jobs.running.job import RunningJob
 from lowtide.jobs.running.steps import Steps
 from lowtide.jobs.threads import inheritance
 from lowtide.jobs.threads.thread_job import LazyThreadJob
@@ -56,19 +56,14 @@ class Threads:
         for name in ("stdout", "stderr"):
             setattr(sys, name, _Diverted(name, getattr(sys, name)))
         inheritance.install()
-        self._on_loop: dict[str, Execution] = {}
+        self._on_loop: dict[str, RunningJob] = {}
         self._stop_logging = job_logging.start_in_threads()
 
-    def steps(
-        self,
-        function: str,
-        execution: Execution,
-        secrets: Secrets,
-        open_bill: Callable[[], object] | None,
-    ) -> Steps[Outcome]:
-        run = _Run(execution, secrets, LazyThreadJob(execution, secrets, open_bill))
+    def steps(self, function: str, job: RunningJob, secrets: Secrets) -> Steps[Happened]:
+        job.is_in_worker = True
+        run = _Run(job, secrets)
         begun = copy_context().run(run.begin, function)
-        if isinstance(begun, Outcome):
+        if isinstance(begun, Happened):
             return begun
         from lowtide.jobs.threads import event_loop
 
@@ -76,14 +71,14 @@ class Threads:
             ended = run.invocation.context.run(event_loop.start, run.finish(begun))
         except (OSError, RuntimeError) as error:
             return host_fault(f"this host has no room for an event loop: {error}")
-        self._on_loop[execution.id] = execution
+        self._on_loop[job.claim.execution_id] = job
         yield ended
-        del self._on_loop[execution.id]
+        del self._on_loop[job.claim.execution_id]
         return ended.result()
 
     def close(self) -> None:
-        for execution in self._on_loop.copy().values():
-            execution.cancellation.request()
+        for job in self._on_loop.copy().values():
+            job.stop()
         inheritance.uninstall()
         self._stop_logging()
         for name in ("stdout", "stderr"):
@@ -92,69 +87,71 @@ class Threads:
 
 
 class _Run:
-    def __init__(self, execution: Execution, secrets: Secrets, job: LazyThreadJob) -> None:
-        self._execution, self._secrets, self._job = execution, secrets, job
+    def __init__(self, job: RunningJob, secrets: Secrets) -> None:
+        self._job, self._secrets, self._thread_job = job, secrets, LazyThreadJob(job, secrets)
         self._is_called, self._is_in_time = False, True
-        self.invocation = Invocation(job.report)
+        self.invocation = Invocation(self._thread_job.report)
 
-    def begin(self, function: str) -> Outcome | Awaitable[Any]:
+    def begin(self, function: str) -> Happened | Awaitable[Any]:
         """In the slot's thread, and in a context that becomes the job's."""
-        execution = self._execution
-        reporting.thread_job.set(self._job)
-        with execution.cancellation.calling(self._explain):
-            begun = self.invocation.begin(function, execution.args, execution.kwargs, self._prepare)
+        job = self._job
+        reporting.thread_job.set(self._thread_job)
+        with job.cancellation.calling(self._explain):
+            begun = self.invocation.begin(function, job.args, job.kwargs, self._prepare)
         if not self._is_in_time:
-            return self._conclude(Outcome("canceled", usage=NOTHING_USED))
+            return self._conclude(Happened("canceled", usage=NOTHING_USED))
         if not isinstance(begun, Answer):
             return begun
-        if sent := self._job.progress_sent:
+        if sent := self._thread_job.progress_sent:
             wait([sent], _LAST_PROGRESS_S)
         return self._conclude(begun, is_plain=True)
 
-    async def finish(self, awaitable: Awaitable[Any]) -> Outcome:
+    async def finish(self, awaitable: Awaitable[Any]) -> Happened:
         import asyncio
 
         from lowtide.jobs.threads.event_loop import supervise
 
-        end = await supervise(awaitable, self._execution, self._keep_late)
-        answer = end if isinstance(end, Outcome) else self.invocation.end(*end)
-        if sent := self._job.progress_sent:
+        end = await supervise(awaitable, self._job, self._keep_late)
+        answer = end if isinstance(end, Happened) else self.invocation.end(*end)
+        if sent := self._thread_job.progress_sent:
             await asyncio.wait([asyncio.wrap_future(sent)], timeout=_LAST_PROGRESS_S)
-        if (bill := self._execution.bill) and bill.has_open_calls:  # Concluding waits for them.
+        if (meter := self._job.meter) and meter.bill.open_calls:  # Concluding waits for them.
             return await asyncio.to_thread(self._conclude, answer)
         return self._conclude(answer)
 
     def _prepare(self) -> None:
         self._is_called = True
-        if self._execution.cancellation.requested:  # An import can take seconds.
+        if self._job.cancellation.requested:  # An import can take seconds.
             self._is_in_time = False
             raise InterruptedError
-        self._execution.cancellation.times_out_at = time.monotonic() + self._execution.timeout_s
-        if trace := self._execution.trace:  # Its context is new, so it has no earlier trace.
+        self._job.cancellation.times_out_at = time.monotonic() + self._job.timeout_s
+        if trace := self._job.trace:  # Its context is new, so it has no earlier trace.
             tracing.adopt(trace)
 
     def _explain(self) -> None:
         if self._is_called:
-            self._execution.log.note(_CANNOT_STOP)
+            self._job.log.note(_CANNOT_STOP)
 
     def _keep_late(self, value: Any) -> None:
-        self._execution.log.note_returned(self._secrets.mask(as_text(value)))
+        self._job.log.note_returned(self._secrets.mask(as_text(value)))
 
-    def _conclude(self, answer: Answer | Outcome, *, is_plain: bool = False) -> Outcome:
-        printed = self._job.end()
-        if isinstance(answer, Outcome):
-            return self._job.apply_reports(replace(answer, output=printed))
-        outcome = conclude(answer, printed, self._execution, self._secrets)
-        return self._job.apply_reports(self._if_it_gave_up(outcome) if is_plain else outcome)
+    def _conclude(self, answer: Answer | Happened, *, is_plain: bool = False) -> Happened:
+        printed = self._thread_job.end()
+        self._job.hear()  # here, where it may block
+        if isinstance(answer, Happened):
+            answer.output = printed
+            return answer
+        happened = read_answer(answer, printed, self._job.log, self._secrets)
+        return self._if_it_gave_up(happened) if is_plain else happened
 
-    def _if_it_gave_up(self, outcome: Outcome) -> Outcome:
+    def _if_it_gave_up(self, happened: Happened) -> Happened:
         """A plain function stops by returning or raising, so only the cause tells how it ended."""
-        cancellation = self._execution.cancellation
-        if cancellation.requested and outcome.state == "failed" and not outcome.needs_person:
-            return replace(outcome, state="canceled")
+        cancellation = self._job.cancellation
+        if cancellation.requested and happened.state == "failed" and not happened.needs_person:
+            return replace(happened, state="canceled")
         if cancellation.has_told_timeout and not cancellation.requested:
-            if outcome.result_json and outcome.result_json != "null":
-                self._execution.log.note_returned(outcome.result_json)
-            error = describe_timeout(self._execution)
-            return replace(outcome, state="failed", result_json=None, error=error)
-        return outcome
+            if happened.result_json and happened.result_json != "null":
+                self._job.log.note_returned(happened.result_json)
+            error = describe_timeout(self._job)
+            return replace(happened, state="failed", result_json=None, error=error)
+        return happened

@@ -8,28 +8,32 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from lowtide.admission.usage import NOTHING_USED
 from lowtide.base.errors import LowtideError
-from lowtide.jobs.kinds.runner import Runner
+from lowtide.jobs.kinds.host import Host
 from lowtide.jobs.meter.meter import Meter
 from lowtide.jobs.model import tracing
+from lowtide.jobs.model.outcome import Outcome
 from lowtide.jobs.model.session import name_host
 from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.jobs.query.records import Fields, is_remembered
+from lowtide.jobs.running.job import RunningJob, Shared
 from lowtide.jobs.stock.run import StockOptions
+from lowtide.jobs.submit.enqueue import Enqueuer
 from lowtide.jobs.upkeep.sweep import Sweeper
 from lowtide.jobs.worker.backoff import Backoff
-from lowtide.jobs.worker.claims import TOO_LATE, Claim, Claimer
+from lowtide.jobs.worker.claims import TOO_LATE, Claimer
+from lowtide.jobs.worker.fitness import Fitness
 from lowtide.jobs.worker.heartbeat import Heartbeat
 from lowtide.jobs.worker.late import LateClaims
 from lowtide.jobs.worker.listener import WAKE, Listener
 from lowtide.jobs.worker.messages import LogMessages
-from lowtide.jobs.worker.perform import GIVEN_BACK, Performer
-from lowtide.jobs.worker.settlement import Settlement, to_settlement
+from lowtide.jobs.worker.perform import perform
+from lowtide.jobs.worker.settlement import GIVEN_BACK, Settlement, to_settlement
 from lowtide.jobs.worker.slots import Slots
 from lowtide.jobs.worker.spans import begin_span
 from lowtide.jobs.worker.spool import Spool
@@ -46,9 +50,9 @@ _LINGER_S = 0.01
 _MOST_JOINED = 16
 _TIDY_EVERY_S = 60.0
 _LONGEST_GRACE_IN_BURST_S = 1.5
-_ABORTED = "its worker was told to stop at once"
+_TOO_LATE = Outcome("put_back", error=TOO_LATE, usage=NOTHING_USED)
 
-_Message = tuple[Claim, Settlement] | dict[str, Any]
+_Message = tuple[RunningJob, Settlement] | dict[str, Any]
 
 
 class Engine:
@@ -61,7 +65,7 @@ class Engine:
     def __init__(
         self,
         store: Store,
-        runner: Runner,
+        host: Host,
         stock: StockOptions,
         *,
         home: Path,
@@ -72,21 +76,23 @@ class Engine:
     ) -> None:
         self.name = name or f"{socket.gethostname()}-{secrets.token_hex(4)}"
         self._store = store
-        self._runner = runner
+        self._host = host
         self._providers = list(providers) if providers else None
         # Signal handlers put into it too, which only SimpleQueue allows.
         self._messages: queue.SimpleQueue[_Message] = queue.SimpleQueue()
         self._meter = Meter(store, fallback)
-        host = name_host(home)
-        self._performer = Performer(runner, stock, self._meter, store, host)
+        host_name = name_host(home)
+        self._shared = Shared(store, Enqueuer(store), self._meter, host_name)
+        self._fitness = Fitness(host)
+        perform_here = partial(perform, host=host, stock=stock, fitness=self._fitness)
         self._stock = stock
-        self._slots = Slots(slots, self._performer.perform, self._messages.put)
-        self._claimer = Claimer(self.name, fallback=fallback, host=host)
+        self._slots = Slots(slots, perform_here, self._messages.put)
+        self._claimer = Claimer(self.name, fallback=fallback, host=host_name)
         self._late = LateClaims(self._start, self._give_back, fail_open=fallback is not None)
         self._backoff = Backoff(slots)
         self._unsettled = Unsettled(Spool(home), self._note_settled)
         self._heartbeats = Heartbeat(
-            self.name, self._providers, self._slots, host, has_threads=runner.has_threads
+            self.name, self._providers, self._slots, host_name, has_threads=bool(host.threads)
         )
         self._listener = Listener(store, self.name, self._messages.put)
         self._sweeper = Sweeper(store)
@@ -99,7 +105,6 @@ class Engine:
         self._is_out_of_work = False
         self._is_tracing = False
         self._is_draining = False
-        self._is_aborting = False
         self._outage: LowtideError | None = None
 
     def stop(self, *, now: bool = False) -> None:
@@ -130,7 +135,7 @@ class Engine:
             self._unsettled.spool()
             self._listener.close()
             self._slots.close()
-            self._runner.close()
+            self._host.close()
             self._meter.close()
             if not self._outage:
                 with suppress(LowtideError):
@@ -150,7 +155,7 @@ class Engine:
                     return
                 if burst and not self._unsettled:
                     raise self._outage
-            elif self._unsettled or self._late.claims or self._claimer.is_unanswered:
+            elif self._unsettled or self._late.jobs or self._claimer.is_unanswered:
                 pass
             elif self._is_ending or time.monotonic() - busy_at > max_idle_s:
                 return
@@ -176,7 +181,7 @@ class Engine:
         now = time.monotonic()
         if self._outage:
             wake_at = now + _RECONNECT_S
-        elif self._unsettled or self._late.claims:
+        elif self._unsettled or self._late.jobs:
             wake_at = now
         else:
             claim_at = self._claim_at if self._wanted() else math.inf
@@ -194,18 +199,16 @@ class Engine:
         if not (self._unsettled and self._slots.busy):
             return 0
         youngest = next(reversed(self._slots.busy.values()))
-        return max(0, min(wake_at, youngest.asked_at + _LINGER_S) - time.monotonic())
+        return max(0, min(wake_at, youngest.claim.asked_at + _LINGER_S) - time.monotonic())
 
     def _take(self, message: _Message) -> None:
         if isinstance(message, tuple):
-            claim, settlement = message
-            self._slots.release(claim)
-            if self._is_aborting and settlement["state"] == "canceled":
-                settlement["state"], settlement["error"] = "failed", _ABORTED
+            job, settlement = message
+            self._slots.release(job)
             if settlement.get("is_host_fault"):
-                self._back_off(claim, settlement["error"])
-            self._unsettled.add(claim, settlement)
-            if claim.is_stock:  # the heartbeat finds the jobs that waited for it
+                self._back_off(job, settlement["error"])
+            self._unsettled.add(job, settlement)
+            if job.claim.is_stock:  # the heartbeat finds the jobs that waited for it
                 self._heartbeat_at = 0
             self._claim_at = 0
         elif message is WAKE:
@@ -213,9 +216,9 @@ class Engine:
         else:
             self._obey(message)
 
-    def _back_off(self, claim: Claim, cause: str) -> None:
-        self._claimed -= not claim.is_poll
-        self._backoff.note_fault(cause, running=len(self._slots.busy), asked_at=claim.asked_at)
+    def _back_off(self, job: RunningJob, cause: str) -> None:
+        self._claimed -= not job.claim.is_poll
+        self._backoff.note_fault(cause, running=len(self._slots.busy), asked_at=job.claim.asked_at)
         self._heartbeat_at = 0
 
     def _obey(self, command: dict[str, Any]) -> None:
@@ -224,12 +227,14 @@ class Engine:
             self._is_draining, self._heartbeat_at = True, 0
             self._log.draining(len(self._slots.busy))
             self._late.give_all_back()
-        self._is_aborting |= name == "abort"
         named_job = command.get("job_id") if name in ("stop-job", "stop-execution") else None
-        for claim in [*self._slots.busy.values(), *self._late.claims]:
-            is_meant = command.get("execution_id", claim.execution_id) == claim.execution_id
-            if (claim.job_id == named_job and is_meant) or name in ("abort", "kill-horse"):
-                claim.cancellation.request()
+        for job in [*self._slots.busy.values(), *self._late.jobs]:
+            execution_id = job.claim.execution_id
+            is_meant = command.get("execution_id", execution_id) == execution_id
+            if name == "abort":
+                job.abort()
+            elif (job.id == named_job and is_meant) or name == "kill-horse":
+                job.stop()
 
     @property
     def _is_ending(self) -> bool:
@@ -241,10 +246,10 @@ class Engine:
         return max(0, self._backoff.slots - len(self._slots.busy))
 
     def _exchange(self) -> None:
-        if self._late.claims:  # Alone, since anything else would make it slow.
+        if self._late.jobs:  # Alone, since anything else would make it slow.
             self._log.slow_link()
             self._send([(self._late.call(), self._late.read)])
-            if self._late.claims:
+            if self._late.jobs:
                 return
         now = time.monotonic()
         if now >= self._backoff.step_at:
@@ -254,7 +259,7 @@ class Engine:
         if now >= self._tidy_at:
             self._tidy_at = now + _TIDY_EVERY_S
             self._unsettled.adopt_spooled()
-            tidy = partial(self._runner.tidy, partial(is_remembered, self._store))
+            tidy = partial(self._host.tidy, partial(is_remembered, self._store))
             with suppress(RuntimeError):  # The host has no room for a thread.
                 threading.Thread(target=tidy, name="lowtide-tidy", daemon=True).start()
 
@@ -290,7 +295,7 @@ class Engine:
                 if isinstance(reply, Unconfirmed) and read == self._read_claims:
                     # After a failover, the new primary might hand these out again.
                     for claim in self._claimer.read(reply.reply).claims:
-                        self._unsettled.add(claim, to_settlement(claim, GIVEN_BACK))
+                        self._give_back(RunningJob(claim, self._shared), GIVEN_BACK)
         except LowtideError as error:
             outage = error
         if outage:
@@ -302,7 +307,7 @@ class Engine:
         self._log.outage(outage)
 
     def _unable(self) -> dict[str, str]:
-        unable = self._performer.unable(self._claimer.policy)
+        unable = self._fitness.unable(self._claimer.policy)
         if self._providers:
             unable = {k: lack for k, lack in unable.items() if k.split(":")[0] in self._providers}
         self._log.lacks(unable)
@@ -310,10 +315,10 @@ class Engine:
 
     def _heartbeat(self, *, is_leaving: bool = False) -> Call:
         return self._heartbeats.call(
-            [*self._slots.busy.values(), *self._unsettled.claims],
+            [*self._slots.busy.values(), *self._unsettled.jobs],
             self._providers or self._claimer.policy.provider_names,
             self._unable(),
-            host_fault=self._backoff.cause or self._runner.host_fault(),
+            host_fault=self._backoff.cause or self._host.fault(),
             is_draining=self._is_ending,
             is_leaving=is_leaving,
         )
@@ -321,8 +326,8 @@ class Engine:
     def _read_heartbeat(self, reply: Any) -> None:
         self._heartbeat_at = time.monotonic() + min(LOOK_EVERY_S, reply["lease_ms"] / 6000)
         for execution_id in reply["stop"]:
-            if claim := self._slots.busy.get(execution_id):
-                claim.cancellation.request()
+            if job := self._slots.busy.get(execution_id):
+                job.stop()
         owed, with_scheduler = reply["maintenance"], self._stock.with_scheduler
         if owed["ended"] or owed["ready"] or (owed["due"] and with_scheduler):
             from lowtide.jobs.stock.maintenance import maintain  # RQ is slow to import
@@ -343,23 +348,25 @@ class Engine:
         self._is_out_of_work = (
             not answer.claims and wait_s > self._patience_s and self._messages.empty()
         )
-        self._late.receive(answer.claims)
+        self._late.receive([RunningJob(claim, self._shared) for claim in answer.claims])
         self._log.policy(answer.problem, self._claimer.policy)
 
-    def _start(self, claim: Claim) -> None:
+    def _start(self, job: RunningJob) -> None:
         if self._is_tracing:
-            begin_span(claim)
-        self._slots.start(claim)
-        if not claim.is_poll:
-            self._log.started(claim)
+            begin_span(job)
+        self._slots.start(job)
+        if not job.claim.is_poll:
+            self._log.started(job)
             self._claimed += 1
         if self._order:
-            self._providers = self._order(claim.job.lane.provider)
+            self._providers = self._order(job.claim.job.lane.provider)
 
-    def _give_back(self, claim: Claim) -> None:
-        self._unsettled.add(claim, to_settlement(claim, replace(GIVEN_BACK, error=TOO_LATE)))
+    def _give_back(self, job: RunningJob, outcome: Outcome = _TOO_LATE) -> None:
+        self._unsettled.add(job, to_settlement(job.claim, outcome))
         self._claim_at = 0
 
-    def _note_settled(self, claim: Claim, settlement: Settlement, state: str, cost: Fields) -> None:
-        self._heartbeats.count(claim, settlement["state"])
-        self._log.settled(claim, settlement, state, cost)
+    def _note_settled(
+        self, job: RunningJob, settlement: Settlement, state: str, cost: Fields
+    ) -> None:
+        self._heartbeats.count(job, settlement["state"])
+        self._log.settled(job, settlement, state, cost)

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from lowtide.jobs.worker.claims import Claim
+from lowtide.jobs.running.job import RunningJob
 from lowtide.jobs.worker.slots import Slots
 from lowtide.store import Call, Script, present
 
@@ -35,13 +35,13 @@ class Heartbeat:
         self._ended = Counter[str]()
         self._worked_s = 0.0
 
-    def count(self, claim: Claim, state: str) -> None:
+    def count(self, job: RunningJob, state: str) -> None:
         self._ended[state] += 1
-        self._worked_s += time.monotonic() - claim.asked_at
+        self._worked_s += time.monotonic() - job.claim.asked_at
 
     def call(
         self,
-        held: Iterable[Claim],
+        held: Iterable[RunningJob],
         queues: Sequence[str],
         unable: Mapping[str, str],
         *,
@@ -75,14 +75,13 @@ class Heartbeat:
         return _HEARTBEAT, {
             "worker": present(worker),
             "rq_record": rq_record,
-            "executions": [(claim.job_id, claim.execution_id, _news(claim)) for claim in held],
+            "executions": [(job.id, job.claim.execution_id, _news(job)) for job in held],
             "is_leaving": is_leaving,
         }
 
 
-def _news(claim: Claim) -> dict[str, Any]:
+def _news(job: RunningJob) -> dict[str, Any]:
     """Where it works, in case this worker is lost, and for how long it has been silent."""
-    if not (execution := claim.execution) or not execution.place:
+    if not job.place:
         return {}
-    silent_s = execution.silent_s or 0
-    return {"place": json.dumps(execution.place), "silent_ms": round(silent_s * 1000)}
+    return {"place": json.dumps(job.place), "silent_ms": round((job.silent_s or 0) * 1000)}

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from lowtide.jobs.worker.claims import Claim
+from lowtide.jobs.running.job import RunningJob
 from lowtide.store import Call, Script
 
 _CONFIRM = Script("jobs/confirm")
@@ -20,52 +20,52 @@ class LateClaims:
 
     def __init__(
         self,
-        start: Callable[[Claim], None],
-        give_back: Callable[[Claim], None],
+        start: Callable[[RunningJob], None],
+        give_back: Callable[[RunningJob], None],
         *,
         fail_open: bool,
     ) -> None:
-        self.claims: list[Claim] = []
+        self.jobs: list[RunningJob] = []
         self._start = start
         self._give_back = give_back
         self._fail_open = fail_open
         self._slow_until = -math.inf
         self._asked_at = 0.0
 
-    def receive(self, claims: Sequence[Claim]) -> None:
+    def receive(self, jobs: Sequence[RunningJob]) -> None:
         is_slow = time.monotonic() < self._slow_until
-        for claim in claims:
-            if not _is_late(claim):
-                self._start(claim)
+        for job in jobs:
+            if not _is_late(job):
+                self._start(job)
                 continue
             self._slow_until = time.monotonic() + _SLOW_FOR_S
             if is_slow:
-                self.claims.append(claim)
+                self.jobs.append(job)
             else:
-                self._give_back(claim)
+                self._give_back(job)
 
     def give_all_back(self) -> None:
-        while self.claims:
-            self._give_back(self.claims.pop())
+        while self.jobs:
+            self._give_back(self.jobs.pop())
 
     def call(self) -> Call:
         self._asked_at = time.monotonic()
-        executions = [(claim.job_id, claim.execution_id) for claim in self.claims]
+        executions = [(job.id, job.claim.execution_id) for job in self.jobs]
         return _CONFIRM, {"executions": executions, "fail_open": self._fail_open}
 
     def read(self, reply: Any) -> None:
-        claims, self.claims = self.claims, []
-        for claim, may_start in zip(claims, reply, strict=True):
-            claim.asked_at = self._asked_at
-            if not may_start or claim.cancellation.requested:
-                self._give_back(claim)
-            elif _is_late(claim):  # Even a short exchange is slow, so allow the next one longer.
-                claim.launch_within_s *= 2
-                self.claims.append(claim)
+        jobs, self.jobs = self.jobs, []
+        for job, may_start in zip(jobs, reply, strict=True):
+            job.claim.asked_at = self._asked_at
+            if not may_start or job.cancellation.requested:
+                self._give_back(job)
+            elif _is_late(job):  # Even a short exchange is slow, so allow the next one longer.
+                job.claim.launch_within_s *= 2
+                self.jobs.append(job)
             else:
-                self._start(claim)
+                self._start(job)
 
 
-def _is_late(claim: Claim) -> bool:
-    age_s = time.monotonic() - claim.asked_at
-    return not claim.is_poll and age_s > claim.launch_within_s - _LAUNCH_TAKES_S
+def _is_late(job: RunningJob) -> bool:
+    age_s = time.monotonic() - job.claim.asked_at
+    return not job.claim.is_poll and age_s > job.claim.launch_within_s - _LAUNCH_TAKES_S

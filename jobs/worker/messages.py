@@ -10,7 +10,7 @@ from lowtide.base.logs import about_job
 from lowtide.base.text import count_of
 from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.jobs.query.records import Fields, basis_of, money
-from lowtide.jobs.worker.claims import Claim
+from lowtide.jobs.running.job import RunningJob
 from lowtide.jobs.worker.settlement import Settlement
 
 logger = logging.getLogger("lowtide.worker")
@@ -38,22 +38,22 @@ class LogMessages:
         if undelivered:
             logger.warning("Left %s for the next worker here", count_of(undelivered, "outcome"))
 
-    def started(self, claim: Claim) -> None:
+    def started(self, job: RunningJob) -> None:
         if logger.isEnabledFor(logging.INFO):
-            logger.info("%s started: %s", claim.job_id, claim.job.title, extra=_about(claim))
+            logger.info("%s started: %s", job.id, job.claim.job.title, extra=_about(job))
 
-    def settled(self, claim: Claim, settlement: Settlement, state: str, cost: Fields) -> None:
-        if self.tells_outcomes and (state != "tracking" or not claim.is_poll):
+    def settled(self, job: RunningJob, settlement: Settlement, state: str, cost: Fields) -> None:
+        if self.tells_outcomes and (state != "tracking" or not job.claim.is_poll):
             said = settlement.get("error") or settlement.get("summary")
             fields = _about(
-                claim, state=state, cost=money(cost, "lt_spent"), cost_basis=basis_of(cost)
+                job, state=state, cost=money(cost, "lt_spent"), cost_basis=basis_of(cost)
             )
             # `up` leaves outcomes to the receipts, but a job that must wait again has none.
             is_parked = state == "waiting" and settlement.get("is_parked")
             is_held = state == "waiting" and "hold" in settlement
             told = ("parked" if is_parked else state) + (f": {said}" if said else "")
             log = logger if is_parked or is_held else _outcomes
-            log.info("%s %s", claim.job_id, told, extra=fields)
+            log.info("%s %s", job.id, told, extra=fields)
 
     def outage(self, error: LowtideError | None) -> None:
         if not error and self._troubles.get("redis"):
@@ -84,14 +84,14 @@ class LogMessages:
         self._troubles[topic] = message
 
 
-def _about(claim: Claim, **more: Any) -> dict[str, Any]:
-    job = claim.job
+def _about(job: RunningJob, **more: Any) -> dict[str, Any]:
+    claimed = job.claim.job
     return about_job(
-        job=job.id,
-        tenant=job.lane.tenant,
-        provider=job.lane.provider,
-        handler=job.handler,
-        attempt=job.attempt,
-        traceparent=claim.trace.get("traceparent"),
+        job=claimed.id,
+        tenant=claimed.lane.tenant,
+        provider=claimed.lane.provider,
+        handler=claimed.handler,
+        attempt=claimed.attempt,
+        traceparent=job.trace.get("traceparent"),
         **more,
     )

@@ -8,15 +8,16 @@ from itertools import compress
 from operator import attrgetter
 from typing import Any, Required, cast
 
-from lowtide.admission.prices import cost_of
-from lowtide.admission.usage import NOT_REPORTED
+from lowtide.admission.usage import NOT_REPORTED, NOTHING_USED
 from lowtide.base.text import digest, one_line
-from lowtide.jobs.meter.call import CallEnd, in_micros
+from lowtide.jobs.meter.call import CallEnd, Totals, totals_of
 from lowtide.jobs.model.outcome import Outcome, RqFields
 from lowtide.jobs.model.retries import hold_ms
-from lowtide.jobs.query.log import fold
-from lowtide.jobs.worker.claims import Claim
+from lowtide.jobs.query.log import Log, fold
+from lowtide.jobs.running.claim import Claim
 from lowtide.store import Call, Script, present
+
+GIVEN_BACK = Outcome("put_back", usage=NOTHING_USED)
 
 _SETTLE = Script("jobs/settle")
 # Times and ids differ between two tellings of one error. A status code has three digits, and stays.
@@ -27,9 +28,10 @@ _PASSED_ON = (
     *("is_at_cap", "is_unimportable", "is_host_fault", "is_parked"),
 )
 _read_passed_on = attrgetter(*_PASSED_ON)
+_PLACE = ("workspace", "repo", "branch", "base")
 
 
-class Settlement(RqFields, total=False):
+class Settlement(RqFields, Totals, total=False):
     """It is also what the spool keeps on disk, so its fields are a stored format."""
 
     job: Required[str]
@@ -43,13 +45,10 @@ class Settlement(RqFields, total=False):
     place: str  # of a job on a repository, as are the next two
     branch: str
     has_changes: bool
-    cost: float  # in millionths
-    tokens: int
     hold: dict[str, Any]
     remote: str
     poll_in_ms: int
     remark: str
-    model: str
     calls: list[CallEnd]
     is_at_cap: bool
     is_unimportable: bool
@@ -69,7 +68,7 @@ def settle_call(settlements: list[Settlement], *, with_costs: bool = False) -> C
     return _SETTLE, {"outcomes": settlements, "with_costs": with_costs}
 
 
-def to_settlement(claim: Claim, outcome: Outcome) -> Settlement:
+def to_settlement(claim: Claim, outcome: Outcome, log: Log | None = None) -> Settlement:
     settlement: dict[str, Any] = {
         "job": claim.job.id,
         "execution": claim.execution_id,
@@ -89,27 +88,24 @@ def to_settlement(claim: Claim, outcome: Outcome) -> Settlement:
         settlement["session"] = outcome.session.as_fields()
     if outcome.has_worked is False and outcome.state == "failed" and not outcome.is_at_cap:
         settlement["early_error"] = digest(_PASSING.sub("", outcome.error))
-    if "repo" in outcome.details and claim.execution:
-        place = claim.execution.place
+    if outcome.branch:
         # A branch with nothing on it may be gone already.
-        settlement["place"] = json.dumps(place if "branch" in outcome.details else {})
-        settlement |= {"branch": place["branch"], "has_changes": "diffstat" in outcome.details}
+        place = {name: outcome.details[name] for name in _PLACE if "branch" in outcome.details}
+        settlement["place"] = json.dumps(place)
+        settlement |= {"branch": outcome.branch, "has_changes": "diffstat" in outcome.details}
     if hold := outcome.hold:
         wanted = {"kind": hold.kind, "duration_ms": hold_ms(hold), "scope": hold.scope}
         settlement["hold"] = present(wanted) | {"reason": one_line(outcome.error)}
     if outcome.state == "succeeded":
         if outcome.result_json not in (None, "null"):
             settlement["return_value"] = encode_result(result := str(outcome.result_json).encode())
-            if claim.log.is_long and (parts := fold(claim.log.whole(), result)):
+            if log and log.is_long and (parts := fold(log.whole(), result)):
                 settlement["folded_log"] = {"offset": claim.log_offset, "parts": parts}
     elif report := outcome.traceback or outcome.error:
         settlement["exc_string"] = encode_result(zlib.compress(report.encode(errors="replace")))
     if outcome.usage is not NOT_REPORTED and outcome.usage != NOT_REPORTED:
         limits = claim.policy.provider(claim.job.lane.provider)
-        cost = cost_of(outcome.usage, limits, in_peak=claim.job.in_peak)
-        settlement["cost"] = None if cost is None else in_micros(cost)
-        settlement["model"] = outcome.usage.model
-        settlement["tokens"] = outcome.usage.total_tokens
+        settlement |= totals_of(outcome.usage, limits, in_peak=claim.job.in_peak)
     if outcome.rq:
         settlement |= present(outcome.rq)
     return cast(Settlement, present(settlement))

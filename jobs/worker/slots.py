@@ -1,21 +1,16 @@
 """The threads in which executions wait for their handlers."""
 
-import logging
 import queue
 import threading
-import traceback
 from collections.abc import Callable
 
-from lowtide.jobs.model.outcome import Outcome
-from lowtide.jobs.process.launch import host_fault
+from lowtide.jobs.model.outcome import host_fault
+from lowtide.jobs.running.job import RunningJob
 from lowtide.jobs.running.steps import Steps, go_on_after
-from lowtide.jobs.worker.claims import Claim
 from lowtide.jobs.worker.settlement import Settlement, to_settlement
 
 # Enough to begin all that one claim brings. More are needed only while a module is being imported.
 _SPARE_THREADS = 16
-
-logger = logging.getLogger(__name__)
 
 
 class Slots:
@@ -27,46 +22,46 @@ class Slots:
     def __init__(
         self,
         size: int,
-        perform: Callable[[Claim], Steps[Settlement]],
-        on_done: Callable[[tuple[Claim, Settlement]], None],
+        perform: Callable[[RunningJob], Steps[Settlement]],
+        on_done: Callable[[tuple[RunningJob, Settlement]], None],
     ) -> None:
         self.size = size
-        self.busy: dict[str, Claim] = {}
+        self.busy: dict[str, RunningJob] = {}
         self._perform = perform
         self._on_done = on_done
-        self._claims: queue.SimpleQueue[Claim | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[RunningJob | None] = queue.SimpleQueue()
         self._counting = threading.Lock()
         self._threads = self._idle = 0
 
-    def start(self, claim: Claim) -> None:
-        self.busy[claim.execution_id] = claim
+    def start(self, job: RunningJob) -> None:
+        self.busy[job.claim.execution_id] = job
         with self._counting:
             if self._idle:
                 self._idle -= 1
-                return self._claims.put(claim)
+                return self._jobs.put(job)
         try:
             threading.Thread(target=self._serve, name="lowtide-slot", daemon=True).start()
         except RuntimeError:
-            outcome = host_fault("this host has no room for another thread")
-            return self._on_done((claim, to_settlement(claim, outcome)))
+            outcome = job.end(host_fault("this host has no room for another thread"))
+            return self._on_done((job, to_settlement(job.claim, outcome)))
         with self._counting:
             self._threads += 1
-        return self._claims.put(claim)
+        return self._jobs.put(job)
 
-    def release(self, claim: Claim) -> None:
-        del self.busy[claim.execution_id]
+    def release(self, job: RunningJob) -> None:
+        del self.busy[job.claim.execution_id]
 
     def close(self) -> None:
         for _ in range(self._threads):
-            self._claims.put(None)
+            self._jobs.put(None)
 
     def _serve(self) -> None:
-        while (claim := self._claims.get()) and self._run(claim):
+        while (job := self._jobs.get()) and self._run(job):
             pass
 
-    def _run(self, claim: Claim) -> bool:
+    def _run(self, job: RunningJob) -> bool:
         """Returns whether this thread is still wanted."""
-        steps = self._steps(claim)
+        steps = self._steps(job)
         try:
             awaited = next(steps)
         except StopIteration as end:
@@ -82,13 +77,5 @@ class Slots:
             self._idle += 1
             return True
 
-    def _steps(self, claim: Claim) -> Steps[tuple[Claim, Settlement]]:
-        try:
-            settlement = yield from self._perform(claim)
-        except Exception as error:  # one bad job must not take a slot with it
-            logger.exception("Lost track of job %s", claim.job_id)
-            problem = f"lowtide lost track of the job: {error!r}"
-            outcome = Outcome("unknown", error=problem, traceback=traceback.format_exc())
-            settlement = to_settlement(claim, outcome)
-        claim.log.close()
-        return claim, settlement
+    def _steps(self, job: RunningJob) -> Steps[tuple[RunningJob, Settlement]]:
+        return job, (yield from self._perform(job))

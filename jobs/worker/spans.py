@@ -3,25 +3,27 @@
 from decimal import Decimal
 
 from lowtide.jobs.model import tracing
-from lowtide.jobs.worker.claims import Claim
+from lowtide.jobs.running.job import RunningJob
 from lowtide.jobs.worker.settlement import Settlement
 
 
-def begin_span(claim: Claim) -> None:
-    job = claim.job
+def begin_span(job: RunningJob) -> None:
+    claimed = job.claim.job
     attributes = {
-        "job": job.id,
-        "tenant": job.lane.tenant,
-        "provider": job.lane.provider,
-        "handler": job.handler,
-        "attempt": job.attempt,
+        "job": claimed.id,
+        "tenant": claimed.lane.tenant,
+        "provider": claimed.lane.provider,
+        "handler": claimed.handler,
+        "attempt": claimed.attempt,
     }
-    name, waited_s = ("lowtide.poll", None) if claim.is_poll else ("lowtide.run", claim.waited_s)
-    claim.span = tracing.RunSpan(name, claim.trace, attributes, waited_s)
+    name, waited_s = (
+        ("lowtide.poll", None) if job.claim.is_poll else ("lowtide.run", job.claim.waited_s)
+    )
+    job.span = tracing.RunSpan(name, job.trace, attributes, waited_s)
 
 
-def end_span(claim: Claim, settlement: Settlement, cost: Decimal | None) -> None:
-    if claim.span:
+def end_span(job: RunningJob, settlement: Settlement, cost: Decimal | None) -> None:
+    if job.span:
         state = settlement["state"]
         error = settlement.get("error", "") if state in ("failed", "unknown") else None
-        claim.span.end({"state": state, "cost": None if cost is None else float(cost)}, error)
+        job.span.end({"state": state, "cost": None if cost is None else float(cost)}, error)

@@ -14,8 +14,9 @@ from lowtide.dispatcher.settings import SourceSettings, zone_of
 from lowtide.dispatcher.todos.sources import open_source
 from lowtide.doctor.finding import Finding
 from lowtide.host.settings import Settings
+from lowtide.jobs.kinds import table
 from lowtide.jobs.kinds.agent.sandbox import why_agents_are_exposed
-from lowtide.jobs.kinds.runner import Runner
+from lowtide.jobs.kinds.host import Host
 from lowtide.jobs.meter.meter import lacks
 from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.web.tokens import read_configured
@@ -54,9 +55,9 @@ def _keys(policy: FleetPolicy) -> Iterator[Finding]:
 
 
 def _handlers(settings: Settings, policy: FleetPolicy) -> Iterator[Finding]:
-    with closing(Runner(home=settings.home, private_paths=settings.private_paths)) as runner:
+    with closing(Host(home=settings.home, private_paths=settings.private_paths)) as host:
         for name, handler in policy.handlers.items():
-            if lack := runner.lacks(handler, bool(policy.provider(handler.provider).api)):
+            if lack := table.lacks(handler, host, bool(policy.provider(handler.provider).api)):
                 fix = "Provide that wherever its worker runs."
                 yield Finding(f"handler {name}", "problem", f"On this host, {lack}.", fix)
             else:

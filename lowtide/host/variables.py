@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from lowtide.base.errors import UsageError
 from lowtide.dispatcher.receipts.settings import VARIABLE
 from lowtide.host.settings import Settings
-from lowtide.jobs.kinds.agent.run import AGENTS
+from lowtide.jobs.kinds.agent.turns import AGENTS
 from lowtide.jobs.policy.handlers import agents_among
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")

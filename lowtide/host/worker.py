@@ -9,7 +9,7 @@ from typing import Literal
 from lowtide.base.errors import LowtideError
 from lowtide.host.home import make_home
 from lowtide.host.settings import Settings
-from lowtide.jobs.kinds.runner import Runner
+from lowtide.jobs.kinds.host import Host
 from lowtide.jobs.stock.run import StockOptions, in_children
 from lowtide.jobs.worker.engine import Engine
 from lowtide.store import Store
@@ -28,12 +28,12 @@ def make_engine(
     with suppress(LowtideError):  # jobs that need the folder will say so
         make_home(settings.home)
     private_paths = [*settings.private_paths, *filter(None, [store.socket_path])]
-    runner = Runner(home=settings.home, isolation=isolation, private_paths=private_paths)
+    host = Host(home=settings.home, isolation=isolation, private_paths=private_paths)
     return Engine(
         store,
-        runner,
+        host,
         stock
-        or StockOptions(in_children(runner, settings.any_url, allow_pickle=settings.allow_pickle)),
+        or StockOptions(in_children(host, settings.any_url, allow_pickle=settings.allow_pickle)),
         home=settings.home,
         providers=providers,
         slots=slots,

@@ -31,7 +31,7 @@ from tests.chaos.workload import billed_job, long_idempotent_job, slow_job, tang
 
 _MOST_MIXED_ROUNDS = 50
 _KEEPS_ITS_POLICY = "self.policy, self._revision = self.policy if self._revision else policy,"
-_FORGETS_IN_A_REPLY = 'if job.id in (job.session or "") else None'
+_FORGETS_IN_A_REPLY = 'if self.id in (session := self.claim.job.session or "")'
 _DROPS_A_PAGE = """if title.endswith(".4"): return asked
         parent = {"""
 _TAKES_RUNNING_FOR_DONE = """
@@ -138,14 +138,14 @@ def varied(run: Run) -> Findings:
 def muddled(run: Run) -> Findings:
     """A control: a build with mistakes in following the policy, in families and in schedules."""
     run.tamper("jobs/worker/claims.py", "self.policy, self._revision = policy,", _KEEPS_ITS_POLICY)
-    run.tamper("jobs/process/launch.py", 'Outcome("put_back", error', 'Outcome("failed", error')
+    run.tamper("jobs/model/outcome.py", 'Happened("put_back", error', 'Happened("failed", error')
     run.tamper("admission/lua/lib/concurrency.lua", "scope) >= limit", "scope) >= limit * 3")
     requests, dependencies = "jobs/running/requests.py", "jobs/lua/lib/relatives/dependencies.lua"
     run.tamper(requests, "(job.id, job.stage,", "(job.id, job.attempt,")
     run.tamper(requests, "for stored in page]", "for stored in reversed(page)]")
     run.tamper(requests, "parent = {", _DROPS_A_PAGE)
-    perform = "yield from self._runner.steps(handler, execution, open_bill)"
-    twice = f"(job.stage and ({perform}), ({perform}))[1]"
+    perform = "yield from table.run(handler, host, job)"
+    twice = f"(claim.job.stage and ({perform}), ({perform}))[1]"
     run.tamper("jobs/worker/perform.py", perform, twice)
     run.tamper(dependencies, 'if state == "canceled" then', _TAKES_RUNNING_FOR_DONE)
     scheduler, enqueue = "dispatcher/schedules/scheduler.py", "self._enqueuer.enqueue([request])"
@@ -168,7 +168,7 @@ def careless(run: Run) -> Findings:
     run.tamper(batches, "indexes.OPEN) > 0 or", "indexes.OPEN) > 1 or")
     run.tamper(batches, '"spent", digits(cost)', '"spent", 1')
     run.tamper("jobs/lua/lib/records/indexes.lua", '"tenant " .. lane.tenant', '"tenant acme"')
-    run.tamper("jobs/worker/perform.py", "if job.session else None", _FORGETS_IN_A_REPLY)
+    run.tamper("jobs/running/job.py", "if session := self.claim.job.session", _FORGETS_IN_A_REPLY)
     run.tamper("jobs/git/worktree.py", "wanted = changed + ", "wanted = changed + 0 * ")
     run.tamper(
         "jobs/threads/event_loop.py", "if left.cancel()", "if left is task and left.cancel()"

@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from lowtide.jobs.kinds.runner import Runner
+from tests.support.executions import Runner
 
 
 @pytest.fixture

@@ -1,10 +1,11 @@
-"""Branches from the claim to the review, through the real scripts and the worker's performer."""
+"""Branches from the claim to the review, through the real scripts and the worker's own code."""
 
 import json
 import os
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from datetime import UTC
 from pathlib import Path
 
@@ -16,14 +17,11 @@ from lowtide.cli import main
 from lowtide.cli.fleet import status
 from lowtide.cli.fleet.report import report_lines
 from lowtide.jobs.control.control import WrongState
+from lowtide.jobs.git.repository import Repository
 from lowtide.jobs.git.worktree import Worktree
-from lowtide.jobs.kinds.runner import Runner
-from lowtide.jobs.meter.meter import Meter
 from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.jobs.query.records import NoSuchJob, is_remembered
-from lowtide.jobs.running.steps import block_on
 from lowtide.jobs.worker.heartbeat import Heartbeat
-from lowtide.jobs.worker.perform import Performer
 from lowtide.jobs.worker.settlement import settle_call
 from lowtide.jobs.worker.slots import Slots
 from lowtide.service import Service
@@ -32,6 +30,7 @@ from lowtide.service.report import make_report
 from lowtide.service.review import NotKept
 from lowtide.service.views import job_view
 from tests.support import wait_until
+from tests.support.executions import Bench
 from tests.support.repositories import Repo
 from tests.support.scenes import SETTINGS, TOKENS
 
@@ -39,9 +38,9 @@ DAY_S = 86_400
 
 
 class Night:
-    def __init__(self, fleet, repo, runner, meter):
-        self.fleet, self.repo, self.runner = fleet, repo, runner
-        self.performer = Performer(runner, None, meter, fleet.store)
+    def __init__(self, fleet, repo, bench):
+        self.fleet, self.repo, self.bench = fleet, repo, bench
+        self.perform = bench.perform
         self.service = Service(fleet.store, FleetPolicy())
         self.review = self.service.review
         self.apply()
@@ -64,10 +63,6 @@ class Night:
     def add(self, script, target="code", **options):
         return self.fleet.add(target=target, args=[script], **options)
 
-    def perform(self, claim):
-        claim.asked_at = float("inf")  # A slow machine must not make it stale.
-        return block_on(self.performer.perform(claim))
-
     def work(self):
         while claims := self.fleet.claim():
             self.fleet.store.run(*settle_call([self.perform(claim) for claim in claims]))
@@ -77,9 +72,9 @@ class Night:
         self.work()
         return job_id
 
-    def beat(self, claim):
+    def beat(self, job):
         heartbeat = Heartbeat("worker", None, Slots(1, None, None))
-        self.fleet.store.run(*heartbeat.call([claim], [], {}, is_draining=False, host_fault=None))
+        self.fleet.store.run(*heartbeat.call([job], [], {}, is_draining=False, host_fault=None))
 
     def pass_days(self, days):
         self.fleet.clock.advance(seconds=days * DAY_S)
@@ -88,10 +83,8 @@ class Night:
 
 @pytest.fixture
 def night(fleet, repo, tmp_path):
-    runner, meter = Runner(home=tmp_path / "home"), Meter(fleet.store, None)
-    yield Night(fleet, repo, runner, meter)
-    runner.close()
-    meter.close()
+    with closing(Bench(fleet.store, tmp_path / "home")) as bench:
+        yield Night(fleet, repo, bench)
 
 
 def test_branches_are_shown_kept_and_dropped(night, repo, fleet):
@@ -250,7 +243,7 @@ def test_a_workspace_stays_for_as_long_as_its_job_waits_for_a_person(night, flee
         night.pass_days(days)
         for path in filter(os.path.exists, paths):
             os.utime(path, (0, 0))
-        night.runner.tidy(lambda job_id: is_remembered(fleet.store, job_id))
+        night.bench.host.tidy(lambda job_id: is_remembered(fleet.store, job_id))
         return list(map(os.path.exists, paths))
 
     assert left_after(1) == [True, True]
@@ -284,10 +277,11 @@ def test_a_running_job_tells_its_place_and_silence_and_a_lost_one_keeps_its_plac
     (claim,) = fleet.claim()
     with ThreadPoolExecutor(1) as pool:
         pool.submit(night.perform, claim)
+        held = wait_until(lambda: night.bench.jobs.get(job), "the start")
         try:
-            wait_until(lambda: claim.log.unsent_size, "the job")
-            claim.execution.heard_at -= 300
-            night.beat(claim)
+            wait_until(lambda: held.log.unsent_size, "the job")
+            held.heard_at -= 300
+            night.beat(held)
             running = fleet.job(job)
             assert 300 <= (fleet.store.now() - running.heard_at).total_seconds() < 330
             (listed,) = night.service.fleet.status()[0].running
@@ -299,7 +293,7 @@ def test_a_running_job_tells_its_place_and_silence_and_a_lost_one_keeps_its_plac
                 with pytest.raises(WrongState, match="is still running"):
                     night.review.keep(job)
         finally:
-            claim.cancellation.request()
+            held.stop()
     fleet.pass_time(40)
     lost = fleet.job(job)
     assert (lost.state, lost.heard_at) == ("unknown", None)
@@ -315,7 +309,7 @@ def test_jobs_wait_while_their_handlers_base_cannot_be_had(night, fleet, repo):
     job = night.add("touch a")
     fleet.store.run(*settle_call([night.perform(claim) for claim in fleet.claim()]))
     assert (fleet.job(job).state, fleet.job(job).attempts) == ("waiting", 0)
-    assert "is on no branch" in night.performer.unable(fleet.claimer.policy)["p:code"]
+    assert "is on no branch" in night.bench.fitness.unable(fleet.claimer.policy)["p:code"]
 
 
 def test_a_review_answers_a_failed_job_that_needed_a_person(night, fleet):
@@ -424,7 +418,8 @@ def test_the_commands_and_routes_do_the_same(night, repo, serve, monkeypatch, ca
 
 def test_a_worktree_that_a_killed_worker_made_elsewhere_does_not_stop_a_keep(night, repo, tmp_path):
     job_id = night.run("touch work")
-    Worktree.create(str(tmp_path / "other" / job_id), str(repo), None)
+    repository = Repository.open(str(repo))
+    Worktree.create(str(tmp_path / "other" / job_id), repository, repository.fresh_base(None))
     night.review.keep(job_id)
     assert "work" in repo.files("main")
     assert repo.branches() == ["main"]

@@ -9,19 +9,20 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from lowtide.admission.usage import NOTHING_USED
 from lowtide.base.text import one_line
 from lowtide.jobs.kinds.agent import sandbox
-from lowtide.jobs.model.outcome import Outcome
+from lowtide.jobs.model.outcome import Happened, Setback, not_started
 from lowtide.jobs.policy.handlers import AgentHandler
 from lowtide.jobs.process.environment import minimal_environment, read_variables
-from lowtide.jobs.process.launch import Launch, cut_short, not_started
+from lowtide.jobs.process.launch import Launch, cut_short
 from lowtide.jobs.process.output import Stream
 from lowtide.jobs.process.supervision import Ending, NotStarted, Process, Supervisors
 from lowtide.jobs.process.workspace import remove
+from lowtide.jobs.running.job import RunningJob
 
 _LOGINS = (
     *("~/.claude", "~/.claude.json", "~/.codex", "~/.dsh"),
@@ -71,62 +72,64 @@ def why_check_cannot_run(handler: AgentHandler) -> str | None:
 
 
 def until_checked(
-    take_turn: Callable[[bytes], Outcome],
+    take_turn: Callable[[bytes], Happened],
     task: bytes,
     handler: AgentHandler,
     supervisors: Supervisors,
     hidden: Sequence[Path],
     launch: Launch,
-) -> Outcome:
+) -> Happened:
     """Give the agent turns until the check agrees with its DONE, or it has had all that it may."""
-    execution = launch.execution
-    execution.ends_at = time.monotonic() + execution.timeout_s
-    outcome, turn = take_turn(task), 1
-    while outcome.state == "succeeded" and not outcome.goes_on:
+    job = launch.job
+    job.ends_at = time.monotonic() + job.timeout_s
+    happened, turn = take_turn(task), 1
+    while job.outcome_so_far(happened).is_finished:
         try:
             check = _run_check(handler, supervisors, hidden, launch)
         except (NotStarted, OSError) as error:
-            return _failed(outcome, f"its check could not start: {error}")
+            happened.setback = Setback(f"its check could not start: {error}")
+            break
         if check.has_passed:
-            passed = "passed" + f" after {turn} turns" * (turn > 1)
-            return replace(outcome, details={**outcome.details, "check": passed})
+            happened.details["check"] = "passed" + f" after {turn} turns" * (turn > 1)
+            break
         if not check.is_for_the_agent:
-            stopped = cut_short(check.ending, execution, check.command, "")
-            assert stopped
-            if stopped.state not in ("canceled", "unknown"):
-                return _failed(outcome, f"its check did not finish: {stopped.error}")
-            return replace(outcome, state=stopped.state, error=stopped.error, result_json=None)
-        if turn > handler.check_turns or not outcome.session:
+            happened.setback = _unfinished(check, job)
+        elif turn > handler.check_turns or not happened.session:
             failure = ": ".join(filter(None, [f"the check {check.failure}", check.last_line]))
-            return replace(_failed(outcome, failure), traceback=check.output)
-        outcome, turn = _go_on(take_turn, check, outcome), turn + 1
-    return outcome
+            happened.setback = Setback(failure, traceback=check.output)
+        else:
+            happened, turn = _go_on(take_turn, check, happened), turn + 1
+    return happened
 
 
-def _go_on(take_turn: Callable[[bytes], Outcome], check: CheckRun, before: Outcome) -> Outcome:
-    """Take another turn. If that cannot start, the job fails with what the earlier ones used."""
+def _unfinished(check: CheckRun, job: RunningJob) -> Setback:
+    stopped = cut_short(check.ending, job, check.command, "")
+    assert stopped
+    if stopped.state in ("canceled", "unknown"):
+        return Setback(stopped.error, stopped.state)
+    return Setback(f"its check did not finish: {stopped.error}")
+
+
+def _go_on(take_turn: Callable[[bytes], Happened], check: CheckRun, before: Happened) -> Happened:
+    """Take another turn. If that cannot start, what the earlier ones did and said stands."""
     try:
-        outcome = take_turn(check.as_prompt())
+        happened = take_turn(check.as_prompt())
     except NotStarted as error:
-        outcome = not_started(str(error))
-    if outcome.usage == NOTHING_USED != before.usage:
-        return _failed(before, f"the check {check.failure}, and then: {outcome.error}")
-    return outcome
-
-
-def _failed(outcome: Outcome, error: str) -> Outcome:
-    """What the agent used and said stays in it."""
-    return replace(outcome, state="failed", error=error, result_json=None, needs_person=True)
+        happened = not_started(str(error))
+    if happened.usage != NOTHING_USED:
+        return happened
+    before.setback = Setback(f"the check {check.failure}, and then: {happened.error}")
+    return before
 
 
 def _run_check(
     handler: AgentHandler, supervisors: Supervisors, hidden: Sequence[Path], launch: Launch
 ) -> CheckRun:
     """Raises NotStarted or OSError if this host cannot start it."""
-    execution, workspace = launch.execution, launch.workspace
+    job, workspace = launch.job, launch.workspace
     command = one_line(shlex.join(handler.check), 150)
-    execution.log.note(f"checking with {command}")
-    output = Stream(execution.log.write, launch.secrets)
+    job.log.note(f"checking with {command}")
+    output = Stream(job.log.write, launch.secrets)
     # `env` finds the program from within the workspace, and says so if there is none.
     argv = ["/usr/bin/env", "--", *handler.check]
     if not handler.check_unconfined:
@@ -136,13 +139,13 @@ def _run_check(
     temporary = tempfile.mkdtemp(prefix="lowtide-check-")
     environment = {
         **minimal_environment(),
-        "LOWTIDE_JOB_ID": execution.job_id,
+        "LOWTIDE_JOB_ID": job.id,
         "TMPDIR": temporary,
         "XDG_CACHE_HOME": os.path.join(temporary, "cache"),
     }
     try:
         with Process(supervisors, argv, environment, workspace.path) as process:
-            ending = process.follow(execution, output, output)
+            ending = process.follow(job, output, output)
     finally:
         with suppress(OSError):
             remove(temporary)

@@ -8,7 +8,8 @@ from lowtide.jobs.kinds.agent.windows import holds_for
 from lowtide.jobs.model.outcome import Hold
 from lowtide.jobs.policy.handlers import AgentHandler
 from lowtide.jobs.process.supervision import Ending
-from lowtide.jobs.running.job import Execution
+from lowtide.jobs.running.job import RunningJob
+from lowtide.jobs.running.sessions import SessionKeeper
 
 _KEEPS_TRYING = "the provider turned the agent away, and it kept trying"
 
@@ -17,12 +18,13 @@ class Watch:
     def __init__(
         self,
         agent: Agent,
-        execution: Execution,
+        job: RunningJob,
         environment: Mapping[str, str],
         handler: AgentHandler,
+        keeper: SessionKeeper,
         on_session: Callable[[], None],
     ) -> None:
-        self._agent, self._execution = agent, execution
+        self._agent, self._job, self._keeper = agent, job, keeper
         self._environment, self._share = environment, handler.subscription_share
         self._parks_at_hold = "hold" in handler.park
         self._on_session: Callable[[], None] | None = on_session
@@ -39,7 +41,7 @@ class Watch:
             self._on_session = None
         self._park_between_steps(stop)
         # The meter places its own holds, and makes the agent's next try wait for them.
-        if not (hold := agent.waits_out) or self._execution.is_metered or self._stopped_for:
+        if not (hold := agent.waits_out) or self._job.is_metered or self._stopped_for:
             return
         agent.waits_out = None
         if agent.reports.spent and not self._parks_at_hold:  # Its retries may save that work.
@@ -54,13 +56,13 @@ class Watch:
 
     def explain(self, ending: Ending) -> Ending:
         """If we stopped the agent ourselves, its run counts as having exited, not as canceled."""
-        agent, bill = self._agent, self._execution.bill
+        agent = self._agent
         if ending.cause != "canceled":
             return ending
-        if bill and bill.is_over_max_cost:
+        if self._job.is_past_cap:
             # Where its last step was the one past the cap, the work is whole and paid for.
             return Ending("exited") if agent.completed else ending
-        if self._execution.cancellation.requested:
+        if self._job.cancellation.requested:
             return ending
         if self._stopped_for:
             agent.error, agent.reports.hold = _KEEPS_TRYING, self._stopped_for
@@ -77,7 +79,7 @@ class Watch:
         agent = self._agent
         has_stepped, self._steps = agent.steps > self._steps, agent.steps
         is_between = has_stepped and not (agent.is_in_tool or agent.stopped_for or agent.completed)
-        if is_between and (reason := self._execution.why_park()):
+        if is_between and (reason := self._keeper.why_park):
             agent.stopped_for = reason
             stop()
 
@@ -89,5 +91,5 @@ class Watch:
                     self._hold(hold, reason)
 
     def _hold(self, hold: Hold, reason: str) -> None:
-        if bill := self._execution.bill:
-            bill.place_hold(hold, reason)
+        if meter := self._job.meter:
+            meter.place_hold(hold, reason)

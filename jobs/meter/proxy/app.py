@@ -62,8 +62,8 @@ class Proxy:
         except NoReply as error:
             return wire.unreachable(str(error))
         except UsageError as error:
-            if sender.bill:
-                sender.bill.note_refusal(error)
+            if sender.meter:
+                sender.meter.note_refusal(error)
             return wire.will_not_pass(str(error))
         return await self._call(exchange, sender, envelope, request)
 
@@ -79,7 +79,7 @@ class Proxy:
                 raise DropConnection(str(error)) from None
             return wire.unreachable(str(error))
         except Refused as refused:
-            why = str(refused) if sender.bill else _for_guest(refused)
+            why = str(refused) if sender.meter else _for_guest(refused)
             return wire.cannot_pay(f"The call is refused: {why}.")
         except LowtideError as error:
             return wire.will_not_pass(str(error))

@@ -11,14 +11,14 @@ from lowtide.dispatcher.router.overrule import overrule
 from lowtide.dispatcher.router.triage.evaluation import Example
 from lowtide.dispatcher.router.triage.model import FILE_NAME, TrainedModel
 from lowtide.host.settings import load_settings
-from lowtide.jobs.kinds import runner
+from lowtide.jobs.kinds.agent import sandbox
 from lowtide.jobs.policy.fleet import FleetPolicy, apply
 from lowtide.jobs.policy.handlers import AgentHandler
 from lowtide.jobs.submit.enqueue import Enqueuer
 from lowtide.store import Store
 from tests.dispatcher.router.conftest import CHAT, HANDLERS
 from tests.support import free_port
-from tests.support.executions import execution
+from tests.support.executions import Runner, execution
 
 AUTO = f'{CHAT}proactive = "auto"\n'
 REPORT = "checkout crashes with a 500"
@@ -202,9 +202,9 @@ def test_an_agent_must_be_shut_off_or_trusted_even_behind_a_pool(office):
 
 
 def test_a_worker_that_cannot_shut_the_agent_off_does_not_run_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(runner, "why_agents_are_exposed", lambda: "bubblewrap is not installed")
+    monkeypatch.setattr(sandbox, "why_agents_are_exposed", lambda: "bubblewrap is not installed")
     handler = AgentHandler(agent="dsh", program="true", shut_off=True)
-    with closing(runner.Runner(home=tmp_path)) as host:
+    with closing(Runner(home=tmp_path)) as host:
         assert "must be shut off" in host.lacks(handler)
         assert host.run(handler, execution("task")).usage == NOTHING_USED
         assert host.lacks(AgentHandler(agent="dsh", program="true")) is None

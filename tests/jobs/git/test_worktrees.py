@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,10 +12,9 @@ import pytest
 from lowtide.admission.usage import NOTHING_USED
 from lowtide.jobs.git.command import GitError
 from lowtide.jobs.git.worktree import Worktree
-from lowtide.jobs.kinds.runner import Runner
 from lowtide.jobs.model.session import Session
 from lowtide.jobs.policy.handlers import CommandHandler
-from tests.support.executions import execution, logged
+from tests.support.executions import Runner, execution, logged
 from tests.support.repositories import Repo
 
 
@@ -24,7 +22,7 @@ from tests.support.repositories import Repo
 def run(runner, repo):
     def run(script, job=None, **settings):
         handler = CommandHandler(argv=["sh", "-ec", script], **{"repo": str(repo), **settings})
-        return runner.run(handler, job or replace(execution(), title="Mend the shop"))
+        return runner.run(handler, job or execution(title="Mend the shop"))
 
     return run
 
@@ -162,12 +160,12 @@ def test_a_job_that_continues_another_commits_on_its_branch(run, repo, tmp_path)
     first = run("touch one").details
     session = Session("dsh", "s", first["workspace"], str(tmp_path / "home/workspaces/s.own"))
     Path(first["workspace"], "by-hand").touch()
-    second = run("touch two", replace(execution(), session=session)).details
+    second = run("touch two", execution(session=session)).details
     assert (second["branch"], second["workspace"]) == (first["branch"], first["workspace"])
     assert repo.git("rev-list", "--count", f"main..{first['branch']}") == "3"
 
     shutil.rmtree(first["workspace"])
-    third = run("test -e two", replace(execution(), session=session))
+    third = run("test -e two", execution(session=session))
     assert (third.state, third.details["diffstat"]) == ("succeeded", second["diffstat"])
 
 
@@ -209,7 +207,7 @@ def test_a_jobs_own_repository_must_really_be_where_the_handler_allows(run, repo
     (tmp_path / "src" / "link").symlink_to(repo.path)
 
     def run_on(path):
-        job = replace(execution(), repo=str(path))
+        job = execution(repo=str(path))
         return run("touch new", job, repo=None, repos=[str(tmp_path / "src")])
 
     assert run_on(inside).details["branch"] in inside.branches()
@@ -290,7 +288,7 @@ def test_publish_runs_in_the_users_repository_with_keys_of_its_own(run, repo, mo
     repo.git("init", "--quiet", "--bare", remote := repo.path.parent / "remote")
     push = f'git push -q {remote} $LOWTIDE_BRANCH; echo $FORGE_TOKEN; echo "$LOWTIDE_TITLE: $(cat)"'
     settings = {"publish": ["sh", "-ec", push], "publish_env": ["FORGE_TOKEN"]}
-    job = replace(execution(), title="$(Mend)")
+    job = execution(title="$(Mend)")
     outcome = run('test -z "$FORGE_TOKEN"; touch new; echo Mended.', job, **settings)
     assert outcome.details["published"] == "$(Mend): Mended."
     assert outcome.details["branch"] in repo.git("ls-remote", remote)
@@ -311,6 +309,6 @@ def test_tidying_takes_only_what_is_old_and_forgotten_and_holds_no_change(run, r
     Path(paths["loose"], "by-hand").touch()
     for name in jobs.keys() - {"young"}:
         os.utime(paths[name] + ".json", (0, 0))
-    runner.tidy(lambda job_id: job_id == jobs["known"].job_id)
+    runner.tidy(lambda job_id: job_id == jobs["known"].id)
     assert [name for name, path in paths.items() if not os.path.exists(path)] == ["empty"]
     assert len(repo.branches()) == 5

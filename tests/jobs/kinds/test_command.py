@@ -76,7 +76,7 @@ def test_only_listed_variables_are_passed_on(runner, monkeypatch):
     assert not seen.keys() & {"LOWTIDE_REDIS_URL", "OTHER_KEY"}
     assert (seen["REGION"], seen["LOWTIDE_JOB_ID"], seen["LOWTIDE_ATTEMPT"]) == (
         "eu",
-        job.job_id,
+        job.id,
         "1",
     )
 

@@ -7,11 +7,10 @@ from decimal import Decimal
 import pytest
 
 from lowtide.admission.usage import NOTHING_USED, Usage
-from lowtide.jobs.kinds.runner import Runner
 from lowtide.jobs.model.outcome import Hold
 from lowtide.jobs.policy.handlers import FunctionHandler
 from tests.support import wait_until
-from tests.support.executions import execution, logged
+from tests.support.executions import Runner, execution, logged
 
 
 def function(name, **settings):
@@ -127,7 +126,7 @@ def test_a_function_that_is_stopped_while_python_starts_costs_nothing(
     state, timeout_s, tmp_path, monkeypatch, background
 ):
     never_ready = "import signal; print('starting', flush=True); signal.pause()"
-    monkeypatch.setattr("lowtide.jobs.kinds.function._START", never_ready)
+    monkeypatch.setattr("lowtide.jobs.process.children._START", never_ready)
     job = execution(1, 2, timeout_s=timeout_s)
     with closing(Runner(home=tmp_path)) as runner:
         running = background(runner.run, function("add"), job)

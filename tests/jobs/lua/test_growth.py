@@ -7,11 +7,14 @@ import random
 import pytest
 import rq
 
+from lowtide.jobs.model.outcome import Outcome
 from lowtide.jobs.query.log import fold, unfold
 from lowtide.jobs.query.records import NoSuchJob, fetch_with_result, read_log
 from lowtide.jobs.upkeep.repair import check_books
+from lowtide.jobs.worker.settlement import settle_call, to_settlement
 from lowtide.jobs.worker.unsettled import ship_logs
 from lowtide.store import keys
+from tests.support.executions import running
 
 MIB = 2**20
 
@@ -26,13 +29,15 @@ def memory(store, job):
 
 def run(fleet, printed, result=None, state="succeeded", **outcome):
     (claim,) = fleet.claim()
-    claim.log.write(printed)
-    claim.log.close()
-    ((shipping, _),) = ship_logs([claim])
+    job = running(claim)
+    job.log.write(printed)
+    job.log.close()
+    ((shipping, _),) = ship_logs([job])
+    ended = Outcome(state, result and json.dumps(result.decode()), **outcome)
     for _ in range(2):  # as after a lost reply
         fleet.store.run(*shipping)
-        fleet.settle(claim, state, result_json=result and json.dumps(result.decode()), **outcome)
-    return claim.log.whole()
+        fleet.store.run(*settle_call([to_settlement(claim, ended, job.log)]))
+    return job.log.whole()
 
 
 def test_a_job_without_output_is_small(fleet, store):

@@ -2,39 +2,39 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from decimal import Decimal
 
 import pytest
 
 from lowtide.dispatcher.router.triage.llm import questions, read_answer
 from lowtide.dispatcher.router.triage.settings import LlmSettings
-from lowtide.jobs.kinds.runner import Runner
 from lowtide.jobs.meter import relay
-from lowtide.jobs.meter.meter import Meter
 from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.jobs.query.records import fetch_with_result
-from lowtide.jobs.running.steps import block_on
 from lowtide.jobs.submit.enqueue import NewBatch
-from lowtide.jobs.worker.perform import Performer
 from lowtide.jobs.worker.settlement import settle_call
 from lowtide.service import Service
 from tests.support import wait_until
 from tests.support.billing_provider import PRICE, Reply
+from tests.support.executions import Bench
 
 SCHEMA = 'schema = { type = "object", required = ["mood"], properties.mood.enum = ["good", "bad"] }'
 
 
 @pytest.fixture
-def perform(store, tmp_path):
-    meter = Meter(store)
-    performer = Performer(Runner(home=tmp_path), None, meter, store)
+def bench(store, tmp_path):
+    with closing(Bench(store, tmp_path)) as bench:
+        yield bench
 
+
+@pytest.fixture
+def perform(store, bench):
     def perform(claim):
-        store.run(*settle_call([block_on(performer.perform(claim))]))
+        store.run(*settle_call([bench.perform(claim)]))
         return fetch_with_result(store, claim.job_id)
 
-    yield perform
-    meter.close()
+    return perform
 
 
 @pytest.fixture
@@ -112,14 +112,14 @@ def test_a_job_that_is_turned_away_goes_back(fleet, provider, apply, perform):
     assert (job.state, job.attempts, "hold" in fleet.why(job.id)) == ("waiting", 0, True)
 
 
-def test_a_cancel_hangs_up(fleet, provider, apply, perform, monkeypatch):
+def test_a_cancel_hangs_up(fleet, provider, apply, bench, perform, monkeypatch):
     monkeypatch.setattr(relay, "DRAIN_S", 0)
     apply()
     provider.usual, claim = Reply(gate=threading.Event()), claim_of(fleet)
     with ThreadPoolExecutor() as pool:
         performed = pool.submit(perform, claim)
         wait_until(lambda: provider.seen)
-        claim.cancellation.request()
+        bench.jobs[claim.job_id].stop()
         job, _ = performed.result()
     assert (job.state, job.receipt.cost_basis) == ("canceled", "estimate")
 

@@ -5,10 +5,10 @@ from contextlib import closing
 
 import pytest
 
-from lowtide.jobs.meter.call import Payer
 from lowtide.jobs.meter.meter import Meter
 from lowtide.jobs.meter.permit_call import PermitCall
 from lowtide.jobs.policy.handlers import CommandHandler, FunctionHandler
+from lowtide.jobs.running.job import RunningJob, Shared
 from tests.support import wait_until
 from tests.support.executions import execution, logged
 
@@ -54,22 +54,22 @@ def test_a_job_whose_call_the_policy_keeps_waiting_is_not_silent(fleet, store):
     fleet.apply("[providers.p]\nrequests_per_minute = 1")
     fleet.add()
     (claim,) = fleet.claim()
-    payer = Payer("p", "default", "default", False, claim.job_id, claim.execution_id)
-    job, limits = idle_for_an_hour(), claim.policy.provider("p")
     with closing(Meter(store)) as meter:
-        job.bill = bill = meter.open_bill(
-            payer, limits, attempt=1, in_peak=False, allowance=None, log=job.log, stop=None
-        )
+        job = RunningJob(claim, Shared(store, None, meter))
+        job.idle_timeout_s = HOUR_S
+        job.allow_spending()
+        own = job.open_meter()
+        payer = own.bill.payer
 
         def is_idle_an_hour_later():
-            job.heard_at = bill._heard_at = time.monotonic() - HOUR_S
+            job.heard_at = own._heard_at = time.monotonic() - HOUR_S
             return job.is_idle
 
-        first = PermitCall(bill, payer, {})
+        first = PermitCall(own, payer, {})
         first.granted.result(20)
         first.end({}).result(20)
         assert is_idle_an_hour_later()
-        second = PermitCall(bill, payer, {})
+        second = PermitCall(own, payer, {})
         wait_until(lambda: second.waits_for, "the refusal")
         assert not is_idle_an_hour_later()
         second.end({"is_unused": True})

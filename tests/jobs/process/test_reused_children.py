@@ -6,9 +6,8 @@ import sys
 import pytest
 from rq import Queue
 
-from lowtide.jobs.kinds.runner import Runner
 from lowtide.jobs.policy.handlers import FunctionHandler
-from tests.support.executions import execution
+from tests.support.executions import Runner, execution
 
 WORK = """
 import asyncio, contextvars, decimal, logging, os, signal, socket, sys, time, warnings

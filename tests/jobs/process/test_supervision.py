@@ -28,12 +28,10 @@ time.sleep(float(sys.argv[1]))
 
 WORKER = """
 import pathlib, sys
-from lowtide.jobs.running.job import Execution
-from lowtide.jobs.kinds.runner import Runner
 from lowtide.jobs.policy.handlers import CommandHandler
-class Log:
-    write = open(1, "wb", buffering=0, closefd=False).write
-job = Execution("e", "j", 1, "p", "a", "t", [], {}, 100, log=Log)
+from tests.support.executions import Runner, execution
+job = execution(timeout_s=100)
+job.log.write = open(1, "wb", buffering=0, closefd=False).write
 print(Runner(home=pathlib.Path(sys.argv[1])).run(CommandHandler(argv=sys.argv[2:]), job).state)
 """
 

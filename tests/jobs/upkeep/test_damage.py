@@ -8,6 +8,7 @@ from lowtide.jobs.query.events import Ended, read_events
 from lowtide.jobs.query.records import fetch_with_result, read_log
 from lowtide.jobs.query.selection import list_jobs
 from lowtide.jobs.worker.unsettled import ship_logs
+from tests.support.executions import running
 
 SETTINGS = """
 lease = "1s"
@@ -111,8 +112,9 @@ def test_a_key_of_the_wrong_type_beside_a_record_blocks_no_worker(fleet, store, 
     store.redis.sadd(key.format(job), "garbage")
     (claim,) = claims or fleet.claim()
     claim.log_offset = 1
-    claim.log.write(b"output")
-    for call, _ in ship_logs([claim]):
+    held = running(claim)
+    held.log.write(b"output")
+    for call, _ in ship_logs([held]):
         store.run(*call)
 
     assert fleet.settle(claim, result_json="7") == "succeeded"

@@ -13,6 +13,7 @@ from lowtide import Client
 from lowtide.host.settings import load_settings
 from lowtide.host.worker import make_engine
 from lowtide.jobs.policy.handlers import CommandHandler, FunctionHandler
+from lowtide.jobs.running import claim
 from lowtide.jobs.worker import backoff, claims, late
 from tests.support import wait_until
 from tests.support.executions import execution
@@ -30,7 +31,7 @@ def ticks(monkeypatch):
     """Moves the clock by which claims age."""
     clock = SimpleNamespace(ahead_s=0, monotonic=lambda: time.monotonic() + clock.ahead_s)
     clock.time_ns = time.time_ns
-    for module in (claims, late):
+    for module in (claims, claim, late):
         monkeypatch.setattr(module, "time", clock)
     return clock
 

@@ -10,14 +10,13 @@ from hypothesis import strategies as st
 from lowtide.jobs.kinds.agent.events import LONGEST_EVENT_BYTES, Events
 from lowtide.jobs.kinds.agent.refusals import recognize_refusal
 from lowtide.jobs.kinds.agent.resets import seconds_until_reset
-from lowtide.jobs.kinds.agent.run import AGENTS, judge
+from lowtide.jobs.kinds.agent.turns import AGENTS, judge
 from lowtide.jobs.kinds.agent.verdict import Verdict, instructions, read_verdict
 from lowtide.jobs.kinds.agent.windows import Window, holds_for
 from lowtide.jobs.model.outcome import Hold
 from lowtide.jobs.model.secrets import Secrets
 from lowtide.jobs.process.output import Stream
 from lowtide.jobs.process.supervision import Ending
-from lowtide.jobs.running.reports import Reports
 from tests.jobs.kinds.agent.test_agents import RECORDED
 from tests.support.executions import execution
 
@@ -32,12 +31,12 @@ anything = st.recursive(
 
 def outcome_of(recording, *chunks):
     job, secrets = execution("task"), Secrets({})
-    agent = AGENTS[recording.name.split("-")[0]](Reports(job, secrets))
+    agent = AGENTS[recording.name.split("-")[0]](job.open_reports(secrets))
     events = Events(agent, Stream(job.log.write, secrets))
     for chunk in chunks:
         events.write(chunk)
     events.close()
-    return judge(agent, Ending("exited"), job, secrets, program="agent")
+    return job.end(judge(agent, Ending("exited"), job, secrets, program="agent"))
 
 
 @seeded

@@ -53,7 +53,7 @@ def test_the_turns_of_one_execution_add_up(runner, actor, agent, monkeypatch):  
         actor(agent, doubled(agent))
         return turns.take(b"Again")
 
-    monkeypatch.setattr("lowtide.jobs.kinds.runner.run_agent", twice)
+    monkeypatch.setattr("lowtide.jobs.kinds.agent.run._work", twice)
     assert runner.run(actor(agent, "done"), execution("-")).usage.total_tokens == 2 * 294
 
 

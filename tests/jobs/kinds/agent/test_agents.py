@@ -12,10 +12,9 @@ import pytest
 
 from lowtide.admission.usage import NOTHING_USED
 from lowtide.jobs.kinds.agent.sandbox import why_agents_are_exposed
-from lowtide.jobs.kinds.runner import Runner
 from lowtide.jobs.model.outcome import Hold
 from lowtide.jobs.policy.handlers import AgentHandler
-from tests.support.executions import execution, logged
+from tests.support.executions import Runner, execution, logged
 
 RECORDED = Path(__file__).parent / "recorded"
 AGENTS = ["dsh", "claude", "codex"]

@@ -5,17 +5,13 @@ import sys
 from contextlib import closing
 from decimal import Decimal
 from pathlib import Path
-from unittest.mock import Mock
 
 import pytest
 
 from lowtide import LowtideError
 from lowtide.cli.demo import agent as demo_agent
-from lowtide.jobs.kinds.agent import parking, tools
+from lowtide.jobs.kinds.agent import tools
 from lowtide.jobs.kinds.agent.verdict import read_verdict
-from lowtide.jobs.meter.call import Refused
-from lowtide.jobs.model.outcome import Outcome
-from lowtide.jobs.model.secrets import Secrets
 from lowtide.jobs.query.records import fetch
 from lowtide.store import Store
 from lowtide.testing import Fleet
@@ -102,15 +98,6 @@ def test_over_three_days_budgets_it_pays_each_step_once_and_takes_a_reply(night)
     reply = job.reply("Ada")
     night.run()
     assert reply.wait(0) == "Translated 9 pages, each once, and signed them: Ada"
-
-
-def test_a_metered_agent_parks_for_the_hold_that_it_met_whatever_it_calls_that():
-    refusal = Refused({"code": "hold", "scope": "provider:p", "cause": "rate_limited"}, 0)
-    launch = Mock(secrets=Secrets({}))
-    launch.execution.bill = Mock(refusal=refusal, is_over_max_cost=False)
-    agent = Mock(stopped_for=None, error="Quota exceeded. Check your plan and billing details.")
-    parked = parking.park(Outcome("failed", hold=refusal.hold), agent, launch, ["hold"])
-    assert parked.error == "provider p is on hold: rate limited"
 
 
 def test_max_cost_counts_all_its_runs_and_never_parks(night):

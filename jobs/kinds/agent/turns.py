@@ -1,0 +1,229 @@
+"""Runs an agent's program, and judges the run by what the agent said."""
+
+import errno
+import logging
+import os
+import re
+import shlex
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial
+
+from lowtide.base.text import first_bytes, one_line
+from lowtide.jobs.kinds.agent import sandbox, tools
+from lowtide.jobs.kinds.agent.agent import Agent, Setup
+from lowtide.jobs.kinds.agent.claude import Claude
+from lowtide.jobs.kinds.agent.codex import Codex
+from lowtide.jobs.kinds.agent.dsh import Dsh
+from lowtide.jobs.kinds.agent.events import Events
+from lowtide.jobs.kinds.agent.verdict import (
+    CHECKED,
+    ON_A_BRANCH,
+    instructions,
+    read_verdict,
+)
+from lowtide.jobs.kinds.agent.watch import Watch
+from lowtide.jobs.kinds.host import Host
+from lowtide.jobs.model.outcome import EXCERPT_BYTES, Happened, Turn, not_started
+from lowtide.jobs.model.secrets import Secrets
+from lowtide.jobs.model.session import Session
+from lowtide.jobs.policy.handlers import AgentHandler, AgentName
+from lowtide.jobs.process.environment import job_variables
+from lowtide.jobs.process.launch import Launch, cut_short, text_as_result
+from lowtide.jobs.process.output import Stream
+from lowtide.jobs.process.supervision import SHORTAGES, Ending, HostFault, Process
+from lowtide.jobs.process.workspace import remove
+from lowtide.jobs.running.job import RunningJob
+from lowtide.jobs.running.sessions import SessionKeeper
+
+AGENTS: dict[AgentName, type[Agent]] = {"dsh": Dsh, "claude": Claude, "codex": Codex}
+_ERROR_LENGTH = 500
+_SESSION_ID = re.compile(r"\w[\w.-]{0,79}", re.ASCII)  # It goes on a command line.
+
+logger = logging.getLogger(__name__)
+
+
+class Turns:
+    """An execution's runs of its agent. Each goes on in the session of the one before."""
+
+    def __init__(
+        self, handler: AgentHandler, host: Host, keeper: SessionKeeper, launch: Launch
+    ) -> None:
+        self._handler, self._host, self._keeper, self._launch = handler, host, keeper, launch
+        self._program = host.program(handler.program or handler.agent)
+        self._reports = launch.job.open_reports(launch.secrets)
+        self._session = launch.job.session
+
+    def take(self, task: bytes) -> Happened:
+        handler, job = self._handler, self._launch.job
+        scratch = self._launch.workspace.scratch
+        job.start_turn()
+        agent = AGENTS[handler.agent](self._reports, self._session)
+        setup = _setup(agent, handler, self._launch)
+        if job.is_metered and not setup.meter_url:
+            provider = job.claim.job.lane.provider
+            problem = (
+                f"{handler.agent} speaks only the {agent.sdk} format, and the `api` of provider "
+                f"{provider} has no `{agent.sdk}` address; add one, or use another agent"
+            )
+            return not_started(problem, needs_person=True)
+        try:
+            happened = self._run(agent, setup, task)
+        finally:
+            if not agent.keeps_session_in(scratch):
+                with suppress(OSError):
+                    remove(scratch)
+        if not (session := self._session_of(agent)):
+            return happened
+        is_midway, mask = bool(agent.resumes or agent.reports.spent), self._launch.secrets.mask
+        has_new_children = agent.completed and job.requests.has_new_children()
+        happened.turn = Turn(
+            handler.park, mask(agent.stopped_for), mask(agent.error), is_midway, has_new_children
+        )
+        if is_midway or agent.completed:  # Otherwise the session may not even hold the task.
+            self._session = happened.session = session
+            happened.details["session"] = session.id
+        return happened
+
+    def _session_of(self, agent: Agent) -> Session | None:
+        if not _SESSION_ID.fullmatch(session_id := agent.session or agent.resumes or ""):
+            return None
+        workspace, job = self._launch.workspace, self._launch.job
+        has_begun = agent.reports.spent or (self._session and self._session.stopped_in == job.id)
+        return Session(
+            self._handler.agent,
+            session_id,
+            workspace.path,
+            workspace.scratch,
+            agent.tokens.totals,
+            host=job.shared.host_name,
+            handler=job.claim.job.handler or "",
+            stopped_in=job.id if has_begun and not agent.completed else "",
+        )
+
+    def _announce(self, agent: Agent) -> None:
+        """So that a person can go on in the session even if this worker is lost."""
+        if session := self._session_of(agent):
+            totals = replace(session.totals, cost=None)
+            self._keeper.keep(replace(session, totals=totals, has_files=False))
+
+    def _instructions(self) -> str:
+        notes = [ON_A_BRANCH] if self._launch.workspace.read_only else []
+        if check := self._handler.check:
+            notes.append(CHECKED.format(command=shlex.join(check)))
+        return instructions(notes)
+
+    def _run(self, agent: Agent, setup: Setup, task: bytes) -> Happened:
+        launch, program = self._launch, self._program
+        job, secrets, workspace = launch.job, launch.secrets, launch.workspace
+        environment = _environment(agent, setup, launch)
+        events = Events(agent, Stream(job.log.write, secrets))
+        stdout, stderr = Stream(events.write, Secrets({})), Stream(job.log.write, secrets)
+        watch = Watch(
+            agent, job, environment, self._handler, self._keeper, partial(self._announce, agent)
+        )
+        if agent.resumes:
+            agent.recall(environment)
+        try:
+            os.makedirs(workspace.scratch, 0o700, exist_ok=True)
+            argv = [program, *agent.arguments(setup)]
+        except OSError as error:
+            problem = f"cannot write to {workspace.scratch}: {error.strerror}"
+            if not self._reports.spent and error.errno in (errno.EROFS, *SHORTAGES):
+                raise HostFault(problem) from error
+            return not_started(problem)
+        if _can_hide():
+            argv = sandbox.shut_off(
+                argv,
+                self._host.private_paths,
+                workspace=workspace.path,
+                scratch=workspace.scratch,
+                read_only=workspace.read_only,
+            )
+        before, prompt = _mtimes(workspace.path), agent.prompt(task) + self._instructions().encode()
+        with Process(
+            self._host.supervisors, argv, environment, workspace.path, stdin=prompt
+        ) as process:
+            ending = process.follow(
+                job, stdout, stderr, meanwhile=partial(watch.look, process.stop)
+            )
+        assert ending
+        watch.look_last()
+        events.close()
+        ending = watch.explain(ending)
+        # Codex has no event for a command that its sandbox stopped halfway.
+        agent.reports.worked |= _mtimes(workspace.path) != before
+        complaint = stderr.last_line()
+        happened = judge(agent, ending, job, secrets, program=program, complaint=complaint)
+        has_spent = job.hear().has_spent  # It waits for the last calls.
+        if ending.cause == "exited":
+            happened.has_worked = agent.completed or has_spent
+        return happened
+
+
+def judge(
+    agent: Agent,
+    ending: Ending,
+    job: RunningJob,
+    secrets: Secrets,
+    *,
+    program: str,
+    complaint: str = "",
+) -> Happened:
+    """Success takes a turn that ended normally and a DONE. The exit status can only veto it."""
+    verdict, reports = read_verdict(secrets.mask(agent.answer)), agent.reports
+    report = verdict.report.encode(errors="replace")
+    output = first_bytes(verdict.report, EXCERPT_BYTES)
+
+    def failed(error: str, *, needs_person: bool = True, **details: str) -> Happened:
+        error = one_line(secrets.mask(error), _ERROR_LENGTH)
+        return Happened("failed", None, output, error, needs_person=needs_person, details=details)
+
+    if happened := cut_short(ending, job, program, output):
+        reports.hold, happened.needs_person = None, ending.cause == "timeout"
+        return happened
+    if not agent.completed and agent.error:
+        return failed(agent.error, needs_person=reports.spent and not job.option("idempotent"))
+    if not agent.completed or (ending.status and not agent.failed_later):
+        return failed(f"the agent did not finish its turn ({ending.describe_exit()}) {complaint}")
+
+    reports.hold = None
+    reports.add({"follow_ups": verdict.follow_ups})
+    if verdict.blocked:
+        question = first_bytes(verdict.blocked, EXCERPT_BYTES)
+        return failed(f"blocked: {verdict.blocked}", question=question)
+    if not verdict.done:
+        return failed("the agent gave no verdict (DONE or BLOCKED); check its work")
+    return Happened("succeeded", text_as_result(report, len(report)), output)
+
+
+def _setup(agent: Agent, handler: AgentHandler, launch: Launch) -> Setup:
+    setup, job = Setup(launch.workspace.scratch, handler.args), launch.job
+    if not (meter := job.meter):
+        return setup
+    if handler.spawns or job.claim.job.is_child:
+        setup = replace(setup, tools=tools.command(handler.spawns), link=meter.link)
+    if job.is_metered:
+        return replace(setup, meter_url=meter.addresses.get(agent.sdk))
+    return replace(setup, allowance=meter.bill.allowance)
+
+
+def _environment(agent: Agent, setup: Setup, launch: Launch) -> dict[str, str]:
+    job = launch.job
+    environment = {**agent.environment(setup), **launch.environment, **job_variables(job)}
+    if setup.meter_url and job.meter:
+        return agent.through_meter(environment, setup.meter_url, job.meter.token)
+    return environment
+
+
+@cache
+def _can_hide() -> bool:
+    if reason := sandbox.why_agents_are_exposed():
+        logger.warning("Agents on this host can reach lowtide's state: %s.", reason)
+    return reason is None
+
+
+def _mtimes(folder: str) -> dict[str, int]:
+    with suppress(OSError), os.scandir(folder) as entries:
+        return {entry.name: entry.stat(follow_symlinks=False).st_mtime_ns for entry in entries}
+    return {}

@@ -1,0 +1,104 @@
+"""Where a job's process works, and with which variables: in a folder, or on a branch."""
+
+import errno
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+from lowtide.admission.usage import NOTHING_USED
+from lowtide.base.errors import UsageError
+from lowtide.jobs.git.on_branch import OnBranch
+from lowtide.jobs.kinds.host import Host
+from lowtide.jobs.model.outcome import Happened, not_started
+from lowtide.jobs.model.secrets import NO_SECRETS, Secrets
+from lowtide.jobs.policy.handlers import LocalHandler
+from lowtide.jobs.process.environment import read_variables, through_meter
+from lowtide.jobs.process.launch import Launch
+from lowtide.jobs.process.supervision import SHORTAGES, HostFault, NotStarted, describe_shortage
+from lowtide.jobs.process.workspace import Checkout
+from lowtide.jobs.running.job import RunningJob
+
+Work = Callable[[Launch], Happened]
+
+
+def lacks_variables(names: Sequence[str]) -> str | None:
+    found = read_variables(names)
+    missing = [name for name in names if name not in found]
+    return f"the worker's environment lacks {', '.join(missing)}" if missing else None
+
+
+def needed_variables(names: Sequence[str]) -> dict[str, str]:
+    """Raises NotStarted if the worker lacks one."""
+    if not names:
+        return {}
+    if lack := lacks_variables(names):
+        raise NotStarted(lack)
+    return read_variables(names)
+
+
+def secrets_among(variables: Mapping[str, str], job: RunningJob) -> Secrets:
+    if job.meter and job.is_metered:
+        variables = {**variables, **job.meter.keys}
+    return Secrets(variables) if variables else NO_SECRETS
+
+
+def lacks_workplace(handler: LocalHandler, host: Host) -> str | None:
+    lack = _lacks_for_branch(handler, host) if handler.uses_git else None
+    return lack or host.workspaces.lacks(handler)
+
+
+def in_workplace(
+    handler: LocalHandler, host: Host, job: RunningJob, variables: Mapping[str, str], work: Work
+) -> Happened:
+    """Give `work` its environment and its workspace, and add that to what happened."""
+    job.open_meter()
+    if not host.worktrees.is_for(handler, job):
+        return _in_folder(handler, host, job, variables, work)
+    if lack := _lacks_for_branch(handler, host):
+        raise NotStarted(lack)
+    in_checkout = partial(_in_folder, handler, host, job, variables, work)
+    return OnBranch(handler, job, host.worktrees, host.supervisors, host.directory).run(in_checkout)
+
+
+def _lacks_for_branch(handler: LocalHandler, host: Host) -> str | None:
+    lack = host.worktrees.lacks(handler)
+    return lack or (host.lacks_program(handler.publish[0]) if handler.publish else None)
+
+
+def _in_folder(
+    handler: LocalHandler,
+    host: Host,
+    job: RunningJob,
+    variables: Mapping[str, str],
+    work: Work,
+    checkout: Checkout | None = None,
+) -> Happened:
+    secrets, workspace = secrets_among(variables, job), None
+    if job.meter and job.is_metered:
+        variables = through_meter(variables, job.meter)
+    try:
+        with host.workspaces.enter(handler, job, checkout) as workspace:
+            if job.cancellation.requested:
+                return Happened("canceled", usage=NOTHING_USED)
+            job.place = job.place or {"workspace": workspace.path}
+            happened = work(Launch(job, {**host.environment, **variables}, secrets, workspace))
+    except NotStarted as error:
+        return host.could_not_start(error)
+    except (UsageError, OSError) as error:
+        if workspace:  # The job may have begun.
+            raise
+        return _without_workspace(handler, host, error)
+    if workspace.kept:
+        happened.details["workspace"] = workspace.path
+    elif happened.session:
+        happened.session = replace(happened.session, has_files=False)
+    return happened
+
+
+def _without_workspace(handler: LocalHandler, host: Host, error: UsageError | OSError) -> Happened:
+    if isinstance(error, UsageError):
+        return not_started(str(error), needs_person=True)
+    is_home_locked = error.errno == errno.EROFS and not handler.workspace
+    kind = HostFault if is_home_locked or error.errno in SHORTAGES else NotStarted
+    cause = describe_shortage(error.errno)
+    return host.could_not_start(kind(f"cannot use the workspace {error.filename}: {cause}"))

@@ -1,0 +1,200 @@
+"""One running job's side of the meter: how it gets there, and what its calls have met."""
+
+import hashlib
+import itertools
+import logging
+import math
+import os
+import secrets
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
+
+from lowtide.admission.policy import Api
+from lowtide.admission.reasons import Reason
+from lowtide.admission.usage import Usage
+from lowtide.jobs.meter.bill import Bill, Statement
+from lowtide.jobs.meter.call import CallEnd, PaidCall, Quote, Refused, Terms
+from lowtide.jobs.model.outcome import Hold
+from lowtide.jobs.model.retries import hold_ms
+from lowtide.jobs.query.log import Log
+from lowtide.store import present
+
+_MOST_NOTES = 20
+_TOKEN_KEY, _token_numbers = secrets.token_bytes(32), itertools.count()
+
+logger = logging.getLogger(__name__)
+
+
+class Job(Protocol):
+    """What the meter and the link need of the running job."""
+
+    @property
+    def log(self) -> Log: ...
+
+    def describe(self) -> dict[str, Any]: ...
+
+    def answer(self, name: str, arguments: dict[str, Any]) -> Any: ...
+
+    def stop(self) -> None: ...
+
+
+class Entrance(NamedTuple):
+    """Where a worker listens for its jobs, and the tokens that are good there at present."""
+
+    tokens: dict[str, "JobMeter"]
+    link_port: int
+    proxy_url: str | None
+
+
+class Refusals(NamedTuple):
+    """What has stood in the way of a job's spending."""
+
+    latest: Refused | None = None  # by a rule, of its latest call
+    hold: Hold | None = None  # that turned its latest call away
+    problem: str = ""  # why the meter would not pass its latest call
+    cap: Refused | None = None  # that any of its calls met
+    is_cut: bool = False  # a cap has cut a reply short
+    passed_cap: str = ""  # in words, if its own reports went past that
+
+
+class JobMeter:
+    """Any thread may use it. `apis` are those of its providers whose calls pass the proxy."""
+
+    refusals = Refusals()
+    _token: str | None = None
+    _is_closed = False
+    _heard_at = -math.inf
+    _said: frozenset[str] = frozenset()
+
+    def __init__(
+        self, job: Job, bill: Bill, apis: Mapping[str, Api], entrance: Entrance, *, cap: str
+    ) -> None:
+        self.job, self.bill, self.apis = job, bill, apis
+        self._entrance, self._cap_in_words = entrance, cap
+        self._lock = threading.RLock()
+
+    @property
+    def token(self) -> str:
+        """Made on demand, since a job in a thread seldom needs one."""
+        with self._lock:
+            if not self._token:
+                self._token = new_token()
+                if not self._is_closed:
+                    self._entrance.tokens[self._token] = self
+            return self._token
+
+    @property
+    def link(self) -> str:
+        return f"{self._entrance.link_port}:{self.token}"
+
+    @property
+    def addresses(self) -> dict[str, str]:
+        """For each SDK, the proxy's base URL for the first provider that speaks to it."""
+        found: dict[str, str] = {}
+        for provider, api in self.apis.items():
+            for sdk in api.addresses:
+                found.setdefault(sdk, f"{self._entrance.proxy_url}/{provider}/{sdk}")
+        return found
+
+    @property
+    def keys(self) -> dict[str, str]:
+        """The providers' real keys by the names of their variables, to keep them from the job."""
+        names = filter(None, (api.key_env for api in self.apis.values()))
+        return {name: os.environ.get(name, "").strip() for name in names}
+
+    @contextmanager
+    def lent_to(self, token: str) -> Iterator[None]:
+        """Makes a reused process's own token stand for this job."""
+        self._entrance.tokens[token] = self
+        try:
+            yield
+        finally:
+            del self._entrance.tokens[token]
+
+    @property
+    def heard_at(self) -> float:
+        """By the monotonic clock. A job whose call the policy keeps waiting is not idle."""
+        is_waiting = any(not call.granted.done() for call in self.bill.open_calls)
+        return time.monotonic() if is_waiting else self._heard_at
+
+    def note_life(self) -> None:
+        self._heard_at = time.monotonic()
+
+    def ask(self, call: PaidCall) -> None:
+        call.on_wait = call.on_wait or self._note_wait
+        self._remember(latest=None)
+        self.note_life()
+        call.granted.add_done_callback(lambda _: self.note_life())
+        self.bill.ask(call)
+
+    def end(self, call: PaidCall, ended: CallEnd) -> None:
+        self.note_life()
+        if ended.get("calls"):
+            self._remember(hold=None, problem="")
+        elif "hold" in ended:
+            self._remember(hold=Hold(ended["hold"]["kind"], 0))
+        self.bill.end(call, ended)
+
+    def place_hold(self, hold: Hold, reason: str) -> None:
+        """Holds the job's account while the job runs on. It travels as the end of a call does."""
+        self._note(f"the account is held: {reason}")
+        payer = self.bill.payer
+        call = PaidCall(payer, lambda _: Quote(Terms(), 0))
+        wanted = {"kind": hold.kind, "duration_ms": hold_ms(hold), "reason": reason}
+        self.bill.end(call, CallEnd(id=call.id, hold=wanted | {"payer": present(payer._asdict())}))
+
+    def note_metered(self) -> None:
+        self.bill.counts_reports = False
+
+    def note_refusal(self, error: Exception, *, is_cut: bool = False) -> None:
+        self._note(f"a reply was cut short: {error}" if is_cut else f"a call was refused: {error}")
+        if not isinstance(error, Refused):
+            self._remember(latest=None, problem=str(error))
+        elif error.is_cap:
+            self._remember(latest=error, cap=error, **({"is_cut": True} if is_cut else {}))
+        elif error.hold:
+            self._remember(latest=error, hold=error.hold)
+        else:
+            self._remember(latest=error, problem=str(error))
+
+    def report(self, usage: Usage) -> None:
+        """Takes the total of the job's reports so far, and stops a job that is past its cap."""
+        if not self.bill.counts_reports:
+            self._note("the meter counts this job's calls, so its own figures are not added")
+            return
+        self.bill.report(usage)
+        if self.bill.is_past_allowance:
+            self._remember(passed_cap=self._cap_in_words)
+            self.job.stop()
+
+    def close(self) -> Statement:
+        with self._lock:
+            self._is_closed = True
+            if self._token:
+                del self._entrance.tokens[self._token]
+        if doubt := self.bill.doubt():
+            self._note(doubt)
+            logger.warning("Job %s: %s.", self.bill.payer.job, doubt)
+        return self.bill.close()
+
+    def _remember(self, **changes: Any) -> None:
+        with self._lock:
+            self.refusals = self.refusals._replace(**changes)
+
+    def _note(self, text: str, topic: str = "") -> None:
+        """Tell the job's log, once for each topic."""
+        if (topic := topic or text) not in self._said and len(self._said) < _MOST_NOTES:
+            self._said |= {topic}
+            self.job.log.note(text)
+
+    def _note_wait(self, reason: Reason) -> None:
+        self._note(f"a call waits: {reason.detail}", topic=f"{reason.code} {reason.scope}")
+
+
+def new_token() -> str:
+    """Derived from one secret, since asking the system for chance lets other threads cut in."""
+    number = next(_token_numbers).to_bytes(8)
+    return f"lowtide-{hashlib.blake2s(number, key=_TOKEN_KEY, digest_size=16).hexdigest()}"

@@ -1,0 +1,214 @@
+"""What becomes of a job whose execution is over. Nothing else decides that, and this is pure."""
+
+from collections.abc import Sequence
+from decimal import Decimal
+from typing import NamedTuple
+
+from lowtide.admission.usage import NOT_REPORTED, NOTHING_USED, Usage
+from lowtide.base.text import one_line
+from lowtide.jobs.meter.bill import Statement
+from lowtide.jobs.meter.job_meter import Refusals
+from lowtide.jobs.model import payload
+from lowtide.jobs.model.outcome import Happened, Hold, NextStep, Outcome, Setback, Turn
+
+# A cap or a hold changes nothing about a job that a person stopped, or that may still be at work.
+_OUT_OF_OUR_HANDS = ("canceled", "unknown", "tracking")
+_ABORTED = "its worker was told to stop at once"
+
+
+class Heard(NamedTuple):
+    """What the job reported while it ran, and what its calls met."""
+
+    usage: Usage = NOT_REPORTED
+    follow_ups: Sequence[str] = ()
+    hold: Hold | None = None
+    has_spent: bool = False  # or has done something, at whatever cost
+    refusals: Refusals = Refusals()
+
+
+class Spending(NamedTuple):
+    """The closed bill, and how far it can be trusted to be whole."""
+
+    statement: Statement
+    is_metered: bool = False
+    has_own_keys: bool = False  # with which it could have paid around the meter
+
+
+NOTHING_HEARD = Heard()
+
+
+def decide(
+    happened: Happened,
+    heard: Heard = NOTHING_HEARD,
+    *,
+    is_idempotent: bool = False,
+    next_step: NextStep | None = None,
+    spending: Spending | None = None,
+    is_host_unfit: bool = False,
+    retry_in_ms: int | None = None,
+    is_aborted: bool = False,
+) -> Outcome:
+    """Each rule sees the outcome as the rules before it have left it.
+
+    `is_host_unfit` says that this host lacks something that the job's handler needs.
+    `retry_in_ms` is None if the job has had its retries.
+    """
+    outcome = _as_told(happened)
+    if heard is not NOTHING_HEARD:
+        _add_reports(outcome, heard)
+        if not _stop_at_cap(outcome, heard):
+            _give_way_to_hold(outcome, heard, is_idempotent)
+    if turn := happened.turn:
+        _park(outcome, turn, heard.refusals)
+        _wait_for_children(outcome, turn)
+    if next_step and outcome.state == "succeeded":
+        outcome.next_step, outcome.run_anyway = next_step
+    if happened.setback and outcome.is_finished:
+        _set_back(outcome, happened.setback)
+    if spending:
+        _charge(outcome, spending)
+    if outcome.state == "failed":
+        _name_problem(outcome, heard.refusals.problem)
+        has_paid = spending and spending.statement.paid.calls
+        if is_host_unfit and outcome.usage == NOTHING_USED and not has_paid:
+            return Outcome("put_back", error=outcome.error, usage=NOTHING_USED)
+        if not outcome.needs_person:
+            outcome.retry_in_ms = retry_in_ms
+    elif is_aborted and outcome.state == "canceled":  # Nobody asked for this job to be canceled.
+        outcome.state, outcome.error = "failed", _ABORTED
+    return outcome
+
+
+def _as_told(it: Happened) -> Outcome:
+    return Outcome(
+        it.state,
+        it.result_json,
+        it.output,
+        it.error,
+        it.traceback,
+        it.usage,
+        it.needs_person,
+        it.details.copy(),
+        it.is_host_fault,
+        it.is_unimportable,
+        it.is_at_cap,
+        it.branch,
+        it.hold,
+        it.remote,
+        it.poll_in_ms,
+        it.remark,
+        it.session,
+        it.has_worked,
+        it.rq,
+    )
+
+
+def _add_reports(outcome: Outcome, heard: Heard) -> None:
+    if heard.usage is not NOT_REPORTED:
+        outcome.usage = heard.usage
+    if heard.follow_ups:
+        outcome.details["follow_ups"] = heard.follow_ups
+
+
+def _stop_at_cap(outcome: Outcome, heard: Heard) -> bool:
+    """Returns whether a cap had a part in how it ended."""
+    refusals, cap = heard.refusals, heard.refusals.cap
+    if refusals.passed_cap and outcome.state in ("canceled", "failed"):
+        error = f"stopped at {refusals.passed_cap}, which what it reported has passed"
+    elif not cap or outcome.state in _OUT_OF_OUR_HANDS:
+        return False
+    elif outcome.state == "succeeded" and not refusals.is_cut:
+        # It has dealt with the refusal itself, and its result is paid for.
+        outcome.error = f"a call was refused: {cap}"
+        return True
+    elif not heard.has_spent and cap.passes_with_time:
+        outcome.state, outcome.error, outcome.usage = "put_back", str(cap), NOTHING_USED
+        outcome.output = outcome.traceback = ""
+        outcome.is_at_cap, outcome.needs, outcome.needs_person = True, cap.blocker["needed"], False
+        return True
+    else:
+        error = f"{'a reply was cut short' if refusals.is_cut else 'stopped'} at a cap: {cap}"
+    if outcome.result_json != "null":
+        outcome.unkept_json = outcome.result_json
+    outcome.state, outcome.error = "failed", error
+    outcome.is_at_cap = outcome.needs_person = True
+    return True
+
+
+def _give_way_to_hold(outcome: Outcome, heard: Heard, is_idempotent: bool) -> None:
+    """A job that was turned away goes back in line, unless that would repeat paid work."""
+    hold, refusals = heard.hold, heard.refusals
+    # The job may have taken the meter's own refusal for the provider's.
+    if refusals.problem or (refusals.hold and outcome.state == "failed"):
+        hold = refusals.hold
+    if not hold:
+        return
+    outcome.hold = hold
+    if outcome.state in _OUT_OF_OUR_HANDS or (heard.has_spent and outcome.state == "succeeded"):
+        return
+    error = _in_words(hold, outcome.error)
+    if not heard.has_spent:
+        outcome.state, outcome.error, outcome.usage = "put_back", error, NOTHING_USED
+    elif is_idempotent:
+        outcome.state, outcome.error = "put_back", error
+    else:
+        outcome.error = (
+            f"stopped halfway, and not started again since it is not idempotent; {error}"
+        )
+        outcome.needs_person = True
+
+
+def _park(outcome: Outcome, turn: Turn, refusals: Refusals) -> None:
+    """Some of an agent's endings are only a wait. With no work done, it is simply put back."""
+    if outcome.state not in ("failed", "put_back") or refusals.passed_cap:
+        return
+    refusal, needs = refusals.latest, None
+    if turn.stopped_for:
+        reason = turn.stopped_for
+    elif refusal and refusal.reason.code in turn.parks_for and refusal.is_for_a_while:
+        reason, needs = str(refusal), refusal.blocker.get("needed")
+    elif outcome.hold and "hold" in turn.parks_for:
+        # An agent only retells the meter's refusal, and Codex calls any of them a spent quota.
+        reason = str(refusal) if refusal and refusal.hold else _in_words(outcome.hold, turn.error)
+    else:
+        return
+    outcome.state, outcome.error, outcome.needs = "put_back", one_line(reason, 400), needs
+    outcome.needs_person, outcome.is_parked = False, turn.is_midway
+
+
+def _wait_for_children(outcome: Outcome, turn: Turn) -> None:
+    """Whatever the agent's verdict, it is resumed once they have ended, in whatever state."""
+    if turn.has_new_children and outcome.state in ("succeeded", "failed") and not outcome.is_at_cap:
+        outcome.state, outcome.error, outcome.needs_person = "succeeded", "", False
+        outcome.next_step = payload.encode(payload.HANDLER, [], {}).decode()
+        outcome.run_anyway = True
+
+
+def _set_back(outcome: Outcome, setback: Setback) -> None:
+    """It never runs again by itself, since its work is paid for."""
+    outcome.error, outcome.state, outcome.traceback = setback
+    outcome.result_json, outcome.needs_person = None, setback.state == "failed"
+
+
+def _charge(outcome: Outcome, spending: Spending) -> None:
+    """Leaves as its usage only what is not charged yet."""
+    (paid, earlier_reports, outcome.calls), is_metered, has_own_keys = spending
+    if earlier_reports is not None:
+        outcome.usage = earlier_reports
+    if outcome.usage != NOT_REPORTED or not (paid.calls or is_metered):
+        return
+    if not paid.calls and has_own_keys and outcome.state == "succeeded":
+        outcome.note = "no call passed the meter, so the job is charged its estimate"
+    else:  # Its calls are charged already, so its estimates are not charged as well.
+        tokens = 0 if is_metered or paid.tokens else None
+        outcome.usage = Usage(None if paid.unpriced else Decimal(0), tokens)
+
+
+def _name_problem(outcome: Outcome, problem: str) -> None:
+    """A job's own error seldom says why the meter refused its call."""
+    if problem and problem[:40] not in outcome.error:
+        outcome.error = f"{problem} ({outcome.error})"
+
+
+def _in_words(hold: Hold, error: str) -> str:
+    return hold.kind.replace("_", " ") + (f": {error}" if error else "")
