@@ -5,7 +5,8 @@
 -- Reply    how many lanes it did
 -- include jobs/waiting/waiting
 
-local MOST_LANES = 20
+-- Each lane is judged by its first job, whose payload may be large.
+local MOST_LANES = 10
 
 return reply(function()
   local after = "(" .. (call("HGET", request.progress, "last lane") or "")
