@@ -211,7 +211,7 @@ def what_both_releases_have(scene, settings):
     for n in range(2):
         put(f"over budget {n}", provider="q")
         put(f"frugal {n}", tenant="frugal", priority=950)
-        put(f"narrow {n}", tenant="narrow", priority=950)
+        put(f"narrow {n}", tenant="narrow", priority=960)
         put(f"paused {n}", tenant="acme", priority=950)
         put(f"locked {n}", serial="one", priority=950)
     put("no handler", target="gone", priority=950)

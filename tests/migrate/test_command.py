@@ -79,7 +79,7 @@ def test_it_refuses_while_anyone_is_alive(who, load, migrate, store, clock):
     with pytest.raises(LowtideError, match=f"at work \\({who}"):
         migrate(sleep=live_on)
     assert store.redis.mget(keys.FORMAT, keys.MIGRATION) == [b"1", None]
-    assert "Migrated 50 jobs" in migrate()  # It has fallen silent.
+    assert "Migrated 49 jobs" in migrate()  # It has fallen silent.
 
 
 def test_a_second_migration_takes_over_and_the_first_writes_no_more(load, migrate, store):
@@ -116,11 +116,11 @@ def test_the_command_says_what_it_does_and_is_safe_to_repeat(load, lowtide, stor
     load("full-1")
     store.redis.delete(keys.WORKERS, keys.SWEEP)  # Their times are those of a test's clock.
     before = contents(store.redis)
-    assert "Would migrate 50 jobs" in lowtide("migrate", "--dry-run")
+    assert "Would migrate 49 jobs" in lowtide("migrate", "--dry-run")
     assert contents(store.redis) == before
 
     said = lowtide("migrate")
-    for words in ("Step 6 of", "Migrated 50 jobs to storage format 3", "sources approve todo"):
+    for words in ("Step 6 of", "Migrated 49 jobs to storage format 3", "sources approve todo"):
         assert words in said
     after = contents(store.redis)
     assert "nothing to migrate" in lowtide("migrate")

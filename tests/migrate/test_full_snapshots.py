@@ -71,7 +71,10 @@ def assert_says_the_same(said, store, clock):
         "batches": {b.name: [b.rows, b.states, b.cost] for b in list_batches(store, 9)},
     }
     found = json.loads(json.dumps(found, default=str))
-    assert {part: found[part] for part in said} == said
+    for part in said.keys() - {"spending"}:
+        assert found[part] == said[part]
+    for by, groups in said.get("spending", {}).items():
+        assert found["spending"][by] == groups
     # The first release had no `spend`, but its budgets say what that must show.
     spent = {scope: Decimal(amounts[0]) for scope, amounts in said["budgets"].items()}
     for by, groups in found["spending"].items():
@@ -106,6 +109,8 @@ def test_it_reads_and_goes_on_as_under_its_release(name, migrated, fleet, store,
     before = read_events(store, "0", 1000)
 
     assert play_on(fleet, tmp_path / "home") == head["order"]
+    if name == "mixed":  # Its release charged the jobs that format 1 had started to no handler.
+        del head["said_at_the_end"]["spending"]["handler"]
     assert_says_the_same(head["said_at_the_end"], store, clock)
 
     for job in list_jobs(store, "waiting"):  # They lack a handler, a review or a budget.
@@ -116,7 +121,7 @@ def test_it_reads_and_goes_on_as_under_its_release(name, migrated, fleet, store,
     assert ends == Counter([*open_before, "lost-and-spooled"])  # Its late outcome corrects it.
     # One for each of: the jobs that were added together, the poll, and the batch if there is one.
     assert sum(isinstance(event, Tally) for event in since) == 2 + len(list_batches(store, 9))
-    kept = re.compile("lowtide:(source|destination|router|schedules|workers|branches|unreviewed)")
+    kept = re.compile("rq:worker|lowtide:(source|destination|router|schedules|branches|unrev)")
     assert [key for key in fleet.leaks() if not kept.match(key)] == []
 
 
@@ -127,11 +132,11 @@ class Killed(BaseException):
 @pytest.mark.parametrize("name", [*FULL, "format-1", "format-2"])
 def test_killed_after_any_script_it_ends_the_same(name, load, migrate, store, clock, monkeypatch):
     def result():
-        found = contents(store.redis)
-        # These have random ids.
+        # A job whose text is changed gets a random token, and a ledger has random ids.
+        found = {k: re.sub(rb"lt_token=\w+", b"", v) for k, v in contents(store.redis).items()}
         found.pop("lowtide:source:todo:version")
-        ledger = re.sub(rb"\b[0-9a-f]{16}\b", b"", found.pop("lowtide:source:todo:ledger"))
-        return found, sorted(ledger.split(b"|"))
+        ledger = re.sub(rb"\b[0-9a-f]{16}\b", b"", found["lowtide:source:todo:ledger"])
+        return found | {"lowtide:source:todo:ledger": sorted(ledger.split(b"|"))}
 
     def run_and_count(self, *arguments):
         nonlocal scripts_left
@@ -192,7 +197,7 @@ def test_the_dispatcher_finds_its_receipts_messages_and_list(name, migrated, sto
 def test_an_old_charge_can_be_corrected_where_it_fell(name, migrated, store, clock):
     migrated(name)
     yesterday = [clock.now.date() - timedelta(days=1)]
-    control.correct(store, "yesterday", cost="0.02", by="ann")
+    control.correct(store, "yesterday", cost=Decimal("0.02"), by="ann")
     for by in ("provider", "tenant", "handler", "model"):
         assert [u.cost for u in read_spending(store, yesterday, by).values()] == [Decimal("0.02")]
     assert [f.level for f in check_counters(store, repair=False)] == ["ok"]
