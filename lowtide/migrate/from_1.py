@@ -42,13 +42,22 @@ def _jobs_of(store: FencedStore, batch: str) -> Iterator[list[str]]:
 
 
 def hold_lists(store: FencedStore) -> Iterator[int]:
-    """Make each to-do file wait whose ledger only the first reader understands. See ledgers.py."""
-    for name, place in store.fields(keys.SOURCES):
-        own = source_keys(name)
-        is_file = place.partition(":")[2].startswith("/")
-        was_read_anew = store.text(f"{keys.SOURCE}{name}:reader") == "2"
-        entries = (Entry.parse(entry) for _, entry in store.fields(own["ledger"]))
-        has_old_entries = is_file and any(not entry.encoding for entry in entries)
-        if is_file and store.text(own["version"]) and (has_old_entries or not was_read_anew):
-            store.write([("SET", own["unmigrated"], "entries" if was_read_anew else "all")])
+    """Make each to-do file with an old ledger wait, until ledgers.py has carried that over."""
+    for name, part in old_ledgers(store):
+        store.write([("SET", source_keys(name)["unmigrated"], part)])
         yield 1
+
+
+def old_ledgers(store: FencedStore) -> Iterator[tuple[str, str]]:
+    """Each source, with "all", or with "entries" if the second release has read its file since.
+
+    Only the first release recorded no encoding. Lists at a service are read as they always were.
+    """
+    for name, place in store.fields(keys.SOURCES):
+        own, is_file = source_keys(name), place.partition(":")[2].startswith("/")
+        if not (is_file and store.text(own["version"])):
+            continue
+        if store.text(f"{keys.SOURCE}{name}:reader") != "2":
+            yield name, "all"
+        elif any(not Entry.parse(entry).encoding for _, entry in store.fields(own["ledger"])):
+            yield name, "entries"

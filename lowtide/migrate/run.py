@@ -61,9 +61,11 @@ class Migration:
             elif found:
                 self._migrate_redis(found)
             lists = waiting_lists(self._fenced)
+            if dry_run and found and found < FORMAT:
+                lists = [name for name, _ in from_1.old_ledgers(self._fenced)]
             for name in lists:
                 if dry_run:
-                    self.say(f"The list {name} waits to be migrated on its own host.")
+                    self.say(f"The list {name} has to be migrated on its own host.")
                 else:
                     self.say(migrate_list(self.store, self.settings, name))
         return bool(found or lists)

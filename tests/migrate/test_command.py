@@ -4,14 +4,17 @@ import tempfile
 from pathlib import Path
 
 import pytest
+from rq import Queue
 
 from lowtide import Client, LowtideError
 from lowtide.cli.setup.migrate import migrate as migrate_command
 from lowtide.dispatcher.receipts.delivery import forget_destination
 from lowtide.dispatcher.todos.binding import adopt, forget_source
 from lowtide.host.private_redis import PrivateServer
+from lowtide.host.settings import load_settings
 from lowtide.jobs.query.records import fetch
 from lowtide.migrate.fenced import FencedStore
+from lowtide.migrate.run import Migration
 from lowtide.store import Store, keys
 from tests.cli.conftest import command  # noqa: F401
 from tests.compatibility.restoring import restore
@@ -116,7 +119,8 @@ def test_the_command_says_what_it_does_and_is_safe_to_repeat(load, lowtide, stor
     load("full-1")
     store.redis.delete(keys.WORKERS, keys.SWEEP)  # Their times are those of a test's clock.
     before = contents(store.redis)
-    assert "Would migrate 49 jobs" in lowtide("migrate", "--dry-run")
+    said = lowtide("migrate", "--dry-run")
+    assert "Would migrate 49 jobs" in said and "The list todo has to be migrated" in said
     assert contents(store.redis) == before
 
     said = lowtide("migrate")
@@ -129,6 +133,37 @@ def test_the_command_says_what_it_does_and_is_safe_to_repeat(load, lowtide, stor
 
     store.redis.set(keys.FORMAT, 4)
     assert "Upgrade lowtide" in lowtide("migrate", status=1)
+
+
+def test_it_stops_if_redis_restarts_under_it(start_redis, clock, tmp_path):
+    server = start_redis("--appendonly", "yes", "--appendfsync", "always")
+    store = Store.connect(server.url, clock)
+    restore(SNAPSHOTS / "format-1.jsonl", store.redis, clock)
+    clock.advance(minutes=1)
+
+    def restart(step, done, _):
+        if step == "jobs" and done:
+            server.kill()
+            server.start()
+
+    (tmp_path / "lowtide.toml").touch()
+    settings, said = load_settings(tmp_path / "lowtide.toml"), []
+    with pytest.raises(LowtideError, match="restarted"):
+        Migration(store, settings, said.append, restart).run()
+    Migration(store, settings, said.append).run()
+    assert said[0] == "Migrated 10 jobs to storage format 3."
+
+
+def test_stock_jobs_and_lists_at_a_service_go_on(load, migrate, fleet, store):
+    load("format-1")
+    job = Queue("p", connection=store.redis).enqueue("os.getpid")
+    record = store.redis.hgetall(job.key)
+    store.redis.sadd("lowtide:aftercare", "a note")
+    store.redis.hset(keys.SOURCES, "todo", "dida365:inbox of $TOKEN")
+    assert "The list" not in migrate()
+    assert store.redis.hgetall(job.key) == record
+    assert store.redis.smembers(keys.RQ_MAINTENANCE) == {b"a note"}
+    assert job.id in [claim.job_id for claim in fleet.claim()]
 
 
 def test_what_a_release_stored_without_a_number_is_migrated_too(load, migrate, fleet, store):
