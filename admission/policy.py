@@ -3,6 +3,7 @@
 import re
 from datetime import timedelta
 from decimal import Decimal
+from functools import cache
 from typing import Annotated, Any, Self
 from zoneinfo import ZoneInfo
 
@@ -191,7 +192,13 @@ class Policy(Model):
         return list(dict.fromkeys([*self.providers, DEFAULT]))
 
     def provider(self, name: str) -> Provider:
-        return self.providers.get(name) or Provider()
+        return self.providers.get(name) or _unlisted()
 
     def tenant(self, name: str) -> Tenant:
         return self.tenants.get(name) or self.tenants.get(ANY) or Tenant()
+
+
+@cache
+def _unlisted() -> Provider:
+    """Made once, since a worker asks for each job's provider."""
+    return Provider()

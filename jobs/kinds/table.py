@@ -4,7 +4,7 @@ from lowtide.jobs.kinds import command, function, llm, remote
 from lowtide.jobs.kinds.agent import run as agent
 from lowtide.jobs.kinds.host import Host
 from lowtide.jobs.kinds.kind import Kind, attempt
-from lowtide.jobs.model.outcome import Happened, not_started
+from lowtide.jobs.model.outcome import Happened
 from lowtide.jobs.policy.handlers import Handler
 from lowtide.jobs.running.job import RunningJob
 from lowtide.jobs.running.steps import Steps
@@ -25,7 +25,5 @@ def lacks(handler: Handler, host: Host, is_metered: bool = False) -> str | None:
 
 
 def run(handler: Handler, host: Host, job: RunningJob) -> Steps[Happened]:
-    """Never raises."""
-    if not (kind := KINDS.get(handler.kind)):
-        return not_started(f"this worker cannot run handlers of the kind {handler.kind!r}")
-    return (yield from attempt(kind, handler, host, job))
+    """Never raises. The handler must not be a pool."""
+    return attempt(KINDS[handler.kind], handler, host, job)

@@ -37,7 +37,7 @@ def needed_variables(names: Sequence[str]) -> dict[str, str]:
 
 
 def secrets_among(variables: Mapping[str, str], job: RunningJob) -> Secrets:
-    if job.meter and job.is_metered:
+    if job.is_metered and job.meter:
         variables = {**variables, **job.meter.keys}
     return Secrets(variables) if variables else NO_SECRETS
 
@@ -74,7 +74,7 @@ def _in_folder(
     checkout: Checkout | None = None,
 ) -> Happened:
     secrets, workspace = secrets_among(variables, job), None
-    if job.meter and job.is_metered:
+    if job.is_metered and job.meter:
         variables = through_meter(variables, job.meter)
     try:
         with host.workspaces.enter(handler, job, checkout) as workspace:

@@ -53,13 +53,15 @@ class Bill:
         in_peak: bool,
         allowance: Decimal | None,
     ) -> None:
-        self.payer = payers[0]
-        self.payers = {payer.provider: payer for payer in payers}
+        self.payer, self._payers = payers[0], payers
         self.allowance = allowance  # what is left of its cap
         self._admitter, self._limits, self._in_peak = admitter, limits, in_peak
         self._lock = threading.RLock()
         self._open: set[PaidCall] = set()
         self._unconfirmed: dict[str, CallEnd] = {}
+
+    def payer_at(self, provider: str) -> Payer:
+        return next(payer for payer in self._payers if payer.provider == provider)
 
     @property
     def open_calls(self) -> set[PaidCall]:

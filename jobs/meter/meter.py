@@ -31,6 +31,8 @@ class Meter:
 
     def listen(self, *, with_proxy: bool) -> int:
         """Returns the port of the link. Raises OSError if this host has none to spare."""
+        if self._link and (self._proxy or not with_proxy):
+            return self._link.port
         with self._starting:
             self._link = self._link or LinkServer(self._tokens)
             if with_proxy and not self._proxy:
@@ -50,9 +52,8 @@ class Meter:
         cap: str,
     ) -> JobMeter:
         """There is a payer for each provider that the job may call, and its own comes first."""
-        limits = {payer.provider: policy.provider(payer.provider) for payer in payers}
-        apis = {name: provider.api for name, provider in limits.items() if provider.api}
-        own = limits[payers[0].provider]
+        apis = {p.provider: api for p in payers if (api := policy.provider(p.provider).api)}
+        own = policy.provider(payers[0].provider)
         bill = Bill(self._admitter, payers, own, in_peak=in_peak, allowance=allowance)
         link_port = self.listen(with_proxy=bool(apis))
         entrance = Entrance(self._tokens, link_port, self._proxy.url if self._proxy else None)

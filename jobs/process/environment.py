@@ -34,7 +34,7 @@ def job_variables(job: RunningJob, token: str | None = None) -> dict[str, str]:
     }
     for header, value in job.trace.items():
         variables[header.upper()] = value
-    if meter:
+    if meter and meter.apis:
         variables |= {FORMATS[sdk].key_variable: token or meter.token for sdk in meter.addresses}
     return variables
 

@@ -195,7 +195,7 @@ def _charge(outcome: Outcome, spending: Spending) -> None:
     (paid, earlier_reports, outcome.calls), is_metered, has_own_keys = spending
     if earlier_reports is not None:
         outcome.usage = earlier_reports
-    if outcome.usage != NOT_REPORTED or not (paid.calls or is_metered):
+    if not (paid.calls or is_metered) or outcome.usage != NOT_REPORTED:
         return
     if not paid.calls and has_own_keys and outcome.state == "succeeded":
         outcome.note = "no call passed the meter, so the job is charged its estimate"

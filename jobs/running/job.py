@@ -1,6 +1,7 @@
 """A job from its claim until it is settled: one launch, or one poll."""
 
 import json
+import threading
 import time
 from typing import Any, NamedTuple
 
@@ -26,7 +27,8 @@ from lowtide.jobs.submit.enqueue import Enqueuer
 from lowtide.store import Script, Store
 
 _NOTE_PLACE = Script("jobs/note_place")
-_HEADER_FIELDS = [(name, str(OPTIONS[name].stored)) for name in HEADERS]
+_HEADER_IN = {str(OPTIONS[name].stored): name for name in HEADERS}
+_making_requests = threading.RLock()
 
 
 class Shared(NamedTuple):
@@ -55,6 +57,8 @@ class RunningJob:
     is_in_worker = False  # it runs in one of the worker's threads, and sees its environment
     span: RunSpan | None = None
     meter: JobMeter | None = None
+    is_metered = False  # its calls pass the proxy
+    is_capped = False  # it has a `max_cost`, or its batch a budget
 
     _may_spend = _is_aborted = False
     _reports: Reports | None = None
@@ -94,7 +98,9 @@ class RunningJob:
         if self.span:
             return self.span.trace
         options = self.claim.job.options
-        return {name: got for name, field in _HEADER_FIELDS if (got := options.get(field))}
+        if options.keys().isdisjoint(_HEADER_IN):
+            return {}
+        return {name: got for field, name in _HEADER_IN.items() if (got := options.get(field))}
 
     def stop(self) -> None:
         self.cancellation.request()
@@ -109,16 +115,16 @@ class RunningJob:
     def allow_spending(self) -> None:
         """Let it have a bill. Raises OSError or RuntimeError if the worker cannot listen."""
         claim = self.claim
-        has_api = claim.policy.provider(claim.job.lane.provider).api is not None
-        self.shared.meter.listen(with_proxy=has_api)
+        self.is_metered = claim.policy.provider(claim.job.lane.provider).api is not None
+        self.is_capped = claim.allowance is not None
+        self.shared.meter.listen(with_proxy=self.is_metered)
         self._may_spend = True
-        if has_api or claim.allowance is not None:  # These decide where it can run.
+        if self.is_metered or self.is_capped:
             self.open_meter()
 
     def open_meter(self) -> JobMeter | None:
         if self._may_spend and not self.meter:
             claim, lane = self.claim, self.claim.job.lane
-            self._requests = self.requests  # before any thread of the link can ask
             self.meter = self.shared.meter.open(
                 self,
                 [
@@ -132,15 +138,6 @@ class RunningJob:
                 cap=claim.cap,
             )
         return self.meter
-
-    @property
-    def is_metered(self) -> bool:
-        return bool(self.meter and self.meter.apis)
-
-    @property
-    def is_capped(self) -> bool:
-        """Whether it has a `max_cost`, or its batch a budget."""
-        return self.meter is not None and self.meter.bill.allowance is not None
 
     @property
     def is_past_cap(self) -> bool:
@@ -179,12 +176,13 @@ class RunningJob:
 
     @property
     def requests(self) -> Requests:
-        if not self._requests:
-            store, enqueuer, *_ = self.shared
-            self._requests = Requests(
-                store, enqueuer, self.claim, self.handler, self.cancellation, self.trace
-            )
-        return self._requests
+        with _making_requests:  # The link answers each request in a thread of its own.
+            if not self._requests:
+                store, enqueuer, *_ = self.shared
+                self._requests = Requests(
+                    store, enqueuer, self.claim, self.handler, self.cancellation, self.trace
+                )
+            return self._requests
 
     def describe(self) -> dict[str, Any]:
         job = self.claim.job
@@ -210,28 +208,29 @@ class RunningJob:
     def hear(self) -> Heard:
         """Waits for its last calls. The answer then stands, so that later steps cannot disagree."""
         if self._heard is None:
-            heard, reports = NOTHING_HEARD, self._reports
-            if meter := self.meter:
-                meter.bill.wait_for_calls()
-                heard = Heard(has_spent=meter.bill.paid.calls > 0, refusals=meter.refusals)
-            if reports:
-                told = reports.usage, reports.follow_ups, reports.hold, reports.spent
-                heard = Heard(*told, heard.refusals)
-            self._heard = heard
+            self._heard = self._gather() if self.meter or self._reports else NOTHING_HEARD
         return self._heard
 
     def outcome_so_far(self, happened: Happened) -> Outcome:
         """For a step that follows the work, and must know how that went."""
-        return self._decide(happened)
+        return decide(
+            happened,
+            self.hear(),
+            is_idempotent=self.option("idempotent"),
+            next_step=self._requests.next_step if self._requests else None,
+        )
 
     def end(self, happened: Happened, *, is_host_unfit: bool = False) -> Outcome:
         """Closes its bill, and decides its outcome."""
-        self.hear()
+        heard, job = self.hear(), self.claim.job
         self._may_spend = False  # A thread that outlives the job must not open another bill.
-        job, may_retry = self.claim.job, happened.state == "failed" and not self.claim.is_stock
-        outcome = self._decide(
+        may_retry = happened.state == "failed" and not self.claim.is_stock
+        outcome = decide(
             happened,
-            spending=self._close_meter(),
+            heard,
+            is_idempotent=heard.has_spent and self.option("idempotent"),
+            next_step=self._requests.next_step if self._requests else None,
+            spending=self._close(self.meter) if self.meter else None,
             is_host_unfit=is_host_unfit,
             retry_in_ms=retry_in_ms(job.options, self.handler, job.failures) if may_retry else None,
             is_aborted=self._is_aborted,
@@ -242,21 +241,21 @@ class RunningJob:
             self.log.note(outcome.note)
         return outcome
 
-    def _decide(self, happened: Happened, **at_end: Any) -> Outcome:
-        heard = self.hear()
-        return decide(
-            happened,
-            heard,
-            is_idempotent=heard.has_spent and self.option("idempotent"),
-            next_step=self._requests.next_step if self._requests else None,
-            **at_end,
-        )
+    def _gather(self) -> Heard:
+        has_paid, refusals = False, NOTHING_HEARD.refusals
+        if meter := self.meter:
+            meter.bill.wait_for_calls()
+            has_paid, refusals = meter.bill.paid.calls > 0, meter.refusals
+        if (reports := self._reports) and not reports.is_empty:
+            return Heard(reports.usage, reports.follow_ups, reports.hold, reports.spent, refusals)
+        if has_paid or refusals != NOTHING_HEARD.refusals:
+            return Heard(has_spent=has_paid, refusals=refusals)
+        return NOTHING_HEARD
 
-    def _close_meter(self) -> Spending | None:
-        if not (meter := self.meter):
-            return None
+    def _close(self, meter: JobMeter) -> Spending:
         # These two lead back to the job, which would leave each one to the garbage collector.
         self.meter = self._reports = None
-        listed = self.handler.variables
-        has_own_keys = self.is_in_worker or bool(listed and set(listed) - meter.keys.keys())
-        return Spending(meter.close(), bool(meter.apis), has_own_keys)
+        has_own_keys = self.is_metered and (
+            self.is_in_worker or any(name not in meter.keys for name in self.handler.variables)
+        )
+        return Spending(meter.close(), self.is_metered, has_own_keys)

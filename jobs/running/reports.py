@@ -39,6 +39,10 @@ class Reports:
         return self.worked or bool(self._used) or bool(self._meter and self._meter.bill.paid.calls)
 
     @property
+    def is_empty(self) -> bool:
+        return self._used is _NOTHING and not (self.worked or self.hold)
+
+    @property
     def usage(self) -> Usage:
         return self._used.usage()
 

@@ -115,9 +115,10 @@ class _Run:
         answer = end if isinstance(end, Happened) else self.invocation.end(*end)
         if sent := self._thread_job.progress_sent:
             await asyncio.wait([asyncio.wrap_future(sent)], timeout=_LAST_PROGRESS_S)
-        if (meter := self._job.meter) and meter.bill.open_calls:  # Concluding waits for them.
-            return await asyncio.to_thread(self._conclude, answer)
-        return self._conclude(answer)
+        happened = self._conclude(answer)
+        if (meter := self._job.meter) and meter.bill.open_calls:  # The loop must not wait for them.
+            await asyncio.to_thread(self._job.hear)
+        return happened
 
     def _prepare(self) -> None:
         self._is_called = True
@@ -137,7 +138,6 @@ class _Run:
 
     def _conclude(self, answer: Answer | Happened, *, is_plain: bool = False) -> Happened:
         printed = self._thread_job.end()
-        self._job.hear()  # here, where it may block
         if isinstance(answer, Happened):
             answer.output = printed
             return answer

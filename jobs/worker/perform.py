@@ -57,7 +57,7 @@ def _run(job: RunningJob, host: Host, stock: StockOptions, fitness: Fitness) -> 
     if claim.log_offset and not claim.is_poll:
         _head_log(job)
     if not handler.is_remote:
-        if _has_used_up_cap(claim):
+        if claim.allowance is not None and claim.allowance <= 0 and _has_run(claim):
             return job.end(_USED_UP)
         try:
             job.allow_spending()
@@ -79,7 +79,8 @@ def _unpack(claim: Claim, data: bytes) -> tuple[Handler, payload.Call]:
     elif call.function != payload.HANDLER:
         handler = _function_handler(call.function)
     elif (name := job.handler or "") in claim.policy.handlers:
-        handler = claim.policy.handlers[name]
+        if (handler := claim.policy.handlers[name]).is_pool:
+            raise ValueError(f"its handler {name!r} has become a pool")
     else:
         raise ValueError(f"this worker knows no handler {name!r}")
 
@@ -116,7 +117,6 @@ def _head_log(job: RunningJob) -> None:
     job.log.note(f"attempt {claimed.attempt}{stage}")
 
 
-def _has_used_up_cap(claim: Claim) -> bool:
-    if claim.allowance is None or claim.allowance > 0 or claim.is_poll:
-        return False
-    return claim.job.attempt > 1 or bool(claim.job.session)
+def _has_run(claim: Claim) -> bool:
+    """Whether this would start it again."""
+    return not claim.is_poll and (claim.job.attempt > 1 or bool(claim.job.session))

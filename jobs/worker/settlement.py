@@ -74,12 +74,12 @@ def to_settlement(claim: Claim, outcome: Outcome, log: Log | None = None) -> Set
         "execution": claim.execution_id,
         "state": outcome.state,
         "summary": one_line(outcome.output) or None,
-        "retry_in_ms": outcome.retry_in_ms,
-        "poll_in_ms": outcome.poll_in_ms,
-        "needs": outcome.needs,
     }
-    passed_on = _read_passed_on(outcome)
-    settlement.update(compress(zip(_PASSED_ON, passed_on, strict=True), passed_on))
+    if outcome.state != "succeeded":
+        settlement["retry_in_ms"] = outcome.retry_in_ms
+        settlement["poll_in_ms"], settlement["needs"] = outcome.poll_in_ms, outcome.needs
+    if any(passed_on := _read_passed_on(outcome)):
+        settlement.update(compress(zip(_PASSED_ON, passed_on, strict=True), passed_on))
     if outcome.error:
         settlement["error"] = one_line(outcome.error, 400) or None
     if outcome.details:

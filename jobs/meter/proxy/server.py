@@ -22,7 +22,7 @@ class ProxyServer(Serving):
     def _identify(self, tokens: list[str], provider: str) -> Sender:
         for meter in filter(None, map(self._tokens.get, tokens)):
             if provider in meter.apis:
-                return Sender(meter.bill.payers[provider], meter)
+                return Sender(meter.bill.payer_at(provider), meter)
         raise LowtideError(
             "This key belongs to no running job of that provider. A job uses the key and the "
             "address that its environment gives it."
