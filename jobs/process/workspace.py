@@ -7,7 +7,7 @@ import random
 import shutil
 import stat
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -17,7 +17,8 @@ from typing import NamedTuple
 from lowtide.base.errors import UsageError
 from lowtide.jobs.in_job import spare
 from lowtide.jobs.model.session import Session
-from lowtide.jobs.policy.handlers import BaseHandler, ProcessHandler
+from lowtide.jobs.policy.handlers import ProcessHandler
+from lowtide.jobs.policy.workspaces import check_workspace
 from lowtide.jobs.process.supervision import HostFault
 from lowtide.jobs.running.job import RunningJob
 
@@ -27,21 +28,6 @@ _ASK_AGAIN_S = 6 * 3600
 _LATEST_JOB = ".job"  # a file beside a workspace in which another job has gone on
 
 IsRemembered = Callable[[str], bool]  # whether Redis still has the job of that id
-
-
-def check_workspace(handler: BaseHandler, private_paths: Iterable[Path]) -> None:
-    """Refuse a fixed workspace from which a job could hand itself work or change the rules."""
-    if (fixed := handler.fixed_workspace) is None:
-        return
-    workspace = Path(os.path.realpath(os.path.expanduser(fixed)))
-    for path in private_paths:
-        # A link inside the workspace can be replaced, and one outside it may lead in.
-        places = (Path(os.path.realpath(path)), Path(os.path.realpath(path.parent), path.name))
-        if any(place.is_relative_to(workspace) for place in places):
-            raise UsageError(
-                f"the workspace {fixed} holds {path}, so a job could hand itself work. "
-                "Choose another folder, or move that out of it."
-            )
 
 
 class Checkout(NamedTuple):

@@ -60,7 +60,7 @@ class RunningJob:
     is_metered = False  # its calls pass the proxy
     is_capped = False  # it has a `max_cost`, or its batch a budget
 
-    _may_spend = _is_aborted = False
+    _may_spend = _is_aborted = _is_over = False
     _reports: Reports | None = None
     _requests: Requests | None = None
     _heard: Heard | None = None
@@ -123,21 +123,23 @@ class RunningJob:
             self.open_meter()
 
     def open_meter(self) -> JobMeter | None:
-        if self._may_spend and not self.meter:
-            claim, lane = self.claim, self.claim.job.lane
-            self.meter = self.shared.meter.open(
-                self,
-                [
-                    Payer(
-                        lane.provider, lane.account, lane.tenant, False, self.id, claim.execution_id
-                    )
-                ],
-                claim.policy,
-                in_peak=claim.job.in_peak,
-                allowance=claim.allowance,
-                cap=claim.cap,
-            )
-        return self.meter
+        """A thread that has outlived the job gets a closed one, whose token is good for nothing."""
+        if self.meter or not self._may_spend:
+            return self.meter
+        claim, lane = self.claim, self.claim.job.lane
+        meter = self.shared.meter.open(
+            self,
+            [Payer(lane.provider, lane.account, lane.tenant, False, self.id, claim.execution_id)],
+            claim.policy,
+            in_peak=claim.job.in_peak,
+            allowance=claim.allowance,
+            cap=claim.cap,
+        )
+        if self._is_over:
+            meter.close()
+        else:
+            self.meter = meter
+        return meter
 
     @property
     def is_past_cap(self) -> bool:
@@ -223,7 +225,7 @@ class RunningJob:
     def end(self, happened: Happened, *, is_host_unfit: bool = False) -> Outcome:
         """Closes its bill, and decides its outcome."""
         heard, job = self.hear(), self.claim.job
-        self._may_spend = False  # A thread that outlives the job must not open another bill.
+        self._is_over = True
         may_retry = happened.state == "failed" and not self.claim.is_stock
         outcome = decide(
             happened,

@@ -59,10 +59,10 @@ class LazyThreadJob:
     def _made(self) -> _Parts:
         with self._lock:
             if not self._parts:
-                job, secrets = self._job, self._secrets
+                job, secrets, meter = self._job, self._secrets, self._job.open_meter()
                 self._parts = _Parts(
                     {name: Stream(job.log.write, secrets) for name in ("stdout", "stderr")},
                     job.open_reports(secrets),
-                    DirectLink(meter, is_over=self._is_over) if (meter := job.meter) else None,
+                    DirectLink(meter, is_over=self._is_over) if meter else None,
                 )
             return self._parts

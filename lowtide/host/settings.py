@@ -20,7 +20,7 @@ from lowtide.host.private_redis import PrivateServer
 from lowtide.host.web_settings import WebSettings
 from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.jobs.policy.handlers import handlers_behind
-from lowtide.jobs.process.workspace import check_workspace
+from lowtide.jobs.policy.workspaces import check_workspace
 
 FILE_NAME = "lowtide.toml"
 
