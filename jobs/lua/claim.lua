@@ -5,8 +5,8 @@
 -- Request  worker; number, which grows with each new request; execution, the prefix of the ids;
 --          slots; revision of the policy that the worker holds; providers (default: all);
 --          skip, what it cannot run, as jobs/fitness names it; in_order; fail_open; host, where
---          it keeps sessions; kind, as waiting/idle.lua takes it; and perhaps a request of jobs/settle's,
---          which is served first
+--          it keeps sessions; kind, as waiting/idle.lua takes it; and perhaps a request of
+--          jobs/settle's, which is served first
 -- Reply    claims, with their payloads as raw values; wait_us until something may change,
 --          and is_covered if another worker will look then;
 --          or the policy's problem; or a newer document, in which case nothing is claimed;
@@ -29,7 +29,8 @@ local bytes_left = 256 * 1024
 
 local answer, payloads, taken = { claims = {} }, {}, {}
 
-local function hand_over(id, execution)
+-- A job that `is_new` has never run, and so has no log.
+local function hand_over(id, execution, is_new)
   local job = record.load(id) or { id = id }
   local is_stock = job.lane and job.lane.is_stock
   local max_cost = record.max_cost(job)
@@ -47,7 +48,7 @@ local function hand_over(id, execution)
     allowance = is_shared and shared or allowance,
     cap = is_shared and scope or nil,
     waited_s = job.lt_entered and (now_ms - job.lt_entered) / 1000,
-    log_size = tonumber(redis.pcall("STRLEN", KEY.LOG .. id)) or 0,
+    log_size = not is_new and tonumber(redis.pcall("STRLEN", KEY.LOG .. id)) or 0,
   })
   payloads[#payloads + 1] = is_stock and call("HGETALL", rq.key("job", id)) or job.data or ""
 end
@@ -64,24 +65,25 @@ end
 
 -- Polls go on through pauses and peaks. Only a rate of their own holds them.
 local function claim_polls(provider)
-  local key, left = KEY.POLLS .. provider, {}
-  while #taken < request.slots and bytes_left > 0 and #left < 2 * MOST_POLLS_LEFT do
-    local id, at_ms = unpack(call("ZRANGE", key, "0", "0", "WITHSCORES"))
+  if absent[polls.key(provider)] then return end
+  local left = 0
+  while #taken < request.slots and bytes_left > 0 and left < MOST_POLLS_LEFT do
+    local id, at_ms = polls.first(provider)
     if not id then break end
-    local blockers = { tonumber(at_ms) > now_ms and { wait_us = at_ms * 1000 - now_us } or nil }
+    local blockers = { at_ms > now_ms and { wait_us = at_ms * 1000 - now_us } or nil }
     rate.check(blockers, "polls", provider, 1)
     if blockers[1] then
       candidates.look_again_in(rules.wait_us(blockers))
       break
     end
 
-    call("ZREM", key, id)
+    polls.remove(provider, id)
     local reservation = reservations.find(id)
     local later_ms = reservation
       and put_off_until(record.load_or_replace(id, reservation.lane, "tracking"))
     if later_ms then
-      add_pair(left, later_ms, id)
-      at_end[key] = function() call("ZADD", key, unpack(left)) end
+      left = left + 1
+      at_end["poll " .. id] = function() polls.schedule(provider, id, later_ms) end
     elseif reservation then
       rate.spend("polls", provider, 1)
       executions.start_poll(id, reservation, next_execution())
@@ -99,15 +101,14 @@ local function claim_jobs(asked)
       if best and request.in_order and best.job.lane.is_stock then break end
       if not is_empty[provider] then
         local found
-        found, is_empty[provider] =
-          candidates.best(provider, request.providers or record.has_stock(provider))
+        found, is_empty[provider] = candidates.best(provider)
         best = candidates.better(best, found)
       end
     end
     if not best or candidates.may_hide_better(best) then return end
-    local execution = next_execution()
+    local execution, is_new = next_execution(), not best.job.lt_execution
     executions.start(best.job, best.demand, execution, request.worker)
-    hand_over(best.job.id, execution)
+    hand_over(best.job.id, execution, is_new)
   end
 end
 
@@ -124,12 +125,19 @@ local function claim()
     return
   end
   local may_start = not policy.problem or policy.is_waived
+  if request.slots > 1 then gathered.begin() end
+  -- As a rule none of these exists, and then no library need ask about its own.
+  look_for(KEY.CHORES, KEY.DELAYED, KEY.PEAK_FROM, KEY.HOLDS, KEY.PAUSE, pause.SUSPENDED)
   if chores.exist() and dependencies.work() then candidates.look_again_in(0) end
   -- What has just become free must be in line before anything is chosen.
   local is_lined_up = may_start and rejudge.step(MOST_REVIEWED) and promote()
   local asked = {}
   for _, provider in ipairs(request.providers or providers.to_ask()) do
-    if not request.skip[provider] then asked[#asked + 1] = provider end
+    if not request.skip[provider] then
+      asked[#asked + 1] = provider
+      local stock, paused = rq.key("queue", provider), pause.key("provider:" .. provider)
+      look_for(stock, paused, polls.key(provider), lines.rare_keys(provider))
+    end
   end
   if request.revision then
     for _, provider in ipairs(asked) do

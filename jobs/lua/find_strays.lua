@@ -11,20 +11,17 @@ local function has(set, member) return call("ZSCORE", set, member) end
 
 -- Each takes a record, and returns what is wrong with it and a function that mends that.
 local function check_reservation(id, json)
-  local function drop()
-    call("HDEL", KEY.RESERVATIONS, id)
-    call("ZREM", KEY.LEASES, id)
-  end
+  local function drop() reservations.delete(id) end
   local reservation = true_counts.decode(json, "demand")
   if not reservation then return "damaged_reservation", drop end
   local lane = record.lane(reservation.lane)
   local is_between_polls = reservation.is_tracked and not reservation.fence
-  if not has(is_between_polls and KEY.POLLS .. lane.provider or KEY.LEASES, id) then
+  if not has(is_between_polls and polls.key(lane.provider) or KEY.LEASES, id) then
     local state = redis.pcall("HGET", rq.key("job", id), "lt_state")
     if type(state) == "string" and state ~= "running" and state ~= "tracking" then
       return "stale_reservation", drop
     elseif is_between_polls then
-      return "no_poll", function() call("ZADD", KEY.POLLS .. lane.provider, now_ms, id) end
+      return "no_poll", function() polls.schedule(lane.provider, id, now_ms) end
     end
     return "no_lease", function() reservations.lease(id) end
   end
@@ -112,7 +109,7 @@ local function check_lane(name)
   local lane = record.lane(name)
   if not lanes.head(lane) or lines.has(name) then return end
   local function stand_again()
-    lines.put(name, lines.place(name))
+    lines.put(name, places.of(name))
     lanes.review(lane)
   end
   return "in_no_line", stand_again

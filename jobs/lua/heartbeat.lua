@@ -38,7 +38,7 @@ return reply(function()
 
   -- It claims no more, and may have had the only alarm.
   local has_stopped = worker.is_draining or request.is_leaving
-  if has_stopped and call("HDEL", KEY.IDLE, worker.name) == 1 then wake_workers() end
+  if has_stopped and idle.forget(worker.name) then wake_workers() end
   if request.is_leaving then
     workers.remove(worker)
     call("PEXPIRE", KEY.CLAIMED .. worker.name, 60000)

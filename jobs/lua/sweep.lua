@@ -216,7 +216,7 @@ local function note_providers_in_use()
     in_use[provider] = true
   end
   for _, provider in ipairs(call("SMEMBERS", KEY.PROVIDERS)) do
-    local has_work = call("EXISTS", rq.key("queue", provider), KEY.POLLS .. provider) > 0
+    local has_work = call("EXISTS", rq.key("queue", provider), polls.key(provider)) > 0
     if not in_use[provider] then
       if has_work then
         providers.note_in_use(provider)

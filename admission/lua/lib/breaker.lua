@@ -18,11 +18,6 @@ on_first_use(breaker, function()
     end
   end
 
-  local function open(provider, reason)
-    save(provider, { until_ms = now_ms + settings_of(provider).cooldown_ms })
-    audit("breaker_opened", "provider:" .. provider, "lowtide", reason)
-  end
-
   -- "closed", "open" or "half_open"; nil if the provider has no breaker.
   function breaker.position(provider)
     if not settings_of(provider) then return nil end
@@ -49,14 +44,6 @@ on_first_use(breaker, function()
     audit("breaker_probing", "provider:" .. provider, "lowtide", "job " .. job_id)
   end
 
-  function breaker.close(provider, by, reason)
-    if not state_of(provider).until_ms then return false end
-    save(provider, {})
-    audit("breaker_closed", "provider:" .. provider, by, reason)
-    wake_workers()
-    return true
-  end
-
   -- `verdict` is "succeeded", "failed", or anything else for an end that tells nothing.
   function breaker.observe(provider, job_id, verdict)
     local settings, state = settings_of(provider), state_of(provider)
@@ -64,7 +51,7 @@ on_first_use(breaker, function()
       if verdict == "succeeded" then
         breaker.close(provider, "lowtide", "the probe succeeded")
       elseif verdict == "failed" and settings then
-        open(provider, "the probe failed")
+        breaker.open(provider, "the probe failed")
       else
         save(provider, { until_ms = state.until_ms })
         wake_workers()
@@ -75,10 +62,26 @@ on_first_use(breaker, function()
       )
       local _, failures = recent:gsub("x", "")
       if #recent >= settings.min_jobs and failures / #recent >= settings.failure_rate then
-        open(provider, failures .. " of the last " .. #recent .. " jobs failed")
+        breaker.open(provider, failures .. " of the last " .. #recent .. " jobs failed")
       elseif recent ~= state.recent then
         save(provider, { recent = recent })
       end
     end
   end
+
+  -- An ordinary job needs none of the rest.
+  on_first_use(breaker, function()
+    function breaker.open(provider, reason)
+      save(provider, { until_ms = now_ms + settings_of(provider).cooldown_ms })
+      audit("breaker_opened", "provider:" .. provider, "lowtide", reason)
+    end
+
+    function breaker.close(provider, by, reason)
+      if not state_of(provider).until_ms then return false end
+      save(provider, {})
+      audit("breaker_closed", "provider:" .. provider, by, reason)
+      wake_workers()
+      return true
+    end
+  end)
 end)

@@ -16,65 +16,16 @@ on_first_use(budget, function()
     return offset_ms
   end
 
-  -- Near a change of offset, midnight has two readings. The day starts at the first that is in it.
-  local function start_of(day_number)
-    local local_ms = day_number * calendar.DAY_MS
-    local by_old = local_ms - offset_at(local_ms - calendar.DAY_MS)
-    local by_new = local_ms - offset_at(local_ms + calendar.DAY_MS)
-    local first = math.min(by_old, by_new)
-    return first + offset_at(first) >= local_ms and first or math.max(by_old, by_new)
-  end
-
   local DAY_NUMBER = math.floor((now_ms + offset_at(now_ms)) / calendar.DAY_MS)
   local YEAR, MONTH, DAY = calendar.date(DAY_NUMBER)
   local TODAY = string.format("%04d-%02d-%02d", YEAR, MONTH, DAY)
-  local SPENT_KEY = { daily = KEY.SPENT .. TODAY, monthly = KEY.SPENT .. TODAY:sub(1, 7) }
+
+  local function spent_keys(day)
+    return { daily = KEY.SPENT .. day, monthly = KEY.SPENT .. day:sub(1, 7) }
+  end
+  local SPENT_KEY = spent_keys(TODAY)
 
   function budget.today() return TODAY end
-
-  function budget.renewed_in_us(period)
-    local next_day = period == "daily" and DAY_NUMBER + 1 or calendar.day_number(YEAR, MONTH + 1, 1)
-    return start_of(next_day) * 1000 - now_us
-  end
-
-  function budget.spent_key(period) return SPENT_KEY[period] end
-
-  function budget.describe(scope, period)
-    return {
-      code = "budget",
-      scope = scope,
-      period = period,
-      limit = policy.limits(scope)[period],
-      spent = counts.get(budget.spent_key(period), scope),
-      reserved = counts.get(KEY.RESERVED, scope),
-    }
-  end
-
-  local function fits(scope, period, estimate, limit)
-    local taken = counts.get(budget.spent_key(period), scope) + counts.get(KEY.RESERVED, scope)
-    return estimate and taken + estimate <= limit
-  end
-
-  function budget.check(blockers, scope, estimate)
-    local limits = policy.limits(scope)
-    for _, period in ipairs(budget.PERIODS) do
-      if limits[period] and not fits(scope, period, estimate, limits[period]) then
-        local found = budget.describe(scope, period)
-        found.needed = estimate
-        if not estimate then
-          found.cause, found.needs_person = "no_estimate", true
-        elseif estimate > found.limit then
-          found.cause, found.needs_person = "never_fits", true
-        elseif found.spent + estimate > found.limit then
-          found.cause = "spent"
-          found.wait_us = budget.renewed_in_us(period)
-        else
-          found.cause = "reserved"
-        end
-        blockers[#blockers + 1] = found
-      end
-    end
-  end
 
   -- The least that a budget of the scope has left, before reservations; nil without a budget.
   local function least_left(scope)
@@ -114,9 +65,68 @@ on_first_use(budget, function()
   -- Only for charges.put, which writes the row that this is a total of.
   function budget.charge(who, amount, day)
     if amount == 0 then return end
-    for _, key in ipairs({ KEY.SPENT .. day, KEY.SPENT .. day:sub(1, 7) }) do
-      counts.add_to_sum(key, "provider:" .. who.provider, amount, budget.KEPT_MS)
-      counts.add_to_sum(key, "tenant:" .. who.tenant, amount, budget.KEPT_MS)
+    local provider, tenant = "provider:" .. who.provider, "tenant:" .. who.tenant
+    for _, key in pairs(day == TODAY and SPENT_KEY or spent_keys(day)) do
+      counts.add_to_sum(key, provider, amount, budget.KEPT_MS)
+      counts.add_to_sum(key, tenant, amount, budget.KEPT_MS)
     end
   end
+
+  -- An ordinary job needs none of the rest.
+  on_first_use(budget, function()
+    -- Near a change of offset, midnight has two readings. The day starts at the first that is in
+    -- it.
+    local function start_of(day_number)
+      local local_ms = day_number * calendar.DAY_MS
+      local by_old = local_ms - offset_at(local_ms - calendar.DAY_MS)
+      local by_new = local_ms - offset_at(local_ms + calendar.DAY_MS)
+      local first = math.min(by_old, by_new)
+      return first + offset_at(first) >= local_ms and first or math.max(by_old, by_new)
+    end
+
+    function budget.renewed_in_us(period)
+      local next_day = period == "daily" and DAY_NUMBER + 1
+        or calendar.day_number(YEAR, MONTH + 1, 1)
+      return start_of(next_day) * 1000 - now_us
+    end
+
+    function budget.spent_key(period) return SPENT_KEY[period] end
+
+    function budget.describe(scope, period)
+      return {
+        code = "budget",
+        scope = scope,
+        period = period,
+        limit = policy.limits(scope)[period],
+        spent = counts.get(budget.spent_key(period), scope),
+        reserved = counts.get(KEY.RESERVED, scope),
+      }
+    end
+
+    local function fits(scope, period, estimate, limit)
+      local taken = counts.get(budget.spent_key(period), scope) + counts.get(KEY.RESERVED, scope)
+      return estimate and taken + estimate <= limit
+    end
+
+    function budget.check(blockers, scope, estimate)
+      local limits = policy.limits(scope)
+      for _, period in ipairs(budget.PERIODS) do
+        if limits[period] and not fits(scope, period, estimate, limits[period]) then
+          local found = budget.describe(scope, period)
+          found.needed = estimate
+          if not estimate then
+            found.cause, found.needs_person = "no_estimate", true
+          elseif estimate > found.limit then
+            found.cause, found.needs_person = "never_fits", true
+          elseif found.spent + estimate > found.limit then
+            found.cause = "spent"
+            found.wait_us = budget.renewed_in_us(period)
+          else
+            found.cause = "reserved"
+          end
+          blockers[#blockers + 1] = found
+        end
+      end
+    end
+  end)
 end)

@@ -1,6 +1,7 @@
 -- Rule: a provider, account or tenant has at most so many jobs running or tracked.
 -- A lock, such as a fixed workspace, is a scope whose cap is one.
 -- The cap of a handler's review lock is the room that its unreviewed branches have left.
+-- include store/absence
 -- include store/counts
 -- include admission/policy
 
@@ -45,7 +46,7 @@ on_first_use(concurrency, function()
 
   function concurrency.take(scope) counts.add(KEY.ACTIVE, scope, 1) end
 
-  local may_have_idle_workers = once(function(key) return call("EXISTS", key) == 1 end)
+  local may_have_idle_workers = once(look_for)
 
   -- With nobody to wake, the limit need not be read.
   function concurrency.release(scope)

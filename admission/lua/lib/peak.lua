@@ -2,6 +2,10 @@
 -- include admission/policy
 
 local peak = {}
+
+-- Most providers have no peaks, and their jobs need nothing else of this library.
+peak.applies = once(function(provider) return policy.limits("provider:" .. provider).peak end)
+
 on_first_use(peak, function()
   local MINUTE_MS = 60000
   local MOST_PEAKS_SKIPPED = 200

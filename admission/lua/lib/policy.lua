@@ -28,11 +28,28 @@ do
 
   local NO_LIMITS, DAMAGED = {}, { damaged = true }
 
+  local stored, fetched = once(function(name) return call("HGET", KEY.POLICY, name) end)
+
   -- An entry by its name, such as "provider:deepseek"; false if the policy has none.
   policy.entry = once(function(name)
-    local entry = not policy.problem and call("HGET", KEY.POLICY, name)
+    local entry = not policy.problem and stored(name)
     return entry and (decode(entry) or DAMAGED)
   end)
+
+  -- Fetches in one command the entries that the rules will ask for about `who` and a handler.
+  function policy.fetch(who, handler)
+    if policy.problem then return end
+    if fetched[who.account_scope] ~= nil and fetched[who.tenant_scope] ~= nil then return end
+    local names = { who.account_scope, who.tenant_scope }
+    if fetched[who.provider_scope] == nil or fetched["tenant:*"] == nil then
+      local any_account = "account:" .. who.provider .. ":*"
+      handler = handler and "handler:" .. handler
+      names = { names[1], names[2], who.provider_scope, any_account, "tenant:*", handler }
+    end
+    for i, entry in ipairs(call("HMGET", KEY.POLICY, unpack(names))) do
+      fetched[names[i]] = entry
+    end
+  end
 
   -- The limits of a scope. An account or tenant that is not listed has those of "*".
   policy.limits = once(

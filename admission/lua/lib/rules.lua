@@ -31,13 +31,19 @@ on_first_use(rules, function()
     pause.check(blockers, "global")
     pause.check(blockers, "provider:" .. provider)
     policy.check(blockers, "provider:" .. provider)
-    peak.check_table(blockers, provider)
+    if peak.applies(provider) then peak.check_table(blockers, provider) end
     return blockers
   end
 
   local is_provider_clear = once(
     function(name) return not check_standing_of_provider({}, name)[1] end
   )
+
+  -- Reads in two commands what the checks of a job would read in eight.
+  function rules.read_ahead(who, handler)
+    policy.fetch(who, handler)
+    pause.look_for(who.account_scope, who.tenant_scope)
+  end
 
   function rules.check_provider(blockers, provider)
     local scope = "provider:" .. provider
@@ -52,7 +58,7 @@ on_first_use(rules, function()
   function rules.check_account(blockers, who)
     check_standing(blockers, who.account_scope)
     hold.check(blockers, who.account_scope)
-    if not who.allow_peak then peak.check(blockers, who.provider) end
+    if not who.allow_peak and peak.applies(who.provider) then peak.check(blockers, who.provider) end
     concurrency.check(blockers, who.account_scope)
     return blockers
   end

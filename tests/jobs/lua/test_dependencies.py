@@ -8,6 +8,7 @@ from rq.serializers import JSONSerializer
 from lowtide.base.errors import UsageError
 from lowtide.jobs.control import control
 from lowtide.jobs.model.outcome import Outcome
+from lowtide.jobs.running.cancellation import Cancellation
 from lowtide.jobs.running.requests import Requests
 from lowtide.jobs.upkeep.repair import Checked, check_books
 from lowtide.jobs.worker.settlement import settle_call, to_settlement
@@ -40,7 +41,8 @@ def one(fleet):
 
 
 def asker(fleet, claim):
-    requests = Requests(fleet.store, fleet.enqueuer, claim, claim.policy.handlers["h"])
+    handler = claim.policy.handlers["h"]
+    requests = Requests(fleet.store, fleet.enqueuer, claim, handler, Cancellation(), {})
     return lambda what, **arguments: requests.answer(what, arguments)
 
 

@@ -126,7 +126,8 @@ def test_a_job_of_any_kind_that_can_track_is_polled(fleet, clock, monkeypatch):
 
 def test_only_one_library_knows_each_key_of_the_waiting():
     homes = {
-        "lines": ["LINE", "LINES", "SCOPE_LINES", "PLACED", "PLACED_JOBS", "ASIDES"],
+        "lines": ["LINE", "LINES", "SCOPE_LINES", "ASIDES"],
+        "places": ["PLACED", "PLACED_JOBS"],
         "lanes": ["LANE", "LANES", "SAVING"],
         "backlog": ["BACKLOG", "TENANT_BACKLOG", "OLDEST", "SHUT"],
         "waiting": ["SEQ", "DELAYED", "PEAK_FROM"],
@@ -134,10 +135,11 @@ def test_only_one_library_knows_each_key_of_the_waiting():
         "following": ["MOVABLE"],
         "rejudge": ["REVIEW"],
         "turns": ["TURNS"],
+        "polls": ["POLLS"],
     }
     checkers = {"find_strays", "recount", "recounting"}  # They must not take a library's word.
     texts = {
-        path.stem: path.read_text()
+        path.stem: re.sub(r"look_for\(KEY\.CHORES.*", "", path.read_text())  # That only reads.
         for path in (Path(lowtide.__file__).parent / "jobs/lua").rglob("*.lua")
         if path.stem not in checkers
     }

@@ -9,6 +9,7 @@ from lowtide.jobs.model.outcome import Outcome
 from lowtide.jobs.query.status import read_status
 from lowtide.jobs.query.why import why
 from lowtide.jobs.worker.settlement import settle_call, to_settlement
+from lowtide.store.failures import ScriptError
 
 
 @pytest.fixture
@@ -62,6 +63,39 @@ def test_a_worker_settles_a_job_and_claims_the_next_in_one_round_trip(
     assert fleet.provider().ended["succeeded"] == 200
 
 
+LIMITS = "qps = 1000\nburst = 1000\ndefault_cost = 0.01\nbudget.daily = 100"
+
+
+@pytest.mark.parametrize(
+    ("limits", "slots", "most"), [("", 1, 72), ("", 8, 27), (LIMITS, 1, 84), (LIMITS, 8, 30)]
+)
+def test_settling_a_job_and_claiming_the_next_takes_few_commands(fleet, limits, slots, most):
+    handler = '[handlers.h]\nkind = "command"\nargv = ["x"]\nprovider = "p"'
+    fleet.apply(f"[providers.p]\n{limits}\n{handler}")
+    fleet.add_many(50, target="h")
+    claims = []
+
+    def go_round():
+        claims[:] = fleet.claim(slots, carrying=[fleet.settlement(claim) for claim in claims])
+
+    go_round()
+    go_round()
+    assert commands(fleet, go_round) <= most * slots
+    assert len(claims) == slots
+
+
+def test_an_overwritten_index_costs_several_outcomes_nothing_else(fleet, store):
+    fleet.apply()
+    fleet.add_many(3)
+    outcomes = [fleet.settlement(claim) for claim in fleet.claim()]
+    store.redis.set("rq:finished:p.default.default.0", "overwritten")
+    with pytest.raises(ScriptError, match="WRONGTYPE"):
+        store.run(*settle_call(outcomes))
+    store.redis.delete("rq:finished:p.default.default.0")
+    assert read_status(store).jobs["succeeded"] == 3
+    assert fleet.leaks() == []
+
+
 def test_a_claim_runs_no_more_commands_behind_a_backlog_and_paused_tenants(fleet):
     fleet.apply()
     for number in range(200):
@@ -73,6 +107,7 @@ def test_a_claim_runs_no_more_commands_behind_a_backlog_and_paused_tenants(fleet
 
     add_for_tenants(fleet, 200)
     fleet.add_many(2000)
+    fleet.claim(1)  # As at first, its tenant is then the one that was served last.
     assert commands(fleet, lambda: fleet.claim(1)) == at_first
 
 

@@ -20,7 +20,7 @@ remote = "some.Provider"
 FIELDS = [
     *("origin", "data", "status", "created_at", "lt_state", "lt_seq", "lt_attempts", "lt_losses"),
     *("lt_cost", "lt_tokens", "lt_due", "lt_deadline", "lt_peak_from", "lt_started", "lt_spent"),
-    *("lt_stop", "lt_aside", "lt_origin", "lt_details", "lt_remote", "lt_put_backs"),
+    *("lt_stop", "lt_origin", "lt_details", "lt_remote", "lt_put_backs"),
 ]
 DAMAGES = [
     ["DEL"],

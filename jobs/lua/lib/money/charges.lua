@@ -43,11 +43,21 @@ on_first_use(charges, function()
   -- other than the payer's, and the `basis` on which its cost is known. `peak_ratio` says how much
   -- more that would have been in a peak that the job has waited out.
   function charges.row(payer, used, peak_ratio)
-    local row = charges.payer(payer, payer.handler, payer.day)
-    row.model, row.tier, row.basis = used.model or payer.model, used.tier or payer.tier, used.basis
-    for _, measure in ipairs(MEASURES) do
-      row[measure] = used[measure]
-    end
+    local row = {
+      day = payer.day,
+      provider = payer.provider,
+      account = payer.account,
+      tenant = payer.tenant,
+      handler = payer.handler,
+      model = used.model or payer.model,
+      tier = used.tier or payer.tier,
+      basis = used.basis,
+      cost = used.cost,
+      estimated = used.estimated,
+      saved = used.saved,
+      tokens = used.tokens,
+      calls = used.calls,
+    }
     if used.is_estimate then
       row.estimated = used.cost
     elseif peak_ratio and used.cost then
@@ -56,23 +66,16 @@ on_first_use(charges, function()
     return row
   end
 
-  -- The row that takes this one back.
-  function charges.negative(row)
-    local amounts = {}
-    for _, measure in ipairs(MEASURES) do
-      amounts[measure] = row[measure] and 0 - row[measure]
-    end
-    return charges.row(row, amounts)
-  end
-
   -- The model comes last, since only its name may hold a space.
   local function names_of(row)
+    local payer = row.provider .. " " .. row.account .. " " .. row.tenant
     local handler, tier, model = row.handler or "", row.tier or charges.STANDARD, row.model or ""
-    return table.concat({ row.provider, row.account, row.tenant, handler, tier, model }, " ")
+    return payer .. " " .. handler .. " " .. tier .. " " .. model
   end
 
   local function add_amounts(sum, amounts)
-    for _, measure in ipairs(MEASURES) do
+    for i = 1, #MEASURES do
+      local measure = MEASURES[i]
       if amounts[measure] then sum[measure] = (sum[measure] or 0) + amounts[measure] end
     end
     return sum
@@ -83,7 +86,8 @@ on_first_use(charges, function()
     local kept = {}
     for name, text in (job.lt_charges or ""):gmatch("([^\t\n]+)\t([^\n]+)") do
       local amounts, next_amount = {}, text:gmatch("%S+")
-      for _, measure in ipairs(MEASURES) do
+      for i = 1, #MEASURES do
+        local measure = MEASURES[i]
         amounts[measure] = tonumber((next_amount()) or 0) or 0
       end
       kept[name] = add_amounts(kept[name] or {}, amounts)
@@ -92,9 +96,12 @@ on_first_use(charges, function()
   end
 
   local function kept_with(job, added)
-    local kept, entries = read_kept(job), {}
-    for name, amounts in pairs(added) do
-      kept[name] = add_amounts(kept[name] or {}, amounts)
+    local kept, entries = added, {}
+    if job.lt_charges then
+      kept = read_kept(job)
+      for name, amounts in pairs(added) do
+        kept[name] = add_amounts(kept[name] or {}, amounts)
+      end
     end
     for name, amounts in pairs(kept) do
       local figures = {}
@@ -104,18 +111,6 @@ on_first_use(charges, function()
       entries[#entries + 1] = name .. "\t" .. table.concat(figures, " ")
     end
     return table.concat(entries, "\n")
-  end
-
-  -- What a job has been charged for executions that are over. Each row has all of the amounts.
-  function charges.rows_of(job)
-    local rows = {}
-    for name, row in pairs(read_kept(job)) do
-      row.day, row.provider, row.account, row.tenant, row.handler, row.tier, row.model =
-        name:match("^(%S+) (%S+) (%S*) (%S+) (%S*) (%S+) (.*)$")
-      row.name = name
-      rows[#rows + 1] = row.day and row
-    end
-    return rows
   end
 
   -- The totals in a job's record, as they are with these amounts added.
@@ -169,7 +164,8 @@ on_first_use(charges, function()
   -- Returns the row's day and names; nil if all its amounts are zero.
   local function add_to_day(row)
     local key, names = KEY.CHARGES .. row.day, nil
-    for _, measure in ipairs(MEASURES) do
+    for i = 1, #MEASURES do
+      local measure = MEASURES[i]
       local amount = row[measure] or 0
       if amount ~= 0 then
         names = names or names_of(row)
@@ -205,4 +201,29 @@ on_first_use(charges, function()
   function charges.hand_over(reservation, job)
     if reservation.used then add_to_job(job, reservation.used, reservation.charges) end
   end
+
+  -- An ordinary job needs none of the rest.
+  on_first_use(charges, function()
+    -- The row that takes this one back.
+    function charges.negative(row)
+      local amounts = {}
+      for i = 1, #MEASURES do
+        local measure = MEASURES[i]
+        amounts[measure] = row[measure] and 0 - row[measure]
+      end
+      return charges.row(row, amounts)
+    end
+
+    -- What a job has been charged for executions that are over. Each row has all of the amounts.
+    function charges.rows_of(job)
+      local rows = {}
+      for name, row in pairs(read_kept(job)) do
+        row.day, row.provider, row.account, row.tenant, row.handler, row.tier, row.model =
+          name:match("^(%S+) (%S+) (%S*) (%S+) (%S*) (%S+) (.*)$")
+        row.name = name
+        rows[#rows + 1] = row.day and row
+      end
+      return rows
+    end
+  end)
 end)

@@ -59,12 +59,6 @@ on_first_use(reports, function()
     end)
   end
 
-  -- For an execution that goes on.
-  function reports.take(reservation, totals)
-    charge_totals(reservation, totals)
-    reserving.renew(reservation)
-  end
-
   -- Charges the last totals; or without a cost, what is left of the estimate. No call may be in
   -- flight. Returns what `reports.take_late` needs, with the tokens that the rate should count.
   function reports.close(job, reservation, totals)
@@ -86,15 +80,24 @@ on_first_use(reports, function()
     }
   end
 
-  -- Replaces the charge of an execution whose end nobody saw by its true totals. They go to the
-  -- payer and the day of that charge, though the job may have moved since.
-  function reports.take_late(job, closed, totals)
-    local function put(used) charges.put(charges.row(closed.payer, used), job) end
-    local estimated = closed.estimated or 0
-    if totals.cost and estimated > 0 then put({ cost = -estimated, is_estimate = true }) end
-    charge_news(closed.reported or {}, totals, function(news)
-      news.basis = totals.cost and "reported"
-      put(news)
-    end)
-  end
+  -- An ordinary job needs none of the rest.
+  on_first_use(reports, function()
+    -- For an execution that goes on.
+    function reports.take(reservation, totals)
+      charge_totals(reservation, totals)
+      reserving.renew(reservation)
+    end
+
+    -- Replaces the charge of an execution whose end nobody saw by its true totals. They go to the
+    -- payer and the day of that charge, though the job may have moved since.
+    function reports.take_late(job, closed, totals)
+      local function put(used) charges.put(charges.row(closed.payer, used), job) end
+      local estimated = closed.estimated or 0
+      if totals.cost and estimated > 0 then put({ cost = -estimated, is_estimate = true }) end
+      charge_news(closed.reported or {}, totals, function(news)
+        news.basis = totals.cost and "reported"
+        put(news)
+      end)
+    end
+  end)
 end)

@@ -7,7 +7,7 @@
 --
 -- So a plain job costs one entry. Running jobs are no more than the fleet has slots, so they are
 -- indexed only by batch. Indexes only say where to look; the record decides.
--- include store/base
+-- include store/gathered
 
 local indexes = {
   OPEN = { "waiting", "running", "tracking" },
@@ -61,7 +61,7 @@ do
     indexes.note(job)
     local keys = keys_of(state, job.lane, job.lt_handler, job.batch)
     for i = 1, #keys do
-      call("ZADD", keys[i], score, job.id)
+      gathered.write("ZADD", keys[i], score, job.id)
       if keys.unregistered then call("ZADD", KEY.INDEXES, "0", keys.unregistered[i]) end
     end
     keys.unregistered = nil
@@ -72,7 +72,7 @@ do
     local batch = not is_forgotten and job.batch or nil
     local keys = keys_of(state, job.indexed_lane or job.lane, job.indexed_handler, batch)
     for i = 1, #keys do
-      call("ZREM", keys[i], job.id)
+      gathered.write("ZREM", keys[i], job.id)
     end
   end
 end

@@ -70,7 +70,13 @@ do
   -- These two drop the values that would make a script or a reader fail, and note that there were
   -- some.
   local function parse(flat)
-    local job = {}
+    -- Lua builds a table anew each time that it doubles, so this makes room for the usual fields.
+    -- stylua: ignore
+    local job = {
+      id = nil, lane = nil, state = nil, indexed_lane = nil, indexed_handler = nil, origin = nil,
+      data = nil, description = nil, status = nil, timeout = nil, created_at = nil, enqueued_at = nil,
+      started_at = nil, worker_name = nil, lt_state = nil, lt_seq = nil, lt_handler = nil,
+    }
     for i = 1, #flat, 2 do
       local field, value = flat[i], flat[i + 1]
       if IS_NUMBER[field] then
@@ -136,7 +142,8 @@ do
     for field, value in pairs(fields) do
       if value then
         writes = writes + 2
-        written[writes - 1], written[writes], job[field] = field, as_argument(value), value
+        written[writes - 1], written[writes], job[field] = field, value, value
+        if type(value) == "number" then written[writes] = as_argument(value) end
       elseif job[field] then
         deletions = deletions + 1
         deleted[deletions], job[field] = field, nil
@@ -214,7 +221,7 @@ do
   -- Changes the state, here and for RQ, and writes further fields in the same step.
   function record.move(job, state, fields)
     if job.lt_state then
-      call("ZREM", record.index(job.lt_state), job.id)
+      gathered.write("ZREM", record.index(job.lt_state), job.id)
       indexes.remove(job, job.lt_state)
     end
     if job.lt_pool or fields.lt_pool then
@@ -228,7 +235,7 @@ do
     -- Waiting stock jobs come and go unseen, so they are listed from their queue instead.
     if state ~= "waiting" or not job.lane.is_stock then
       local since_us = digits(state == "waiting" and fields.lt_seq or now_us)
-      call("ZADD", record.index(state), since_us, job.id)
+      gathered.write("ZADD", record.index(state), since_us, job.id)
       indexes.add(job, state, since_us)
     end
   end
@@ -276,7 +283,7 @@ do
   end
 
   local IS_FOR_SCRIPTS = { lt_seq = true, lt_history = true, lt_charges = true }
-  local is_exported = once(
+  local is_exported, exported = once(
     function(field) return field:sub(1, 3) == "lt_" and not IS_FOR_SCRIPTS[field] end
   )
 
@@ -293,7 +300,8 @@ do
       batch = job.batch,
     }
     for field, value in pairs(job) do
-      if is_exported(field) then fields[field] = value end
+      if exported[field] == nil then is_exported(field) end
+      if exported[field] then fields[field] = value end
     end
     return fields
   end

@@ -27,7 +27,7 @@ local stats = {
 on_first_use(stats, function()
   stats.label = once(tostring)
 
-  function stats.key(provider) return KEY.STATS .. provider end
+  stats.key = once(function(provider) return KEY.STATS .. provider end)
 
   function stats.count(provider, name) counts.add(stats.key(provider), name, 1) end
 

@@ -31,6 +31,7 @@ on_first_use(batches, function()
   function batches.notifies_once(job) return flag_of(job, "notify_once") end
 
   function batches.count(name, states)
+    gathered.flush()
     local total, by_state = 0, {}
     for _, state in ipairs(states) do
       by_state[state] = call("ZCARD", indexes.key(state, "batch " .. name))

@@ -21,10 +21,11 @@ on_first_use(tallies, function()
     if call("EXISTS", KEY.TALLY .. batch) == 0 then return nil end
     local changes = {}
     at_end["tally " .. batch] = function()
+      local totals = {}
       for field, change in pairs(changes) do
-        call("HINCRBY", KEY.TALLY .. batch, field, digits(change))
+        totals[field] = call("HINCRBY", KEY.TALLY .. batch, field, digits(change))
       end
-      tally(batch)
+      if totals.open <= 0 then tally(batch) end
     end
     return changes
   end)

@@ -67,25 +67,6 @@ do
     return now_text
   end
 
-  function rq.parse_us(text)
-    local year, month, day, hour, minute, second = (text or ""):match(
-      "^(%d+)-(%d+)-(%d+)T(%d+):(%d+):([%d.]+)Z"
-    )
-    if not tonumber(second) then return nil end
-    local days = calendar.day_number(tonumber(year), tonumber(month), tonumber(day))
-    return math.floor((days * 86400 + hour * 3600 + minute * 60) * 1000000 + second * 1000000 + 0.5)
-  end
-
-  function rq.add_queue(queue) call("SADD", PREFIX .. "queues", rq.key("queue", queue)) end
-
-  function rq.remove_queue(queue)
-    call("SREM", PREFIX .. "queues", rq.key("queue", queue))
-    for _, kind in ipairs({ "queue", "finished", "failed", "canceled" }) do
-      call("UNLINK", rq.key(kind, queue))
-    end
-  end
-
-  function rq.length(queue) return call("LLEN", rq.key("queue", queue)) end
   function rq.head(queue) return call("LINDEX", rq.key("queue", queue), "0") end
   function rq.pop(queue) return call("LPOP", rq.key("queue", queue)) end
 
@@ -93,57 +74,89 @@ do
     call(at_head and "LPUSH" or "RPUSH", rq.key("queue", queue), id)
   end
 
-  function rq.position(queue, id)
-    return call("LPOS", rq.key("queue", queue), id, "MAXLEN", MOST_SEARCHED)
-  end
-
-  -- It searches the whole queue, so it is for rare cases.
-  function rq.is_listed(queue, id) return call("LPOS", rq.key("queue", queue), id, "RANK", -1) end
-
+  -- The job is nearly always the first.
   function rq.unlist(queue, id)
-    if rq.head(queue) == id then return rq.pop(queue) end
+    local first = rq.pop(queue)
+    if not first or first == id then return end
+    rq.push(queue, first, true)
     if rq.position(queue, id) then call("LREM", rq.key("queue", queue), "1", id) end
   end
 
-  function rq.schedule(queue, id, due_ms)
-    call("ZADD", rq.key("scheduled", queue), math.floor(due_ms / 1000), id)
-  end
-
-  function rq.unschedule(queue, id)
-    call("ZREM", rq.key("scheduled", queue), id)
-    call("ZREM", rq.key("deferred", queue), id)
-  end
-
-  -- Older versions of RQ fail a deferred job whose score has passed.
-  function rq.defer(queue, id) call("ZADD", rq.key("deferred", queue), "+inf", id) end
-
-  function rq.dependencies_key(id) return rq.key("job", ":" .. id .. ":dependencies") end
-  function rq.add_dependency(id, other) call("SADD", rq.dependencies_key(id), other) end
-
-  function rq.has_due(queue)
-    return call("ZCOUNT", rq.key("scheduled", queue), 0, math.floor(now_ms / 1000)) > 0
-  end
-
-  function rq.has_ready(queue) return call("EXISTS", rq.key("ready", queue)) == 1 end
   function rq.has_dependents(id) return call("EXISTS", rq.key("job", id .. ":dependents")) == 1 end
-  function rq.due_at_s(queue, id) return tonumber(call("ZSCORE", rq.key("scheduled", queue), id)) end
-  function rq.count_scheduled(queue) return call("ZCARD", rq.key("scheduled", queue)) end
 
-  -- A page of a queue's queued, scheduled and deferred jobs, and whether it is the last.
-  function rq.waiting_ids(queue, skipped, count)
-    local ids = call("LRANGE", rq.key("queue", queue), -skipped - count, -skipped - 1)
-    local is_last = #ids < count
-    for _, registry in ipairs({ "scheduled", "deferred" }) do
-      local page = call("ZRANGE", rq.key(registry, queue), skipped, skipped + count - 1)
-      for _, id in ipairs(page) do
-        ids[#ids + 1] = id
-      end
-      is_last = is_last and #page < count
+  -- An ordinary job needs none of the rest.
+  on_first_use(rq, function()
+    function rq.add_dependency(id, other) call("SADD", rq.dependencies_key(id), other) end
+
+    function rq.count_scheduled(queue) return call("ZCARD", rq.key("scheduled", queue)) end
+
+    function rq.parse_us(text)
+      local year, month, day, hour, minute, second = (text or ""):match(
+        "^(%d+)-(%d+)-(%d+)T(%d+):(%d+):([%d.]+)Z"
+      )
+      if not tonumber(second) then return nil end
+      local days = calendar.day_number(tonumber(year), tonumber(month), tonumber(day))
+      return math.floor(
+        (days * 86400 + hour * 3600 + minute * 60) * 1000000 + second * 1000000 + 0.5
+      )
     end
-    return ids, is_last
-  end
 
-  function rq.tell_worker(worker, message)
-    redis.pcall("PUBLISH", rq.key("pubsub", worker), cjson.encode(message))
-  end
+    function rq.add_queue(queue) call("SADD", PREFIX .. "queues", rq.key("queue", queue)) end
+
+    function rq.remove_queue(queue)
+      call("SREM", PREFIX .. "queues", rq.key("queue", queue))
+      for _, kind in ipairs({ "queue", "finished", "failed", "canceled" }) do
+        call("UNLINK", rq.key(kind, queue))
+      end
+    end
+
+    function rq.length(queue) return call("LLEN", rq.key("queue", queue)) end
+
+    function rq.position(queue, id)
+      return call("LPOS", rq.key("queue", queue), id, "MAXLEN", MOST_SEARCHED)
+    end
+
+    -- It searches the whole queue, so it is for rare cases.
+    function rq.is_listed(queue, id) return call("LPOS", rq.key("queue", queue), id, "RANK", -1) end
+
+    function rq.schedule(queue, id, due_ms)
+      call("ZADD", rq.key("scheduled", queue), math.floor(due_ms / 1000), id)
+    end
+
+    function rq.unschedule(queue, id)
+      call("ZREM", rq.key("scheduled", queue), id)
+      call("ZREM", rq.key("deferred", queue), id)
+    end
+
+    -- Older versions of RQ fail a deferred job whose score has passed.
+    function rq.defer(queue, id) call("ZADD", rq.key("deferred", queue), "+inf", id) end
+
+    function rq.dependencies_key(id) return rq.key("job", ":" .. id .. ":dependencies") end
+
+    function rq.has_due(queue)
+      return call("ZCOUNT", rq.key("scheduled", queue), 0, math.floor(now_ms / 1000)) > 0
+    end
+
+    function rq.has_ready(queue) return call("EXISTS", rq.key("ready", queue)) == 1 end
+
+    function rq.due_at_s(queue, id) return tonumber(call("ZSCORE", rq.key("scheduled", queue), id)) end
+
+    -- A page of a queue's queued, scheduled and deferred jobs, and whether it is the last.
+    function rq.waiting_ids(queue, skipped, count)
+      local ids = call("LRANGE", rq.key("queue", queue), -skipped - count, -skipped - 1)
+      local is_last = #ids < count
+      for _, registry in ipairs({ "scheduled", "deferred" }) do
+        local page = call("ZRANGE", rq.key(registry, queue), skipped, skipped + count - 1)
+        for _, id in ipairs(page) do
+          ids[#ids + 1] = id
+        end
+        is_last = is_last and #page < count
+      end
+      return ids, is_last
+    end
+
+    function rq.tell_worker(worker, message)
+      redis.pcall("PUBLISH", rq.key("pubsub", worker), cjson.encode(message))
+    end
+  end)
 end

@@ -1,5 +1,6 @@
 -- RQ's records of a job's runs: its executions, its results, and the registries of ended jobs.
 -- include jobs/rq/rq
+-- include store/gathered
 
 do
   local RESULT_TYPE = { succeeded = 1, failed = 2, retried = 4, out_of_retries = 5 }
@@ -17,20 +18,20 @@ do
   -- The scores are infinite so that RQ's reaper, which `rq info` runs, never takes our executions.
   function rq.begin_execution(queue, id, execution, worker)
     local name = id .. ":" .. execution
-    call("ZADD", rq.key("wip", queue), "+inf", name)
+    gathered.write("ZADD", rq.key("wip", queue), "+inf", name)
     rq.write_over("ZADD", rq.key("executions", id), "+inf", execution)
     local at = seconds(now_ms)
     -- stylua: ignore
     call("HSET", rq.key("execution", name), "id", execution, "job_id", id, "worker_name", worker,
       "created_at", at, "last_heartbeat", at)
-    call("SADD", rq.key("worker", worker .. ":executions"), name)
+    gathered.write("SADD", rq.key("worker", worker .. ":executions"), name)
   end
 
   function rq.end_execution(queue, id, execution, worker)
     local name = id .. ":" .. execution
-    call("ZREM", rq.key("wip", queue), name)
+    gathered.write("ZREM", rq.key("wip", queue), name)
     call("DEL", rq.key("executions", id), rq.key("execution", name))
-    call("SREM", rq.key("worker", worker .. ":executions"), name)
+    gathered.write("SREM", rq.key("worker", worker .. ":executions"), name)
   end
 
   -- `encoded` has the return value and the traceback as RQ stores them.
@@ -63,12 +64,12 @@ do
   function rq.register(queue, id, state, kept_ms)
     if not REGISTRY_OF[state] then return end
     local score = kept_ms and digits(math.floor((now_ms + kept_ms) / 1000)) or "+inf"
-    call("ZADD", rq.key(REGISTRY_OF[state], queue), score, id)
+    gathered.write("ZADD", rq.key(REGISTRY_OF[state], queue), score, id)
   end
 
   function rq.unregister(queue, id)
     for _, registry in ipairs({ "finished", "failed", "canceled" }) do
-      call("ZREM", rq.key(registry, queue), id)
+      gathered.write("ZREM", rq.key(registry, queue), id)
     end
   end
 

@@ -41,15 +41,10 @@ on_first_use(ending, function()
     return ttl_s >= 0 and ttl_s * 1000 or nil
   end
 
-  function ending.persist(job)
-    for _, key in ipairs(keys_of(job)) do
-      call("PERSIST", key)
-    end
-  end
-
   function ending.keep_for(job, ms)
-    for _, key in ipairs(keys_of(job)) do
-      call("PEXPIRE", key, digits(ms))
+    local keys, argument = keys_of(job), digits(ms)
+    for i = 1, #keys do
+      call("PEXPIRE", keys[i], argument)
     end
   end
 
@@ -61,46 +56,6 @@ on_first_use(ending, function()
     if job.lt_key then
       call("PEXPIRE", KEY.IDEMPOTENCY .. job.lt_key, digits(record.KEY_RETENTION_MS))
     end
-  end
-
-  -- For an ended job that may have waited for a person, and now does not.
-  function ending.stop_keeping(job)
-    expire_if_free(job)
-    for _, earlier in ipairs(sessions.earlier(job)) do
-      expire_if_free(earlier)
-    end
-  end
-
-  -- For a job that has yet to end, and may be a reply.
-  function ending.keep_earlier(job)
-    for _, earlier in ipairs(sessions.earlier(job)) do
-      ending.persist(earlier)
-    end
-  end
-
-  -- Undoes an end, for a job that gets another run or another outcome.
-  function ending.reopen(job)
-    history.keep(job)
-    sizes.forget(job.id)
-    rq.unregister(job.lane.name, job.id)
-    call("ZREM", KEY.NEEDS_PERSON, job.id)
-    ending.persist(job)
-    ending.keep_earlier(job)
-    if job.lt_key then call("PERSIST", KEY.IDEMPOTENCY .. job.lt_key) end
-    record.set(job, {
-      lt_summary = false,
-      lt_error = false,
-      lt_details = false,
-      lt_needs_person = false,
-      lt_ended = false,
-      ended_at = false,
-      lt_lost = false,
-      lt_corrects = false,
-      lt_resolved = false,
-      lt_resolved_by = false,
-      lt_stop = false,
-      lt_stop_reason = false,
-    })
   end
 
   -- Leaves a note for RQ's own code, if other jobs wait for this one or for its RQ rate limit.
@@ -154,7 +109,7 @@ on_first_use(ending, function()
     if job.lt_resumes then call("ZREM", KEY.TIED, job.id) end
     -- Those that wait for a job that was answered hear of the reply's end.
     if job.lt_has_waiters then chores.add("tell", job.id) end
-    for _, earlier in ipairs(sessions.earlier(job)) do
+    for _, earlier in ipairs(job.lt_replies_to and sessions.earlier(job) or {}) do
       if earlier.lt_has_waiters then chores.add("tell", earlier.id) end
       expire_if_free(earlier)
     end
@@ -179,66 +134,115 @@ on_first_use(ending, function()
     end
   end
 
-  -- A person has seen to an ended job, with a reply or a review.
-  function ending.mark_answered(job)
-    if job.state == "unknown" then
-      local outcome = {
-        corrects = job.state,
-        details = job.lt_details,
-        error = job.lt_error,
-        ended_ms = job.lt_ended,
-        ended_at = job.ended_at,
-      }
+  -- An ordinary job needs none of the rest.
+  on_first_use(ending, function()
+    function ending.persist(job)
+      for _, key in ipairs(keys_of(job)) do
+        call("PERSIST", key)
+      end
+    end
+
+    -- For an ended job that may have waited for a person, and now does not.
+    function ending.stop_keeping(job)
+      expire_if_free(job)
+      for _, earlier in ipairs(sessions.earlier(job)) do
+        expire_if_free(earlier)
+      end
+    end
+
+    -- For a job that has yet to end, and may be a reply.
+    function ending.keep_earlier(job)
+      for _, earlier in ipairs(sessions.earlier(job)) do
+        ending.persist(earlier)
+      end
+    end
+
+    -- Undoes an end, for a job that gets another run or another outcome.
+    function ending.reopen(job)
+      history.keep(job)
+      sizes.forget(job.id)
+      rq.unregister(job.lane.name, job.id)
+      call("ZREM", KEY.NEEDS_PERSON, job.id)
+      ending.persist(job)
+      ending.keep_earlier(job)
+      if job.lt_key then call("PERSIST", KEY.IDEMPOTENCY .. job.lt_key) end
+      record.set(job, {
+        lt_summary = false,
+        lt_error = false,
+        lt_details = false,
+        lt_needs_person = false,
+        lt_ended = false,
+        ended_at = false,
+        lt_lost = false,
+        lt_corrects = false,
+        lt_resolved = false,
+        lt_resolved_by = false,
+        lt_stop = false,
+        lt_stop_reason = false,
+      })
+    end
+
+    -- A person has seen to an ended job, with a reply or a review.
+    function ending.mark_answered(job)
+      if job.state == "unknown" then
+        local outcome = {
+          corrects = job.state,
+          details = job.lt_details,
+          error = job.lt_error,
+          ended_ms = job.lt_ended,
+          ended_at = job.ended_at,
+        }
+        ending.reopen(job)
+        ending.finish(job, "failed", outcome)
+      end
+      record.set(job, { lt_needs_person = false })
+      call("ZREM", KEY.NEEDS_PERSON, job.id)
+      ending.stop_keeping(job)
+      if job.lt_origin then events.publish("replied", job) end
+    end
+
+    function ending.finish_waiting(job, state, error, needs_person)
+      waiting.leave(job)
+      ending.finish(job, state, { error = error, needs_person = needs_person })
+    end
+
+    function ending.expire(job)
+      ending.finish_waiting(job, "expired", "its deadline passed before it could start")
+    end
+
+    -- Gives an ended job a fresh start, at the back of its lane. That spends money again, so it is
+    -- audited. Without a `decision`, it was stock RQ that asked.
+    function ending.run_again(job, decision, is_audited)
+      decision = decision or { event = "retry", by = "rq requeue" }
+      if not is_audited then
+        audit("retry", "job:" .. job.id, decision.by, "it had ended as " .. job.state)
+      end
+      history.add_decision(job, decision)
       ending.reopen(job)
-      ending.finish(job, "failed", outcome)
+      sessions.start_again(job)
+      if job.lt_children then shares.forget_spent("family:" .. job.id) end
+      waiting.enter(job, {
+        lt_deferred = not job.lane.is_stock and (job.lt_then or job.dependency_ids) and 1 or nil,
+        lt_failures = false,
+        lt_losses = false,
+        lt_put_backs = false,
+        lt_tried = false,
+        lt_remote = false,
+        lt_spent_before = job.lt_spent or false,
+        lt_started = false,
+        lt_deadline = job.lt_deadline and job.lt_deadline > now_ms and job.lt_deadline or false,
+      })
     end
-    record.set(job, { lt_needs_person = false })
-    call("ZREM", KEY.NEEDS_PERSON, job.id)
-    ending.stop_keeping(job)
-    if job.lt_origin then events.publish("replied", job) end
-  end
 
-  function ending.finish_waiting(job, state, error, needs_person)
-    waiting.leave(job)
-    ending.finish(job, state, { error = error, needs_person = needs_person })
-  end
-
-  function ending.expire(job)
-    ending.finish_waiting(job, "expired", "its deadline passed before it could start")
-  end
-
-  -- Gives an ended job a fresh start, at the back of its lane. That spends money again, so it is
-  -- audited. Without a `decision`, it was stock RQ that asked.
-  function ending.run_again(job, decision, is_audited)
-    decision = decision or { event = "retry", by = "rq requeue" }
-    if not is_audited then
-      audit("retry", "job:" .. job.id, decision.by, "it had ended as " .. job.state)
+    -- For a job that has left the index of its state. One that its batch keeps is only unlisted.
+    function ending.delete(job)
+      indexes.remove(job, job.state, true)
+      sizes.forget(job.id)
+      if batches.keeps(job) then return end
+      batches.leave(job)
+      rq.unregister(job.lane.name, job.id)
+      call("ZREM", KEY.NEEDS_PERSON, job.id)
+      call("UNLINK", unpack(keys_of(job)))
     end
-    history.add_decision(job, decision)
-    ending.reopen(job)
-    sessions.start_again(job)
-    if job.lt_children then shares.forget_spent("family:" .. job.id) end
-    waiting.enter(job, {
-      lt_deferred = not job.lane.is_stock and (job.lt_then or job.dependency_ids) and 1 or nil,
-      lt_failures = false,
-      lt_losses = false,
-      lt_put_backs = false,
-      lt_tried = false,
-      lt_remote = false,
-      lt_spent_before = job.lt_spent or false,
-      lt_started = false,
-      lt_deadline = job.lt_deadline and job.lt_deadline > now_ms and job.lt_deadline or false,
-    })
-  end
-
-  -- For a job that has left the index of its state. One that its batch keeps is only unlisted.
-  function ending.delete(job)
-    indexes.remove(job, job.state, true)
-    sizes.forget(job.id)
-    if batches.keeps(job) then return end
-    batches.leave(job)
-    rq.unregister(job.lane.name, job.id)
-    call("ZREM", KEY.NEEDS_PERSON, job.id)
-    call("UNLINK", unpack(keys_of(job)))
-  end
+  end)
 end)

@@ -3,19 +3,41 @@
 -- A reservation is stored apart from its job, so that it is given back even if the job's record is
 -- lost. Its `fence` is the id of the one execution whose writes count.
 -- include admission/policy
+-- include store/gathered
 
 local reservations = {}
 on_first_use(reservations, function()
+  local json_of, known = once(function(id) return call("HGET", KEY.RESERVATIONS, id) end)
+
+  -- Reads in one command those that are about to be asked for.
+  function reservations.read_ahead(ids)
+    gathered.flush()
+    for i, json in ipairs(call("HMGET", KEY.RESERVATIONS, unpack(ids))) do
+      known[ids[i]] = json
+    end
+  end
+
   function reservations.find(id)
-    local json = call("HGET", KEY.RESERVATIONS, id)
+    local json = json_of(id)
     return json and cjson.decode(json)
   end
 
   function reservations.save(id, reservation)
-    call("HSET", KEY.RESERVATIONS, id, cjson.encode(reservation))
+    known[id] = cjson.encode(reservation)
+    gathered.write("HSET", KEY.RESERVATIONS, id, known[id])
   end
 
-  function reservations.lease(id) call("ZADD", KEY.LEASES, digits(now_ms + policy.lease_ms), id) end
+  function reservations.lease(id)
+    gathered.write("ZADD", KEY.LEASES, digits(now_ms + policy.lease_ms), id)
+  end
+
+  function reservations.end_lease(id) gathered.write("ZREM", KEY.LEASES, id) end
+
+  function reservations.delete(id)
+    known[id] = false
+    gathered.write("HDEL", KEY.RESERVATIONS, id)
+    reservations.end_lease(id)
+  end
 
   -- The state that a job takes if its lease runs out. An idempotent one runs again, but one that
   -- takes its worker down every time stops at the fifth.

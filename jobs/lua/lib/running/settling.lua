@@ -6,6 +6,8 @@
 
 local settling = {}
 on_first_use(settling, function()
+  local MOST_READ_AHEAD = 100
+
   local function place_hold(job, wanted)
     local lane = job.lane
     local is_account = wanted.scope == "account" or (not wanted.scope and lane.account ~= "default")
@@ -90,54 +92,18 @@ on_first_use(settling, function()
     return job.state
   end
 
-  -- The lease ran out first. The outcome still counts, unless a person or a newer execution has
-  -- decided since; then it only corrects the cost.
-  local function settle_late(outcome)
-    local job = record.load(outcome.job)
-    if not job then return "absent" end
-    local is_undecided = job.lt_lost == outcome.execution
-      and (job.state == "unknown" or job.state == "waiting")
-    local is_remote = is_undecided and outcome.state == "tracking"
-    if not is_remote then
-      local before = job.lt_spent or 0
-      local was_open = executions.correct(job, outcome.execution, outcome)
-      if not (was_open or (is_undecided and job.lt_corrected)) then return false end
-      history.amend(job, outcome.execution, (job.lt_spent or 0) - before, outcome)
+  local function prepare_for_several(outcomes)
+    local ids = {}
+    for i = 1, math.min(#outcomes, MOST_READ_AHEAD) do
+      ids[i] = outcomes[i].job
     end
-    if not is_undecided then return false end
-
-    if job.state == "waiting" then
-      waiting.leave(job)
-    else
-      outcome.corrects = job.state
-    end
-    local stop = { lt_stop = job.lt_stop, lt_stop_reason = job.lt_stop_reason }
-    ending.reopen(job)
-    record.set(job, stop)
-    if outcome.hold then place_hold(job, outcome.hold) end
-    if is_remote then
-      record.set(job, { lt_remote = outcome.remote })
-      executions.attach(job, outcome.poll_in_ms)
-    else
-      conclude(job, outcome)
-    end
-    return job.state
-  end
-
-  local function costs_so_far(outcomes)
-    local costs = {}
-    for _, outcome in ipairs(outcomes) do
-      local job = record.load(outcome.job)
-      if job and job.lt_spent then
-        costs[job.id] =
-          { lt_spent = job.lt_spent, lt_estimated = job.lt_estimated, lt_basis = job.lt_basis }
-      end
-    end
-    return costs
+    reservations.read_ahead(ids)
+    gathered.begin()
   end
 
   function settling.record(outcomes, with_costs)
     local states = {}
+    if outcomes[2] then prepare_for_several(outcomes) end
     for i, outcome in ipairs(outcomes) do
       for _, ended in ipairs(outcome.calls or {}) do
         calls.settle(ended)
@@ -146,11 +112,60 @@ on_first_use(settling, function()
       if reservation and reservation.fence == outcome.execution then
         states[i] = settle_in_time(reservation, outcome)
       else
-        states[i] = settle_late(outcome)
+        states[i] = settling.settle_late(outcome)
       end
       -- A claim that follows must find the job as Redis has it, like any other.
       record.forget(outcome.job)
     end
-    return with_costs and { states = states, costs = costs_so_far(outcomes) } or states
+    return with_costs and { states = states, costs = settling.costs_so_far(outcomes) } or states
   end
+
+  -- An ordinary job needs none of the rest.
+  on_first_use(settling, function()
+    -- The lease ran out first. The outcome still counts, unless a person or a newer execution has
+    -- decided since; then it only corrects the cost.
+    function settling.settle_late(outcome)
+      local job = record.load(outcome.job)
+      if not job then return "absent" end
+      local is_undecided = job.lt_lost == outcome.execution
+        and (job.state == "unknown" or job.state == "waiting")
+      local is_remote = is_undecided and outcome.state == "tracking"
+      if not is_remote then
+        local before = job.lt_spent or 0
+        local was_open = executions.correct(job, outcome.execution, outcome)
+        if not (was_open or (is_undecided and job.lt_corrected)) then return false end
+        history.amend(job, outcome.execution, (job.lt_spent or 0) - before, outcome)
+      end
+      if not is_undecided then return false end
+
+      if job.state == "waiting" then
+        waiting.leave(job)
+      else
+        outcome.corrects = job.state
+      end
+      local stop = { lt_stop = job.lt_stop, lt_stop_reason = job.lt_stop_reason }
+      ending.reopen(job)
+      record.set(job, stop)
+      if outcome.hold then place_hold(job, outcome.hold) end
+      if is_remote then
+        record.set(job, { lt_remote = outcome.remote })
+        executions.attach(job, outcome.poll_in_ms)
+      else
+        conclude(job, outcome)
+      end
+      return job.state
+    end
+
+    function settling.costs_so_far(outcomes)
+      local costs = {}
+      for _, outcome in ipairs(outcomes) do
+        local job = record.load(outcome.job)
+        if job and job.lt_spent then
+          costs[job.id] =
+            { lt_spent = job.lt_spent, lt_estimated = job.lt_estimated, lt_basis = job.lt_basis }
+        end
+      end
+      return costs
+    end
+  end)
 end)

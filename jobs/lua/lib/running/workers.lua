@@ -1,6 +1,7 @@
 -- The workers that are alive, and what each can serve.
 -- include admission/policy
 -- include jobs/rq/workers
+-- include jobs/waiting/idle
 
 local workers = {}
 on_first_use(workers, function()
@@ -11,7 +12,7 @@ on_first_use(workers, function()
 
   function workers.remove(worker)
     call("HDEL", KEY.WORKERS, worker.name)
-    call("HDEL", KEY.IDLE, worker.name)
+    idle.forget(worker.name)
     rq.remove_worker(worker.name, worker.queues)
   end
 

@@ -43,7 +43,8 @@ do
 
   -- What keeps this one job from starting here. It `is_for_this_worker` if others may run the job.
   local function obstacle(job, demand)
-    local lack = fitness.lack(job, request.worker, request.skip)
+    local lack = (job.lt_tried or next(request.skip))
+      and fitness.lack(job, request.worker, request.skip)
     if lack then
       return { code = "no_worker", scope = "unable:" .. lack, is_for_this_worker = true }
     end
@@ -57,7 +58,8 @@ do
     return blocker
   end
 
-  -- The job whose family has used up its max_cost, if that is the blocker. Waiting cannot help then.
+  -- The job whose family has used up its max_cost, if that is the blocker. Waiting cannot help
+  -- then.
   local function spender_of(blocker)
     return blocker.needs_person and blocker.scope:match("^family:(.*)")
   end
@@ -68,6 +70,7 @@ do
     if not id then return lanes.review(lane) end
     local job = record.load_or_replace(id, lane.name, "waiting")
     job.lt_seq, job.lt_due = seq, nil
+    rules.read_ahead(lane, job.lt_handler)
 
     if job.state ~= "waiting" then
       lanes.remove(job)
@@ -113,7 +116,7 @@ do
   local function send_lane(lane, scope)
     local candidate, blocker = judge_head(lane)
     if candidate then lanes.stand(lane, lines.AHEAD) end
-    return candidate or (blocker and lines.place(lane.name).scope == scope)
+    return candidate or (blocker and places.of(lane.name).scope == scope)
   end
 
   local function send_job(member, seq, scope)
@@ -155,8 +158,9 @@ do
   local function best_at(prefix)
     while true do
       -- A lane that is cleared away may open the lines behind it, so they come first each time.
-      for _, scope in ipairs(lines.open_at(prefix, MOST_OPEN_LINES)) do
-        send_ahead(prefix, scope)
+      local open = lines.open_at(prefix, MOST_OPEN_LINES)
+      for i = 1, #open do
+        send_ahead(prefix, open[i])
       end
       local name, seq = lines.first(prefix, lines.READY.scope)
       if not name then return candidates.look_again_in(lines.next_opening_us(prefix)) end
@@ -199,24 +203,31 @@ do
   end
 
   -- While a claim fills its slots no job arrives, so what was empty stays so.
-  local had_stock_jobs = once(rq.head)
+  local had_stock_jobs = once(
+    function(provider)
+      return not absent[rq.key("queue", provider)]
+        and (request.providers or record.has_stock(provider))
+        and rq.head(provider)
+    end
+  )
   local had_jobs = once(lines.exist_at)
 
+  local is_in_peak = once(function(provider)
+    local found = {}
+    if peak.applies(provider) then peak.check(found, provider) end
+    return must_wait(found)
+  end)
+
   -- Its second answer is true if the provider has no jobs, so that it need not be asked again.
-  function candidates.best(provider, with_stock)
-    local stock = with_stock
-      and had_stock_jobs(provider)
-      and rq.head(provider)
-      and record.lane(provider)
+  function candidates.best(provider)
+    local stock = had_stock_jobs(provider) and rq.head(provider) and record.lane(provider)
     local plain, exempt = lines.prefixes(provider)
     if not (stock or had_jobs(plain) or had_jobs(exempt)) then return nil, true end
     if must_wait(rules.check_provider({}, provider)) then return nil end
 
     local best = had_jobs(exempt) and best_at(exempt) or nil
     if had_jobs(plain) then
-      local peaks = {}
-      peak.check(peaks, provider)
-      if not must_wait(peaks) then best = candidates.better(best, best_at(plain)) end
+      if not is_in_peak(provider) then best = candidates.better(best, best_at(plain)) end
     end
     if stock and not must_wait(rules.check_account({}, stock)) then
       best = candidates.better(best, best_of_stock(stock))

@@ -18,42 +18,8 @@ on_first_use(following, function()
     end
   end)
 
-  -- The member with the fewest jobs, of those that `is_out` does not rule out.
-  function following.least_active(members, is_out)
-    local best, least
-    for _, name in ipairs(members) do
-      local load = counts.get(KEY.POOLED, name)
-      if not is_out(name) and (not best or load < least) then
-        best, least = name, load
-      end
-    end
-    return best
-  end
-
   local function lane_name(lane, provider, account)
     return provider .. "." .. account .. lane.name:match("^[^.]+%.[^.]+(.*)$")
-  end
-
-  -- The fields that hand a job to a member of a pool.
-  function following.to_member(job, pool, name)
-    local member = entry_of(name)
-    if not member.provider then return nil end
-    return {
-      origin = lane_name(job.lane, member.provider, member.account),
-      lt_pool = pool,
-      lt_handler = name,
-      lt_own_provider = false,
-      lt_own_account = false,
-      lt_needs = false,
-      lt_tried = false,
-    }
-  end
-
-  -- The fields that give a job to a handler, or to the member of a pool that is least busy.
-  function following.to_handler(job, name)
-    local members = entry_of(name).members
-    local member = members and (following.least_active(members, following.is_shut) or members[1])
-    return following.to_member(job, member and name or false, member or name)
   end
 
   local was_at = once(function(place) return call("SISMEMBER", KEY.HANDLER_PLACES, place) == 1 end)
@@ -80,34 +46,73 @@ on_first_use(following, function()
     return { origin = lane_name(lane, provider, account), lt_needs = false }
   end
 
-  -- For a job that is in no lane at the moment.
-  function following.change(job, fields)
-    local is_open = job.state == "waiting" or job.state == "running" or job.state == "tracking"
-    if is_open and job.lt_pool then counts.add(KEY.POOLED, job.lt_handler, -1) end
-    record.set(job, fields)
-    if is_open and job.lt_pool then counts.add(KEY.POOLED, job.lt_handler, 1) end
-    job.lane = record.lane(job.origin)
-  end
+  -- An ordinary job needs none of the rest.
+  on_first_use(following, function()
+    -- The member with the fewest jobs, of those that `is_out` does not rule out.
+    function following.least_active(members, is_out)
+      local best, least
+      for _, name in ipairs(members) do
+        local load = counts.get(KEY.POOLED, name)
+        if not is_out(name) and (not best or load < least) then
+          best, least = name, load
+        end
+      end
+      return best
+    end
 
-  -- The waiting jobs of a member, listed only for a pool whose jobs move.
-  local function movable_key(pool, member) return KEY.MOVABLE .. pool .. " " .. member end
+    -- The fields that hand a job to a member of a pool.
+    function following.to_member(job, pool, name)
+      local member = entry_of(name)
+      if not member.provider then return nil end
+      return {
+        origin = lane_name(job.lane, member.provider, member.account),
+        lt_pool = pool,
+        lt_handler = name,
+        lt_own_provider = false,
+        lt_own_account = false,
+        lt_needs = false,
+        lt_tried = false,
+      }
+    end
 
-  function following.has_movable(pool, member) return call("EXISTS", movable_key(pool, member)) == 1 end
+    -- The fields that give a job to a handler, or to the member of a pool that is least busy.
+    function following.to_handler(job, name)
+      local members = entry_of(name).members
+      local member = members and (following.least_active(members, following.is_shut) or members[1])
+      return following.to_member(job, member and name or false, member or name)
+    end
 
-  -- The ids of the oldest, which are listed no longer.
-  function following.take_movable(pool, member, most)
-    local ids = call("ZRANGE", movable_key(pool, member), 0, most - 1)
-    if ids[1] then call("ZREM", movable_key(pool, member), unpack(ids)) end
-    return ids
-  end
+    -- For a job that is in no lane at the moment.
+    function following.change(job, fields)
+      local is_open = job.state == "waiting" or job.state == "running" or job.state == "tracking"
+      if is_open and job.lt_pool then counts.add(KEY.POOLED, job.lt_handler, -1) end
+      record.set(job, fields)
+      if is_open and job.lt_pool then counts.add(KEY.POOLED, job.lt_handler, 1) end
+      job.lane = record.lane(job.origin)
+    end
 
-  function following.list(job)
-    if not (job.lt_pool and entry_of(job.lt_pool).moves) then return end
-    call("ZADD", movable_key(job.lt_pool, job.lt_handler), digits(job.lt_seq), job.id)
-  end
+    -- The waiting jobs of a member, listed only for a pool whose jobs move.
+    local function movable_key(pool, member) return KEY.MOVABLE .. pool .. " " .. member end
 
-  function following.unlist(job)
-    if not (job.lt_pool and job.lt_handler) then return end
-    call("ZREM", movable_key(job.lt_pool, job.lt_handler), job.id)
-  end
+    function following.has_movable(pool, member)
+      return call("EXISTS", movable_key(pool, member)) == 1
+    end
+
+    -- The ids of the oldest, which are listed no longer.
+    function following.take_movable(pool, member, most)
+      local ids = call("ZRANGE", movable_key(pool, member), 0, most - 1)
+      if ids[1] then call("ZREM", movable_key(pool, member), unpack(ids)) end
+      return ids
+    end
+
+    function following.list(job)
+      if not (job.lt_pool and entry_of(job.lt_pool).moves) then return end
+      call("ZADD", movable_key(job.lt_pool, job.lt_handler), digits(job.lt_seq), job.id)
+    end
+
+    function following.unlist(job)
+      if not (job.lt_pool and job.lt_handler) then return end
+      call("ZREM", movable_key(job.lt_pool, job.lt_handler), job.id)
+    end
+  end)
 end)

@@ -2,7 +2,7 @@
 --
 -- Workers of one kind can run the same jobs. One that fills its slots wakes the next of its kind,
 -- and as a rule only one sets an alarm for a given moment. This only saves time: each looks twice a second.
--- include store/base
+-- include store/absence
 
 local idle = {}
 on_first_use(idle, function()
@@ -27,13 +27,18 @@ on_first_use(idle, function()
     local is_covered = (wait_us or 0) > 0
       and count_alarms_by(now_us + wait_us, worker, kind) >= enough
     local alarm_us = wait_us and not is_covered and digits(now_us + wait_us) or "0"
+    absent[KEY.IDLE] = nil
     call("HSET", KEY.IDLE, worker, kind .. " " .. alarm_us)
     return is_covered or nil
   end
 
+  -- Returns whether the worker was idle.
+  function idle.forget(worker) return call("HDEL", KEY.IDLE, worker) == 1 end
+
   -- There may be more work than it had room for, and it may have had the only alarm.
   function idle.leave(worker, kind)
-    call("HDEL", KEY.IDLE, worker)
+    if absent[KEY.IDLE] then return end
+    idle.forget(worker)
     if not at_end.wake then at_end.next_of_kind = function() wake_one_of(kind) end end
   end
 end)

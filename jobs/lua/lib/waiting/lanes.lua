@@ -11,16 +11,21 @@ local lanes = {}
 on_first_use(lanes, function()
   local function key_of(lane) return KEY.LANE .. lane.name end
 
-  local heads = {}
+  -- Lane -> ids and places in turn, from the index `at` on; it `is_whole` if the lane has no more.
+  local fronts = {}
 
-  -- The first job's id and its place in line.
+  -- The first job's id and its place in line. A claim that takes the head asks for the next, and
+  -- one that takes two from a lane is likely to take more.
   function lanes.head(lane)
-    local head = heads[lane.name]
-    if not head then
-      head = call("ZRANGE", key_of(lane), "0", "0", "WITHSCORES")
-      heads[lane.name], head[2] = head, tonumber(head[2])
+    local front = fronts[lane]
+    if not front or not (front[front.at] or front.is_whole) then
+      local count = front and 8 or 2
+      front = call("ZRANGE", key_of(lane), "0", digits(count - 1), "WITHSCORES")
+      fronts[lane], front.at, front.is_whole = front, 1, #front < 2 * count
     end
-    return head[1], head[2]
+    local seq = tonumber(front[front.at + 1])
+    front[front.at + 1] = seq -- Reading 16 digits is slow, and a claim asks several times.
+    return front[front.at], seq
   end
 
   function lanes.size(lane) return call("ZCARD", key_of(lane)) end
@@ -67,8 +72,9 @@ on_first_use(lanes, function()
 
   -- The peak is left out, since the claim asks about it once for all of a provider's lanes.
   local function account_blocker(lane)
-    for _, blocker in ipairs(rules.check_account({}, lane)) do
-      if blocker.scope == lane.account_scope then return blocker end
+    local found = rules.check_account({}, lane)
+    for i = 1, #found do
+      if found[i].scope == lane.account_scope then return found[i] end
     end
   end
 
@@ -76,7 +82,7 @@ on_first_use(lanes, function()
   local function choose(lane, of_tenant, of_account)
     if not (of_tenant and of_account) then return of_tenant or of_account end
     if not (of_tenant.is_brief or of_tenant.cause == "reserved") then return of_tenant end
-    local stays = of_tenant.is_brief and lines.place(lane.name).scope == of_account.scope
+    local stays = of_tenant.is_brief and places.of(lane.name).scope == of_account.scope
     return (stays or not of_account.is_brief) and of_account or of_tenant
   end
 
@@ -94,11 +100,11 @@ on_first_use(lanes, function()
   end
 
   -- What the backlog counts the lane's jobs under.
-  function lanes.code(lane) return backlog_code(lane, lines.place(lane.name)) end
+  function lanes.code(lane) return backlog_code(lane, places.of(lane.name)) end
 
   -- Stands a lane in the line of a blocker, or of lines.READY or lines.AHEAD.
   function lanes.stand(lane, blocker)
-    local before, _, seq = lines.place(lane.name), lanes.head(lane)
+    local before, _, seq = places.of(lane.name), lanes.head(lane)
     if blocker.code == "paused" then pause.notice(blocker.scope) end
     if blocker.code == "budget" and blocker.cause ~= "reserved" then
       blocker = { code = "budget", scope = lanes.spent_scope(blocker.scope) }
@@ -121,13 +127,14 @@ on_first_use(lanes, function()
     if seq and blocker.code == "ready" and before ~= lines.READY then wake_workers() end
   end
 
-  -- Stands a lane where its head belongs now. One that only its account stops is left ready, until a
-  -- claim comes to it.
+  -- Stands a lane where its head belongs now. One that only its account stops is left ready, until
+  -- a claim comes to it.
   function lanes.review(lane)
     local id = lanes.head(lane)
     local head = id and record.load(id)
+    if head then policy.fetch(lane, head.lt_handler) end
     local blocker = head and lanes.tenant_blocker(head, record.demand(head))
-    if blocker or (id and lines.place(lane.name).scope == lane.account_scope) then
+    if blocker or (id and places.of(lane.name).scope == lane.account_scope) then
       blocker = choose(lane, blocker, account_blocker(lane))
     end
     lanes.stand(lane, blocker or lines.READY)
@@ -142,7 +149,7 @@ on_first_use(lanes, function()
   function lanes.add(job)
     local lane = job.lane
     backlog.count(lane, lanes.code(lane), call("ZADD", key_of(lane), digits(job.lt_seq), job.id))
-    heads[lane.name] = nil
+    fronts[lane] = nil
     if lanes.position(lane, job.id) == 0 then
       lanes.review(lane)
       wake_workers()
@@ -155,9 +162,12 @@ on_first_use(lanes, function()
     local was_head = lanes.head(lane) == job.id
     if call("ZREM", key_of(lane), job.id) == 0 then return false end
     backlog.count(lane, lanes.code(lane), -1)
-    if not was_head then return true end
-    heads[lane.name] = nil
-    if lines.place(lane.name) == lines.READY then
+    if not was_head then
+      fronts[lane] = nil
+      return true
+    end
+    fronts[lane].at = fronts[lane].at + 2
+    if places.of(lane.name) == lines.READY then
       lanes.stand(lane, lines.READY) -- It is judged when its turn comes.
     else
       lanes.review(lane)
@@ -165,14 +175,17 @@ on_first_use(lanes, function()
     return true
   end
 
-  -- The names of the known lanes in a range, which is written as for ZRANGEBYLEX.
-  function lanes.named(from, to, most)
-    return call("ZRANGE", KEY.LANES, from, to, "BYLEX", "LIMIT", 0, most)
-  end
+  -- An ordinary job needs none of the rest.
+  on_first_use(lanes, function()
+    -- The names of the known lanes in a range, which is written as for ZRANGEBYLEX.
+    function lanes.named(from, to, most)
+      return call("ZRANGE", KEY.LANES, from, to, "BYLEX", "LIMIT", 0, most)
+    end
 
-  function lanes.forget(lane)
-    call("ZREM", KEY.LANES, lane.name)
-    if backlog.of_tenant(lane.tenant, lane.provider) == 0 then turns.forget(lane) end
-    rq.remove_queue(lane.name)
-  end
+    function lanes.forget(lane)
+      call("ZREM", KEY.LANES, lane.name)
+      if backlog.of_tenant(lane.tenant, lane.provider) == 0 then turns.forget(lane) end
+      rq.remove_queue(lane.name)
+    end
+  end)
 end)

@@ -5,19 +5,22 @@
 -- until the scope may have room. Lines only say where to look; the rules decide.
 --
 -- A line's name is a prefix and its scope. The prefix is the provider, with ".peak" for the lanes
--- that may start in a peak, so a claim passes over all that a peak stops at once. A line is a sorted
--- set of groups, one for each tenant and priority, and a group is sorted by age. So serving a tenant
--- moves one entry, however many accounts it has.
+-- that may start in a peak, so a claim passes over all that a peak stops at once. A line is a
+-- sorted set of groups, one for each tenant and priority, and a group is sorted by age. So serving
+-- a tenant moves one entry, however many accounts it has.
 --
--- Only `lines.put` and `lines.open` change who stands where, and which lines are open.
+-- Only `lines.put` and `lines.open` change who stands where, and which lines are open. A member's
+-- own note of where it stands is in waiting/places.lua.
+-- include store/absence
 -- include jobs/records/record
+-- include jobs/waiting/places
 -- include jobs/waiting/providers
 -- include jobs/waiting/turns
 
 -- These two stand for "no blocker". AHEAD is for the member that a claim takes from the front of a
 -- line, which then stays closed until that member has had its turn.
 local lines = {
-  READY = { code = "ready", scope = "ready" },
+  READY = places.READY,
   AHEAD = { code = "ready", scope = "ready" },
 }
 
@@ -26,14 +29,15 @@ local opened_scopes = {}
 
 -- Says that these scopes may have room. Most settlements need nothing else of this library.
 function lines.open(...)
-  local scopes, keys = {}, {}
-  for _, scope in ipairs({ ... }) do
-    if not opened_scopes[scope] then
-      opened_scopes[scope] = true
-      scopes[#scopes + 1], keys[#keys + 1] = scope, KEY.SCOPE_LINES .. scope
-    end
+  local scopes, keys, is_news = { ... }, { ... }, false
+  for i = 1, #scopes do
+    is_news = is_news or not opened_scopes[scopes[i]]
   end
-  if not keys[1] or call("EXISTS", unpack(keys)) == 0 then return end
+  if not is_news then return end
+  for i = 1, #scopes do
+    opened_scopes[scopes[i]], keys[i] = true, KEY.SCOPE_LINES .. scopes[i]
+  end
+  if call("EXISTS", unpack(keys)) == 0 then return end
   for i, scope in ipairs(scopes) do
     for _, prefix in ipairs(call("SMEMBERS", keys[i])) do
       if call("ZADD", KEY.LINES .. prefix, "XX", "CH", "0", scope) == 1 then wake_workers() end
@@ -54,41 +58,51 @@ on_first_use(lines, function()
 
   -- A member is a lane's name, or "ID LANE" for a job. Gives the lane, and the job's id.
   function lines.parse(member)
-    local id, name = member:match("^(%S+) (%S+)$")
-    return record.lane(name or member), id
+    local space = member:find(" ", 1, true)
+    if not space then return record.lane(member) end
+    return record.lane(member:sub(space + 1)), member:sub(1, space - 1)
   end
 
-  -- Jobs have a hash to themselves, so that going through the lanes never means a million jobs.
-  local function hash_of(member) return member:find(" ", 1, true) and KEY.PLACED_JOBS or KEY.PLACED end
-
-  local place_of, places = once(function(member)
-    local code, scope = (call("HGET", hash_of(member), member) or ""):match("(%S+) (.+)")
-    return code and { code = code, scope = scope } or lines.READY
-  end)
-
-  -- The scope in whose line a member stands, and the code of the reason; READY if it is in none.
-  lines.place = place_of
-
   -- A claim comes by for every job that it takes, and mostly there is nothing but one ready lane.
-  -- So these remember whether a prefix may have other lines, and the member that is alone in a line.
+  -- So these remember whether a prefix may have other lines, and the member that is alone in a
+  -- line.
   local may_have_scopes, has_scopes = once(
-    function(prefix) return call("EXISTS", KEY.LINES .. prefix) == 1 end
+    function(prefix) return not absent[KEY.LINES .. prefix] and look_for(KEY.LINES .. prefix) end
   )
   local alone_in = {}
 
+  -- The new place of a member that is alone matters to nobody until it has company.
+  local function forget_alone(key)
+    local alone = alone_in[key]
+    alone_in[key] = nil
+    if not alone or alone.seq == alone.stored then return end
+    call("ZADD", key .. " " .. alone.group, digits(alone.seq), alone.member)
+  end
+
+  local function write_alone()
+    for key in pairs(alone_in) do
+      forget_alone(key)
+    end
+  end
+
   -- Returns whether the member was there already.
   local function add(scope, lane, member, seq)
-    local prefix, group = lane.line_prefix, group_of(lane)
+    local prefix = lane.line_prefix
     local key = key_of(prefix, scope)
     local alone = alone_in[key]
-    if alone and alone.member == member then alone.seq = seq end
+    if alone and alone.member == member then
+      alone.seq, at_end.alone = seq, write_alone
+      return true
+    end
+    forget_alone(key)
+    local group = group_of(lane)
     if call("ZADD", key .. " " .. group, digits(seq), member) == 0 then return true end
-    alone_in[key] = nil
+    absent[key] = nil
     turns.join(lane)
     call("ZADD", key, "NX", digits(turns.rank(lane)), group)
     providers.note_in_use(lane.provider)
     if scope == READY then return end
-    has_scopes[prefix], opened_scopes[scope] = true, nil
+    has_scopes[prefix], opened_scopes[scope], absent[KEY.LINES .. prefix] = true, nil, nil
     call("ZADD", KEY.LINES .. prefix, "NX", "0", scope)
     call("SADD", KEY.SCOPE_LINES .. scope, prefix)
     if member ~= lane.name then call("SADD", KEY.ASIDES, scope) end
@@ -104,16 +118,16 @@ on_first_use(lines, function()
   local function remove(scope, lane, member)
     local prefix, group = lane.line_prefix, group_of(lane)
     local key = key_of(prefix, scope)
+    forget_alone(key)
     if call("ZREM", key .. " " .. group, member) == 0 then return false end
-    alone_in[key] = nil
     if call("EXISTS", key .. " " .. group) == 1 then return true end
     call("ZREM", key, group)
     if scope ~= READY and call("EXISTS", key) == 0 then forget_line(prefix, scope) end
     return true
   end
 
-  -- The member at the front, and its place in line. On the way it mends what is stale. A group's
-  -- rank is if its tenant was served since; it only ever grows, so mending the first is enough.
+  -- The member at the front, and its place in line. It mends what is stale on the way, as a
+  -- group's rank is once its tenant was served. Ranks only grow, so mending the first is enough.
   function lines.first(prefix, scope)
     local key = key_of(prefix, scope)
     local alone = alone_in[key]
@@ -132,11 +146,13 @@ on_first_use(lines, function()
           unpack(call("ZRANGE", key .. " " .. group, "0", rival and "0" or "1", "WITHSCORES"))
         if not member then
           call("ZREM", key, group)
-        elseif place_of(member).scope ~= scope then
+        elseif places.of(member).scope ~= scope then
           call("ZREM", key .. " " .. group, member)
         else
           seq = tonumber(seq)
-          if not (rival or second) then alone_in[key] = { member = member, seq = seq } end
+          if not (rival or second) then
+            alone_in[key] = { group = group, member = member, seq = seq, stored = seq }
+          end
           return member, seq
         end
       end
@@ -149,7 +165,7 @@ on_first_use(lines, function()
   end
 
   -- Whoever ends a pause or gives back a slot opens the line, so those need no time of their own.
-  -- Neither does a spent budget, which jobs/waiting/rejudge sees to.
+  -- Neither does a spent budget, which waiting/rejudge.lua sees to.
   local function closed_for_us(blocker)
     local code = blocker.code
     local is_watched = code == "paused"
@@ -165,24 +181,14 @@ on_first_use(lines, function()
     call("ZADD", key, "XX", "0", lane.account_scope, "0", lane.tenant_scope)
   end
 
-  local function note_place(member, blocker)
-    if blocker.scope == READY then
-      places[member] = lines.READY
-      call("HDEL", hash_of(member), member)
-    else
-      places[member] = { code = blocker.code, scope = blocker.scope }
-      call("HSET", hash_of(member), member, blocker.code .. " " .. blocker.scope)
-    end
-  end
-
-  -- Stands a member in the line of its blocker's scope, at the place `seq`. Without a place it stands
-  -- in none: it is an empty lane, or a job that is set aside no longer.
+  -- Stands a member in the line of its blocker's scope, at the place `seq`. Without a place it
+  -- stands in none: it is an empty lane, or a job that is set aside no longer.
   function lines.put(member, blocker, seq)
     local lane, id = lines.parse(member)
-    local before, scope = place_of(member), blocker.scope
+    local before, scope = places.of(member), blocker.scope
     local stays = seq and before.scope == scope
     local was_in_line = not stays and remove(before.scope, lane, member)
-    if before.scope ~= scope or before.code ~= blocker.code then note_place(member, blocker) end
+    if before.scope ~= scope or before.code ~= blocker.code then places.save(member, blocker) end
     was_in_line = seq and add(scope, lane, member, seq) or was_in_line
     if was_in_line and before == lines.READY then open_behind(lane) end
 
@@ -195,61 +201,15 @@ on_first_use(lines, function()
     end
   end
 
-  -- Whether a claim can find the member where it is said to stand.
-  function lines.has(member)
-    local lane, scope = lines.parse(member), place_of(member).scope
-    local key, group = key_of(lane.line_prefix, scope), group_of(lane)
-    if not (call("ZSCORE", key, group) and call("ZSCORE", key .. " " .. group, member)) then
-      return false
-    end
-    return scope == READY
-      or call("ZSCORE", KEY.LINES .. lane.line_prefix, scope)
-        and call("SISMEMBER", KEY.SCOPE_LINES .. scope, lane.line_prefix) == 1
-  end
-
   function lines.exist_at(prefix)
-    return call("EXISTS", key_of(prefix, READY), KEY.LINES .. prefix) > 0
+    local ready, others = key_of(prefix, READY), KEY.LINES .. prefix
+    return not (absent[ready] and absent[others]) and look_for(ready, others)
   end
 
-  -- For those who may not write, and so cannot mend ranks. Offers members to `accept` until one is
-  -- accepted that nothing further back can go before, or a few of a few groups have been offered.
-  function lines.offer_front(prefix, scope, few, accept)
-    local key = key_of(prefix, scope)
-    local groups = call("ZRANGE", key, 0, few - 1, "WITHSCORES")
-    for i = 1, #groups, 2 do
-      local is_accepted = false
-      for _, member in ipairs(call("ZRANGE", key .. " " .. groups[i], 0, few - 1)) do
-        is_accepted = is_accepted or accept(member)
-      end
-      if is_accepted and tonumber(groups[i + 1]) >= turns.rank(record.lane(groups[i])) then
-        return
-      end
-    end
-  end
-
-  -- At most `few` members from the fronts of a scope's lines.
-  function lines.some(scope, few)
-    local members = {}
-    local function accept(member)
-      if #members < few and place_of(member).scope == scope then table.insert(members, member) end
-      return #members == few
-    end
-    for _, prefix in ipairs(call("SRANDMEMBER", KEY.SCOPE_LINES .. scope, few)) do
-      if #members < few then lines.offer_front(prefix, scope, few, accept) end
-    end
-    return members
-  end
-
-  -- A few of the scopes for which jobs are set aside, picked by chance.
-  function lines.some_scopes_of_jobs(few) return call("SRANDMEMBER", KEY.ASIDES, few) end
-
-  -- One step through the lanes that are not ready: the next cursor, and their names.
-  function lines.scan_lanes(cursor, count)
-    local step, names = call("HSCAN", KEY.PLACED, cursor, "COUNT", count), {}
-    for i = 1, #step[2], 2 do
-      names[#names + 1] = step[2][i]
-    end
-    return step[1], names
+  -- What a provider lacks as long as all of its lanes are ready, and none may start in a peak.
+  function lines.rare_keys(provider)
+    local plain, exempt = lines.prefixes(provider)
+    return KEY.LINES .. plain, KEY.LINES .. exempt, key_of(exempt, READY)
   end
 
   -- The scopes whose lines are open.
@@ -258,11 +218,62 @@ on_first_use(lines, function()
     return call("ZRANGE", KEY.LINES .. prefix, "0", digits(now_us), "BYSCORE", "LIMIT", "0", most)
   end
 
-  -- How long until a closed line opens by itself; nil if none does.
-  function lines.next_opening_us(prefix)
-    if not may_have_scopes(prefix) then return nil end
-    local key, after = KEY.LINES .. prefix, "(" .. digits(now_us)
-    local at_us = call("ZRANGE", key, after, "(inf", "BYSCORE", "LIMIT", "0", "1", "WITHSCORES")[2]
-    return at_us and at_us - now_us
-  end
+  -- An ordinary job needs none of the rest.
+  on_first_use(lines, function()
+    -- How long until a closed line opens by itself; nil if none does.
+    function lines.next_opening_us(prefix)
+      if not may_have_scopes(prefix) then return nil end
+      local key, after = KEY.LINES .. prefix, "(" .. digits(now_us)
+      local at_us =
+        call("ZRANGE", key, after, "(inf", "BYSCORE", "LIMIT", "0", "1", "WITHSCORES")[2]
+      return at_us and at_us - now_us
+    end
+
+    -- Whether a claim can find the member where it is said to stand.
+    function lines.has(member)
+      local lane, scope = lines.parse(member), places.of(member).scope
+      local key, group = key_of(lane.line_prefix, scope), group_of(lane)
+      if not (call("ZSCORE", key, group) and call("ZSCORE", key .. " " .. group, member)) then
+        return false
+      end
+      return scope == READY
+        or call("ZSCORE", KEY.LINES .. lane.line_prefix, scope)
+          and call("SISMEMBER", KEY.SCOPE_LINES .. scope, lane.line_prefix) == 1
+    end
+
+    -- For those who may not write, and so cannot mend ranks. Offers members to `accept` until one
+    -- is accepted that nothing further back can go before, or a few of a few groups have been
+    -- offered.
+    function lines.offer_front(prefix, scope, few, accept)
+      local key = key_of(prefix, scope)
+      local groups = call("ZRANGE", key, 0, few - 1, "WITHSCORES")
+      for i = 1, #groups, 2 do
+        local is_accepted = false
+        for _, member in ipairs(call("ZRANGE", key .. " " .. groups[i], 0, few - 1)) do
+          is_accepted = is_accepted or accept(member)
+        end
+        if is_accepted and tonumber(groups[i + 1]) >= turns.rank(record.lane(groups[i])) then
+          return
+        end
+      end
+    end
+
+    -- At most `few` members from the fronts of a scope's lines.
+    function lines.some(scope, few)
+      local members = {}
+      local function accept(member)
+        if #members < few and places.of(member).scope == scope then
+          table.insert(members, member)
+        end
+        return #members == few
+      end
+      for _, prefix in ipairs(call("SRANDMEMBER", KEY.SCOPE_LINES .. scope, few)) do
+        if #members < few then lines.offer_front(prefix, scope, few, accept) end
+      end
+      return members
+    end
+
+    -- A few of the scopes for which jobs are set aside, picked by chance.
+    function lines.some_scopes_of_jobs(few) return call("SRANDMEMBER", KEY.ASIDES, few) end
+  end)
 end)

@@ -18,7 +18,7 @@ function rejudge.step(most)
 
   repeat
     local names
-    cursor, names = lines.scan_lanes(cursor, most)
+    cursor, names = places.scan_lanes(cursor, most)
     for _, name in ipairs(names) do
       lanes.review(record.lane(name))
     end

@@ -10,14 +10,18 @@ on_first_use(turns, function()
   local function field_of(lane) return lane.provider .. ":" .. lane.tenant end
   local turn_of, known = once(function(field) return tonumber(call("HGET", KEY.TURNS, field)) end)
 
-  local last_served
+  local latest
 
   function turns.send_to_back(lane)
     local field = field_of(lane)
-    if field == last_served and known[field] then return end
-    last_served = field
-    known[field] = call("HINCRBY", KEY.TURNS, "latest", "1")
-    call("HSET", KEY.TURNS, field, digits(known[field]))
+    if not latest then
+      local stored = call("HMGET", KEY.TURNS, "latest", field)
+      latest, known[field] = tonumber(stored[1]) or 0, tonumber(stored[2]) or false
+    end
+    if known[field] == latest then return end
+    latest = latest + 1
+    known[field] = latest
+    call("HSET", KEY.TURNS, "latest", digits(latest), field, digits(latest))
   end
 
   function turns.join(lane)

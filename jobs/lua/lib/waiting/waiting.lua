@@ -1,6 +1,7 @@
 -- Where a waiting job is: in its lane, delayed, or set aside for a reason of its own (a lock, an
 -- unknown handler, a worker that cannot run it), so that the rest of its lane can go on; or
 -- deferred, until other jobs have ended.
+-- include store/absence
 -- include jobs/relatives/chores
 -- include jobs/waiting/deadlines
 -- include jobs/waiting/following
@@ -25,36 +26,6 @@ on_first_use(waiting, function()
   -- its record is lost.
   local function entry_of(job) return job.id .. " " .. job.lane.name end
 
-  local function job_of(entry)
-    local id, lane_name = entry:match("(%S+) (%S+)")
-    return record.load_or_replace(id, lane_name, "waiting")
-  end
-
-  -- A job that waits for others has its place in line already, and takes it when they have ended.
-  local function defer(job, fields, keep_place, due_ms)
-    local lane = job.lane
-    fields.lt_seq = keep_place and job.lt_seq or waiting.next_seq()
-    fields.status, fields.lt_not_before = "deferred", due_ms or false
-    record.move(job, "waiting", fields)
-    rq.defer(lane.name, job.id)
-    call("HSET", KEY.DEFERRED, job.id, lane.name)
-    lanes.register(lane.name)
-    backlog.count_for_tenant(lane, 1)
-    backlog.count(lane, "dependency", 1)
-    deadlines.watch(job)
-    chores.add("link", job.id)
-  end
-
-  local function leave_deferred(job, is_moving)
-    rq.unschedule(job.lane.name, job.id)
-    backlog.count_for_tenant(job.lane, -1)
-    backlog.count(job.lane, "dependency", -1)
-    if job.lt_deadline then deadlines.forget(job.id) end
-    call("HDEL", KEY.DEFERRED, job.id)
-    if not is_moving then call("UNLINK", KEY.AWAITED .. job.id) end
-    record.set(job, { lt_deferred = false })
-  end
-
   -- Makes a job wait. `keep_place` is for one that was put back, or is "moved"; `due_ms` delays it.
   function waiting.enter(job, fields, keep_place, due_ms)
     local changes = job.lt_handler and following.changes(job)
@@ -68,7 +39,7 @@ on_first_use(waiting, function()
     if job.state ~= "waiting" and (job.lt_traceparent or fields.lt_traceparent) then
       fields.lt_entered = now_ms -- where the span of this wait begins
     end
-    if fields.lt_deferred then return defer(job, fields, keep_place, due_ms) end
+    if fields.lt_deferred then return waiting.defer(job, fields, keep_place, due_ms) end
     fields.lt_seq = keep_place and job.lt_seq or waiting.next_seq()
     fields.lt_due = due_ms or false
     fields.status = due_ms and "scheduled" or nil
@@ -85,10 +56,14 @@ on_first_use(waiting, function()
     lanes.register(lane.name)
     backlog.count_for_tenant(lane, 1)
     if job.lt_pool then following.list(job) end
-    deadlines.watch(job)
-    if job.lt_peak_from then call("ZADD", KEY.PEAK_FROM, job.lt_peak_from, job.id) end
+    if job.lt_deadline then deadlines.watch(job) end
+    if job.lt_peak_from then
+      absent[KEY.PEAK_FROM] = nil
+      call("ZADD", KEY.PEAK_FROM, job.lt_peak_from, job.id)
+    end
     if not due_ms then return lanes.add(job) end
 
+    absent[KEY.DELAYED] = nil
     call("ZADD", KEY.DELAYED, due_ms, entry_of(job))
     backlog.count(lane, "delayed", 1)
     if call("ZRANK", KEY.DELAYED, entry_of(job)) == 0 then wake_workers() end
@@ -96,7 +71,7 @@ on_first_use(waiting, function()
 
   -- Takes a job out of the line that it was set aside in, if any. `how` is as lines.put takes it.
   local function leave_line(job, how)
-    local place = lines.place(entry_of(job))
+    local place = places.of(entry_of(job))
     if place == lines.READY then return end
     backlog.count(job.lane, place.code, -1)
     lines.put(entry_of(job), how or lines.READY)
@@ -104,7 +79,7 @@ on_first_use(waiting, function()
 
   function waiting.leave(job, is_moving)
     job.has_left = true
-    if job.lt_deferred then return leave_deferred(job, is_moving) end
+    if job.lt_deferred then return waiting.leave_deferred(job, is_moving) end
     local lane = job.lane
     if job.lt_due or lane.is_stock then rq.unschedule(lane.name, job.id) end
     if not job.lt_due or lane.is_stock then rq.unlist(lane.name, job.id) end
@@ -121,62 +96,6 @@ on_first_use(waiting, function()
     end
   end
 
-  function waiting.set_aside(job, blocker)
-    lanes.remove(job)
-    leave_line(job)
-    lines.put(entry_of(job), blocker, job.lt_seq)
-    backlog.count(job.lane, blocker.code, 1)
-  end
-
-  -- The scope for which a job is set aside; nil if it is not.
-  function waiting.aside_for(job)
-    local place = lines.place(entry_of(job))
-    return place ~= lines.READY and place.scope or nil
-  end
-
-  waiting.job_of = job_of
-
-  -- Returns a job that was set aside to its place in its lane. The claim judges it again.
-  function waiting.recall(job, how)
-    leave_line(job, how)
-    job.lt_seq = job.lt_seq or waiting.next_seq()
-    lanes.add(job)
-  end
-
-  -- For whoever lifts a pause, raises a cap or gives money back. Claims take what waits for the scope
-  -- from its lines by turn. The first few are judged at once, so that `status` shows the change.
-  function waiting.reconsider(scope)
-    lines.open(scope)
-    for _, member in ipairs(lines.some(scope, MOST_RECONSIDERED)) do
-      local lane, id = lines.parse(member)
-      if id then
-        waiting.recall(job_of(member))
-      else
-        lanes.review(lane)
-      end
-    end
-    local spent = lines.some(lanes.spent_scope(scope), MOST_RECONSIDERED)
-    for _, name in ipairs(spent) do
-      lanes.review(record.lane(name))
-    end
-    if #spent == MOST_RECONSIDERED then rejudge.again() end
-  end
-
-  -- Moves a job to another lane or handler, where it waits with the place in line that it had.
-  -- `changes` are as following.to_handler gives them. The job may be one that waits, or one whose
-  -- execution is being settled; then `fields` are what waiting.enter takes.
-  function waiting.move(job, changes, fields)
-    local due_ms
-    fields = fields or {}
-    if job.state == "waiting" and not job.has_left then
-      fields.lt_deferred, due_ms =
-        job.lt_deferred, job.lt_due or job.lt_deferred and job.lt_not_before
-      waiting.leave(job, true)
-    end
-    following.change(job, changes)
-    waiting.enter(job, fields, "moved", due_ms)
-  end
-
   -- Returns whether the policy wanted the job elsewhere.
   function waiting.follow(job)
     local changes = job.lt_handler and following.changes(job)
@@ -184,41 +103,132 @@ on_first_use(waiting, function()
     return changes ~= nil
   end
 
-  -- Moves delayed jobs that are due into their lanes, and those that can wait for the end of a
-  -- peak no longer into lanes that ignore it. Returns how many.
-  function waiting.promote(most)
-    local entries = due(KEY.DELAYED, most)
-    for _, entry in ipairs(entries) do
-      local job = job_of(entry)
-      job.lt_due = job.lt_due or now_ms
-      waiting.leave(job)
-      waiting.enter(job, {})
+  function waiting.has_timed()
+    if absent[KEY.DELAYED] and absent[KEY.PEAK_FROM] then return false end
+    return look_for(KEY.DELAYED, KEY.PEAK_FROM)
+  end
+
+  -- An ordinary job needs none of the rest.
+  on_first_use(waiting, function()
+    function waiting.job_of(entry)
+      local id, lane_name = entry:match("(%S+) (%S+)")
+      return record.load_or_replace(id, lane_name, "waiting")
     end
-    local ids = due(KEY.PEAK_FROM, most)
-    for _, id in ipairs(ids) do
-      call("ZREM", KEY.PEAK_FROM, id)
-      local job = record.load(id)
-      if job and job.state == "waiting" and not job.lane.allow_peak then
-        waiting.move(job, { origin = job.origin .. ".peak", lt_peak_from = false })
+
+    -- A job that waits for others has its place in line already, and takes it when they have ended.
+    function waiting.defer(job, fields, keep_place, due_ms)
+      local lane = job.lane
+      fields.lt_seq = keep_place and job.lt_seq or waiting.next_seq()
+      fields.status, fields.lt_not_before = "deferred", due_ms or false
+      record.move(job, "waiting", fields)
+      rq.defer(lane.name, job.id)
+      call("HSET", KEY.DEFERRED, job.id, lane.name)
+      lanes.register(lane.name)
+      backlog.count_for_tenant(lane, 1)
+      backlog.count(lane, "dependency", 1)
+      if job.lt_deadline then deadlines.watch(job) end
+      chores.add("link", job.id)
+    end
+
+    function waiting.leave_deferred(job, is_moving)
+      rq.unschedule(job.lane.name, job.id)
+      backlog.count_for_tenant(job.lane, -1)
+      backlog.count(job.lane, "dependency", -1)
+      if job.lt_deadline then deadlines.forget(job.id) end
+      call("HDEL", KEY.DEFERRED, job.id)
+      if not is_moving then call("UNLINK", KEY.AWAITED .. job.id) end
+      record.set(job, { lt_deferred = false })
+    end
+
+    function waiting.set_aside(job, blocker)
+      lanes.remove(job)
+      leave_line(job)
+      lines.put(entry_of(job), blocker, job.lt_seq)
+      backlog.count(job.lane, blocker.code, 1)
+    end
+
+    -- The scope for which a job is set aside; nil if it is not.
+    function waiting.aside_for(job)
+      local place = places.of(entry_of(job))
+      return place ~= lines.READY and place.scope or nil
+    end
+
+    -- Returns a job that was set aside to its place in its lane. The claim judges it again.
+    function waiting.recall(job, how)
+      leave_line(job, how)
+      job.lt_seq = job.lt_seq or waiting.next_seq()
+      lanes.add(job)
+    end
+
+    -- For whoever lifts a pause, raises a cap or gives money back. Claims take what waits for the
+    -- scope from its lines by turn. The first few are judged at once, so that `status` shows the
+    -- change.
+    function waiting.reconsider(scope)
+      lines.open(scope)
+      for _, member in ipairs(lines.some(scope, MOST_RECONSIDERED)) do
+        local lane, id = lines.parse(member)
+        if id then
+          waiting.recall(waiting.job_of(member))
+        else
+          lanes.review(lane)
+        end
       end
+      local spent = lines.some(lanes.spent_scope(scope), MOST_RECONSIDERED)
+      for _, name in ipairs(spent) do
+        lanes.review(record.lane(name))
+      end
+      if #spent == MOST_RECONSIDERED then rejudge.again() end
     end
-    return math.max(#entries, #ids)
-  end
 
-  function waiting.has_timed() return call("EXISTS", KEY.DELAYED, KEY.PEAK_FROM) > 0 end
-
-  function waiting.count_due()
-    return call("ZCOUNT", KEY.DELAYED, "-inf", now_ms)
-      + call("ZCOUNT", KEY.PEAK_FROM, "-inf", now_ms)
-  end
-
-  -- How long until `promote` has something to do; nil if nothing is ahead.
-  function waiting.next_promotion_us()
-    local soonest = math.huge
-    for _, key in ipairs({ KEY.DELAYED, KEY.PEAK_FROM }) do
-      soonest =
-        math.min(soonest, tonumber(call("ZRANGE", key, "0", "0", "WITHSCORES")[2]) or math.huge)
+    -- Moves a job to another lane or handler, where it waits with the place in line that it had.
+    -- `changes` are as following.to_handler gives them. The job may be one that waits, or one whose
+    -- execution is being settled; then `fields` are what waiting.enter takes.
+    function waiting.move(job, changes, fields)
+      local due_ms
+      fields = fields or {}
+      if job.state == "waiting" and not job.has_left then
+        fields.lt_deferred, due_ms =
+          job.lt_deferred, job.lt_due or job.lt_deferred and job.lt_not_before
+        waiting.leave(job, true)
+      end
+      following.change(job, changes)
+      waiting.enter(job, fields, "moved", due_ms)
     end
-    return soonest < math.huge and math.max(0, soonest * 1000 - now_us) or nil
-  end
+
+    -- Moves delayed jobs that are due into their lanes, and those that can wait for the end of a
+    -- peak no longer into lanes that ignore it. Returns how many.
+    function waiting.promote(most)
+      local entries = due(KEY.DELAYED, most)
+      for _, entry in ipairs(entries) do
+        local job = waiting.job_of(entry)
+        job.lt_due = job.lt_due or now_ms
+        waiting.leave(job)
+        waiting.enter(job, {})
+      end
+      local ids = due(KEY.PEAK_FROM, most)
+      for _, id in ipairs(ids) do
+        call("ZREM", KEY.PEAK_FROM, id)
+        local job = record.load(id)
+        if job and job.state == "waiting" and not job.lane.allow_peak then
+          waiting.move(job, { origin = job.origin .. ".peak", lt_peak_from = false })
+        end
+      end
+      return math.max(#entries, #ids)
+    end
+
+    function waiting.count_due()
+      return call("ZCOUNT", KEY.DELAYED, "-inf", now_ms)
+        + call("ZCOUNT", KEY.PEAK_FROM, "-inf", now_ms)
+    end
+
+    -- How long until `promote` has something to do; nil if nothing is ahead.
+    function waiting.next_promotion_us()
+      local soonest = math.huge
+      for _, key in ipairs({ KEY.DELAYED, KEY.PEAK_FROM }) do
+        soonest =
+          math.min(soonest, tonumber(call("ZRANGE", key, "0", "0", "WITHSCORES")[2]) or math.huge)
+      end
+      return soonest < math.huge and math.max(0, soonest * 1000 - now_us) or nil
+    end
+  end)
 end)

@@ -55,7 +55,8 @@ local function once(compute)
 end
 
 -- Redis defines a script's functions anew on each run, which takes longer than most runs' own work.
--- So a library's `define` runs only when one of its names is first asked for.
+-- So a library's `define` runs only when one of its names is first asked for. It may end by calling
+-- this again, for the functions that an ordinary job never needs.
 local on_first_use
 do
   local definitions = {}
@@ -119,11 +120,14 @@ local function with_line(problem)
 end
 
 -- Runs a script's body, then the writes that it put off. Redis never rolls a script back, so
--- those happen even if the body fails.
+-- each of those happens even if the body or another of them fails.
 local function reply(body)
   local ok, answer, raw = xpcall(body, with_line)
   for _, write in pairs(at_end) do
-    write()
+    local is_written, problem = xpcall(write, with_line)
+    if ok and not is_written then
+      ok, answer = false, problem
+    end
   end
   if not ok then error(answer, 0) end
   if not raw then return cjson.encode(answer) end

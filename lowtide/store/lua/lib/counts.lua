@@ -10,15 +10,46 @@ do
     return tables[key]
   end
 
+  local function is_gone(key, count) return count == 0 or (count < 0 and not sums_kept_ms[key]) end
+
+  -- These two return whether a field may be new.
+  local function write_each(key, names, fields)
+    local may_be_new = false
+    for i = 1, #names do
+      local field = names[i]
+      local count = call("HINCRBY", key, field, digits(fields[field]))
+      if is_gone(key, count) then call("HDEL", key, field) end
+      may_be_new = may_be_new or count == fields[field]
+    end
+    return may_be_new
+  end
+
+  local function write_together(key, names, fields)
+    local may_be_new, kept = false, {}
+    for i, before in ipairs(call("HMGET", key, unpack(names))) do
+      local count = (tonumber(before) or 0) + fields[names[i]]
+      if is_gone(key, count) then
+        call("HDEL", key, names[i])
+      else
+        add_pair(kept, names[i], count)
+      end
+      may_be_new = may_be_new or not before
+    end
+    if kept[1] then call("HSET", key, unpack(kept)) end
+    return may_be_new
+  end
+
   local function write()
     for key, fields in pairs(changes) do
-      local kept_ms, may_be_new = sums_kept_ms[key], false
+      local names = {}
       for field, change in pairs(fields) do
-        local count = change ~= 0 and call("HINCRBY", key, field, digits(change))
-        if count and (count == 0 or (count < 0 and not kept_ms)) then call("HDEL", key, field) end
-        may_be_new = may_be_new or count == change
+        if change ~= 0 then names[#names + 1] = field end
       end
-      if kept_ms and may_be_new then call("PEXPIRE", key, digits(kept_ms), "NX") end
+      -- Two commands serve any number of fields, as long as Lua can pass them.
+      local write_fields = #names > 2 and #names < 1000 and write_together or write_each
+      if write_fields(key, names, fields) and sums_kept_ms[key] then
+        call("PEXPIRE", key, digits(sums_kept_ms[key]), "NX")
+      end
     end
   end
 
