@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def anchors(page):
@@ -31,6 +31,6 @@ def test_no_hint_installs_lowtide_from_an_index():
     assert [p for p in PAGES + sources if by_name.search(p.read_text(encoding="utf-8"))] == []
 
 
-def test_the_upgrade_notes_name_this_version():
+def test_the_changelog_begins_with_this_version():
     version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
-    assert f"This is version {version}," in (ROOT / "docs/upgrading.md").read_text()
+    assert re.findall(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.M)[0] == version
