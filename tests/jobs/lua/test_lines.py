@@ -136,6 +136,7 @@ def test_only_one_library_knows_each_key_of_the_waiting():
         "rejudge": ["REVIEW"],
         "turns": ["TURNS"],
         "polls": ["POLLS"],
+        "sessions": ["TIED"],
     }
     checkers = {"find_strays", "recount", "recounting"}  # They must not take a library's word.
     texts = {

@@ -240,6 +240,15 @@ do
     end
   end
 
+  -- Gives a job that is in no lane at the moment another lane, handler or pool.
+  function record.reassign(job, fields)
+    local is_open = IS_OPEN[job.state or ""]
+    if is_open and job.lt_pool then counts.add(KEY.POOLED, job.lt_handler, -1) end
+    record.set(job, fields)
+    if is_open and job.lt_pool then counts.add(KEY.POOLED, job.lt_handler, 1) end
+    job.lane = record.lane(job.origin)
+  end
+
   local NO_HANDLER = {}
 
   function record.handler(job)

@@ -106,7 +106,7 @@ on_first_use(ending, function()
     events.publish("ended", job)
     if batch then tallies.count_end(batch, job) end
     if job.batch and not outcome.corrects then batches.note_end(job) end
-    if job.lt_resumes then call("ZREM", KEY.TIED, job.id) end
+    if job.lt_resumes then sessions.unwatch(job.id) end
     -- Those that wait for a job that was answered hear of the reply's end.
     if job.lt_has_waiters then chores.add("tell", job.id) end
     for _, earlier in ipairs(job.lt_replies_to and sessions.earlier(job) or {}) do

@@ -5,8 +5,10 @@
 -- name each other in `lt_reply` and `lt_replies_to`.
 -- include jobs/records/record
 
-local sessions = { CHECK_EVERY_MS = 3600000 }
+local sessions = {}
 on_first_use(sessions, function()
+  local CHECK_EVERY_MS = 3600000
+
   function sessions.keep(job, session)
     record.set(job, { lt_session = session.json, lt_host = session.host })
   end
@@ -15,8 +17,14 @@ on_first_use(sessions, function()
   function sessions.tie(job)
     if not job.lt_session then return end
     record.set(job, { lt_resumes = 1, lt_host_missed = false })
-    call("ZADD", KEY.TIED, now_ms + sessions.CHECK_EVERY_MS, job.id)
+    sessions.watch(job.id)
   end
+
+  function sessions.watch(id) call("ZADD", KEY.TIED, now_ms + CHECK_EVERY_MS, id) end
+  function sessions.unwatch(id) call("ZREM", KEY.TIED, id) end
+
+  -- The ids of some jobs whose host is due to be looked for.
+  function sessions.due(most) return due(KEY.TIED, most) end
 
   -- A person asks for the job again. Its text alone is the task, unless it is a step in a session.
   function sessions.start_again(job)

@@ -82,15 +82,6 @@ on_first_use(following, function()
       return following.to_member(job, member and name or false, member or name)
     end
 
-    -- For a job that is in no lane at the moment.
-    function following.change(job, fields)
-      local is_open = job.state == "waiting" or job.state == "running" or job.state == "tracking"
-      if is_open and job.lt_pool then counts.add(KEY.POOLED, job.lt_handler, -1) end
-      record.set(job, fields)
-      if is_open and job.lt_pool then counts.add(KEY.POOLED, job.lt_handler, 1) end
-      job.lane = record.lane(job.origin)
-    end
-
     -- The waiting jobs of a member, listed only for a pool whose jobs move.
     local function movable_key(pool, member) return KEY.MOVABLE .. pool .. " " .. member end
 

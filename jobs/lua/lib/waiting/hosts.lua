@@ -26,10 +26,10 @@ on_first_use(hosts, function()
 
   -- Returns how many jobs it looked at.
   function hosts.give_up_on_absent(most)
-    local ids = due(KEY.TIED, most)
+    local ids = sessions.due(most)
     for _, id in ipairs(ids) do
       local job = record.load(id)
-      call("ZREM", KEY.TIED, id)
+      sessions.unwatch(id)
       if job and job.lt_resumes and not job.lt_ended then
         local is_away = job.state == "waiting" and not living("all")[job.lt_host]
         local missed = is_away and (tonumber(job.lt_host_missed) or 0) + 1
@@ -40,7 +40,7 @@ on_first_use(hosts, function()
             .. ", which has stayed away for a day"
           ending.finish_waiting(job, "failed", error, true)
         else
-          call("ZADD", KEY.TIED, now_ms + sessions.CHECK_EVERY_MS, id)
+          sessions.watch(id)
         end
       end
     end

@@ -30,7 +30,7 @@ on_first_use(waiting, function()
   function waiting.enter(job, fields, keep_place, due_ms)
     local changes = job.lt_handler and following.changes(job)
     if changes then
-      following.change(job, changes)
+      record.reassign(job, changes)
       fields.origin = nil
     end
     local lane = job.lane
@@ -191,7 +191,7 @@ on_first_use(waiting, function()
           job.lt_deferred, job.lt_due or job.lt_deferred and job.lt_not_before
         waiting.leave(job, true)
       end
-      following.change(job, changes)
+      record.reassign(job, changes)
       waiting.enter(job, fields, "moved", due_ms)
     end
 
