@@ -10,6 +10,7 @@ from mcp.server import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.server.mcpserver.tools import Tool
 from mcp.types import ToolAnnotations
+from pydantic import model_validator
 
 from lowtide.base.errors import LowtideError
 from lowtide.mcp.tools import Tools
@@ -57,9 +58,17 @@ def _tool(method: Callable[..., Any], annotations: ToolAnnotations) -> Tool:
             raise ToolError(str(error)) from None
 
     tool = Tool.from_function(call, description=inspect.getdoc(method), annotations=annotations)
+    declared = tool.fn_metadata.arg_model
+    optional = {name for name, field in declared.model_fields.items() if not field.is_required()}
+
     # The SDK drops arguments that it does not know, and a misspelt cap would be no cap.
-    arguments = tool.fn_metadata.arg_model
-    arguments.model_config["extra"] = "forbid"
-    arguments.model_rebuild(force=True)
+    class Arguments(declared, extra="forbid"):  # type: ignore[valid-type,misc,call-arg]
+        @model_validator(mode="before")
+        @classmethod
+        def without_unset(cls, given: dict[str, Any]) -> dict[str, Any]:
+            """Some clients fill in every option, with null or "" for those that are not set."""
+            return {k: v for k, v in given.items() if k not in optional or v not in (None, "")}
+
+    tool.fn_metadata.arg_model = Arguments
     tool.parameters["additionalProperties"] = False
     return tool

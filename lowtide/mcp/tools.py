@@ -72,6 +72,7 @@ class Tools:
             raise Forbidden(f"There is no handler {handler!r:.80} for you to use. {hint}")
         if not text.strip():
             raise UsageError("The text is empty. Say what the job is to do.")
+        max_cost = max_cost or None  # Some clients send 0 for a number that they leave unset.
         runners = handlers_behind(handler, handlers).values()
         caps = [runner.max_cost for runner in runners if runner.max_cost is not None]
         if max_cost is not None and caps and parse_money(max_cost) > min(caps):

@@ -157,3 +157,14 @@ def test_over_stdio_it_waits_for_a_fleet_that_is_started_later(project, server):
     before, after = ask(StdioServerParameters(**command, env=env, cwd=project.folder), twice)
     assert before.is_error and "run `lowtide up`" in before.content[0].text
     assert project.state(after.structured_content["id"]) == "waiting"
+
+
+@pytest.mark.parametrize(("unset", "no_cost"), [(None, None), ("", 0), ("", "")])
+def test_options_that_a_client_fills_in_as_unset_are_unset(door, fleet, unset, no_cost):
+    server, options = door(), dict.fromkeys(["title", "key", "at", "deadline"], unset)
+    added = call(server, "add_job", handler="code", text="Mend it", max_cost=no_cost, **options)
+    assert not fleet.store.redis.hexists(f"rq:job:{added['id']}", "lt_max_cost")
+    (job,) = call(server, "list_jobs", state=unset, limit=unset)["jobs"]
+    assert (job["id"], job["title"]) == (added["id"], "Mend it")
+    with pytest.raises(Refused, match="text"):
+        call(server, "add_job", handler="code", text=unset)
