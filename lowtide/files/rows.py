@@ -4,15 +4,15 @@ import csv
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from lowtide.base.errors import UsageError
 from lowtide.base.names import column_name
-from lowtide.base.textfile import Lines
+from lowtide.base.textfile import BOM, Lines
 
 TRUTH = {
     **dict.fromkeys(["true", "yes", "y", "1", "x", "是", "wahr", "vrai"], True),
@@ -21,7 +21,9 @@ TRUTH = {
 
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\0"
+_BEGINS_OBJECT = re.compile(r"""\{\s*(?:["'}]|$)""")
 _MOST_TITLE_ROWS = 20
+_MOST_HEADER_LINES = 200  # A heading in quotes may hold line breaks.
 _LONGEST_HEADER = 2**20
 _LONGEST_CELL = 2**31 - 1
 
@@ -34,13 +36,13 @@ class Row(NamedTuple):
 
 def read_rows(path: Path, required: str, *, encoding: str | None = None) -> Iterator[Row]:
     with closing(Lines(path, encoding=encoding)) as lines:
-        yield from rows_of(path, lines, required)
+        yield from rows_of(path, lines, [required])
 
 
 def rows_of(
-    path: Path, text: Iterable[str], required: str, advice: str = "Add a header row."
+    path: Path, text: Iterable[str], sought: Sequence[str], advice: str = "Add a header row."
 ) -> Iterator[Row]:
-    """The rows that hold anything. A table's header is the first row that names `required`.
+    """The rows that hold anything. A table's header is the first to name most of `sought`.
 
     `advice` is given if there is none.
     """
@@ -54,10 +56,10 @@ def rows_of(
         fenced = re.fullmatch(r"(?s)```\w*(\n.*)\n```\s*", whole)
         head = [f"{line}\n" for line in (fenced[1] if fenced else whole).split("\n")]
     if not (first := next((line.lstrip() for line in head if line.strip()), "")):
-        raise UsageError(f"{path} is empty. Give it a `{required}` column and some rows.")
-    if first.startswith("{") or path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
+        raise UsageError(f"{path} is empty. Give it a `{sought[0]}` column and some rows.")
+    if _BEGINS_OBJECT.match(first) or path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
         return _json_rows(path, chain(head, lines), is_array=first.startswith("["))
-    return _table_rows(path, chain(head, lines), required, first.strip(), advice)
+    return _table_rows(path, chain(head, lines), sought, first.strip(), advice)
 
 
 def _without_nuls(path: Path, lines: Iterable[str]) -> Iterator[str]:
@@ -94,41 +96,61 @@ def _whole_or_text(digits: str) -> int | str:
 
 
 def _table_rows(
-    path: Path, lines: Iterator[str], required: str, first: str, advice: str
+    path: Path, lines: Iterator[str], sought: Sequence[str], first: str, advice: str
 ) -> Iterator[Row]:
     csv.field_size_limit(_LONGEST_CELL)
-    head = list(islice(lines, _MOST_TITLE_ROWS))
-    if not (header := _find_header(head, required)):
+    head = list(islice(lines, _MOST_TITLE_ROWS + _MOST_HEADER_LINES))
+    if not (header := _find_header(path, head, {*sought})):
         raise UsageError(
-            f"{path} has no `{required}` column: it begins {first[:80]!r:.80}. {advice}"
+            f"{path} has no `{sought[0]}` column: it begins {first[:80]!r:.80}. {advice}"
         )
     start, delimiter = header
     records = _records(path, chain(head[start:], lines), start, delimiter)
-    header_number, headings = next(records)
+    header_number, written = next(records)
+    headings = _headings(written)
     names = [column_name(heading) for heading in headings]
     for name, count in Counter(names).items():
-        if name and count > 1:
-            raise UsageError(f"{path}, row {header_number}: two columns are `{name}`. Keep one.")
-    width = max(index for index, name in enumerate(names, 1) if name)
+        if count > 1:
+            raise UsageError(f"{path}, row {header_number}: two columns are `{name}`. Rename one.")
+    width = _width(written)
     for number, cells in records:
-        if any(cells[width:]):
+        if any(cells[len(headings) :]):
             raise UsageError(
                 f"{path}, row {number}: more cells than the header has. Name the column, or put "
                 f"text that contains {delimiter!r} in double quotes."
             )
-        if any(cells) and cells != headings:  # joined files repeat their header
+        cells = cells[: _width(cells)]
+        # Joined files repeat their header, each with its byte order mark.
+        if cells and [cells[0].removeprefix(BOM), *cells[1:]] != written[:width]:
+            filled = {name: cell for name, cell in zip(names, cells, strict=False) if cell}
             cells += [""] * (width - len(cells))
-            filled = {n: cell for n, cell in zip(names, cells, strict=False) if n and cell}
-            yield Row(number, filled, {headings[at]: cells[at] for at in range(width) if names[at]})
+            yield Row(number, filled, dict(zip(headings, cells, strict=False)))
 
 
-def _find_header(head: list[str], required: str) -> tuple[int, str] | None:
-    for index, line in enumerate(head):
-        # Under a lone heading, a comma is part of the text: many locales do not quote it.
-        for delimiter in chain(_NO_DELIMITER, _DELIMITERS) if len(line) <= _LONGEST_HEADER else ():
-            if required in (column_name(cell.strip().strip('"')) for cell in line.split(delimiter)):
-                return index, delimiter
-    return None
+def _width(cells: Sequence[str]) -> int:
+    """Without the empty cells at the end, of which spreadsheets save any number."""
+    return next((width for width in range(len(cells), 0, -1) if cells[width - 1]), 0)
+
+
+def _headings(written: Sequence[str]) -> list[str]:
+    """A column without a name is called by its place, so that its cells are not lost."""
+    return [it if column_name(it) else f"Column {at}" for at, it in enumerate(written, 1)]
+
+
+def _find_header(path: Path, head: list[str], sought: set[str]) -> tuple[int, str] | None:
+    """Its line and its delimiter."""
+    best, most = None, 0
+    for index, line in enumerate(head[:_MOST_TITLE_ROWS]):
+        for delimiter in _NO_DELIMITER + _DELIMITERS if len(line) <= _LONGEST_HEADER else ():
+            with suppress(UsageError):  # Its quotes may fit another delimiter.
+                _, cells = next(_records(path, iter(head[index:]), index, delimiter))
+                # Under a lone heading, a comma is part of the text: many locales do not quote it.
+                fits = "\t" not in line if delimiter == _NO_DELIMITER else len(cells) > 1
+                if fits and (count := len(sought.intersection(map(column_name, cells)))) > most:
+                    best, most = (index, delimiter), count
+            if most == len(sought):
+                return best
+    return best
 
 
 def _records(

@@ -9,12 +9,18 @@ from lowtide.jobs.model.request import OPTIONS, JobRequest
 from tests.files.reading import read_jobs
 from tests.support import ROOT
 
-DEFAULTS = JobRequest(target="report", tenant="acme")
+DEFAULTS = JobRequest(target="report", account="main")
 EXPECTED = [
     JobRequest(
-        target="report", tenant="acme", args=["写本周的周报, part 1\nof 2"], key="007", priority=2
+        target="report", account="main", args=["写本周的周报, part 1\nof 2"], key="007", priority=2
     ),
-    JobRequest(target="report", tenant="other", args=['"Dune" in brief'], cost=Decimal("0.05")),
+    JobRequest(
+        target="report",
+        account="main",
+        tenant="other",
+        args=['"Dune" in brief'],
+        cost=Decimal("0.05"),
+    ),
 ]
 
 
@@ -90,9 +96,102 @@ def test_cells_are_read_as_spreadsheets_write_them(read, column, cell, value):
     assert jobs[2].options[column] == value
 
 
-def test_the_time_in_a_row_replaces_a_default_delay(read):
-    job = read("text,at\nx,09:00", defaults=JobRequest(target="report", delay="1h"))[2]
-    assert (job.options["at"], job.options.get("delay")) == ("09:00", None)
+@pytest.mark.parametrize(
+    ("column", "cell", "given"),
+    [
+        ("tenant", "bolt", {"tenant": "acme"}),
+        ("cost", "469", {"cost": "0.01"}),
+        ("priority", "3", {"priority": 0}),
+        ("allow_peak", "yes", {"allow_peak": False}),
+        ("at", "09:00", {"delay": "1h"}),
+    ],
+)
+def test_a_cell_that_contradicts_the_command_line_is_refused(read, column, cell, given):
+    with pytest.raises(UsageError, match=f"row 3: `{column}` is '{cell}', which contradicts --"):
+        read(f"text,{column}\nx,\ny,{cell}", defaults=JobRequest(target="report", **given))
+
+
+def test_a_cell_may_say_what_the_command_line_says(read):
+    defaults = JobRequest(target="report", timeout="90s", cost="0.5", tenant="acme")
+    job = read("text,timeout,cost,tenant\nx,0:01:30,$0.50,", defaults=defaults)[2]
+    assert job.options == {"timeout": timedelta(seconds=90), "cost": 0.5, "tenant": "acme"}
+
+
+def test_ordinary_words_are_no_misspelt_options(read):
+    assert len(read("text,act,cat,lat,buy,count,entries\nx,1,2,3,4,5,6")[2].offered) == 6
+
+
+@pytest.fixture
+def fill(tmp_path):
+    def fill(text, template, **options):
+        (path := tmp_path / "jobs.txt").write_text(text, encoding="utf-8")
+        defaults = JobRequest(target="report", **options)
+        return list(read_jobs(path, defaults, template=template).values())
+
+    return fill
+
+
+def test_with_a_template_every_column_is_data(fill):
+    names = [*OPTIONS, "token", "tenant_id", "review"]
+    (job,) = fill(f"{','.join(names)}\n{'7,' * (len(names) - 1)}good", "{review}", tenant="acme")
+    assert (job.args, job.options, list(job.offered)) == (["good"], {"tenant": "acme"}, names)
+
+
+def test_an_option_takes_a_template_of_its_own(fill):
+    table = "Customer,Rank,Limit,Minutes,review\nacme,2,$0.50,5,good\nbolt,,,,bad\n"
+    given = {"priority": "{rank}", "max_cost": "{limit}", "timeout": "{minutes}m"}
+    first, second = fill(table, "{review}", tenant="{Customer}", **given)
+    assert first.options == {
+        "tenant": "acme",
+        "priority": 2,
+        "max_cost": Decimal("0.5"),
+        "timeout": timedelta(minutes=5),
+    }
+    assert second.options == {"tenant": "bolt"}
+    with pytest.raises(UsageError, match="row 4: `customer` is empty, and the tenant is made"):
+        fill(table + ",,,,ugly", "{review}", tenant="{Customer}")
+
+
+@pytest.mark.parametrize(
+    ("table", "template", "text"),
+    [
+        (
+            "Team,What's wrong?,Note: more\nred,printer jams,x",
+            "For {Team}: {What's wrong?} / {Note: more} {{Note: more}} {mood: 'good'}",
+            "For red: printer jams / x {Note: more} {mood: 'good'}",
+        ),
+        ("Note: more\nx", '{"a": 1} {Note: more}', '{"a": 1} x'),
+        ('id,"Good, bad or ugly?"\n1,good', "B {Good, bad or ugly?}", "B good"),
+        ('id,"Q1\nWhy?"\n1,because', "{Q1 Why?}", "because"),
+        ("Team\nTeam,Name\nred,Ada", "{team} {name}", "red Ada"),
+        ("\ttext\n7\tteapot", None, "teapot"),
+        ("text,id\nx,1\n\ufefftext,id\n", None, "x"),
+        ("who,damage\nAda,Total\nBob,none", "{who} {damage}", "Ada Total"),
+    ],
+)
+def test_any_heading_is_found_and_filled_in(fill, table, template, text):
+    jobs = fill(table, template)
+    assert (jobs[0].args, len(jobs)) == ([text], 1 + ("Bob" in table))
+
+
+@pytest.mark.parametrize(
+    ("table", "template", "message"),
+    [
+        ("a,What’s wrong?\n1,2", "{a} {What's wrong?}", "Did you mean 'what’s_wrong"),
+        ("a,Note: more\n1,2", "{a} {Note: mor}", "Did you mean 'note:_more'"),
+        ('{"a": 1}\n{"a": 2, "dc:title": "x"}', "{a} {dc:title}", "row 1: the template names"),
+        ("who,owes\nAda,30\nTotal,30", "Remind {who} to pay {owes}", "row 3: 'Total' looks"),
+    ],
+)
+def test_no_row_runs_without_its_data(fill, table, template, message):
+    with pytest.raises(UsageError, match=message):
+        fill(table, template)
+
+
+def test_a_column_without_a_heading_is_called_by_its_place(read):
+    first, second = read(",text,,x,,\n17,hi,keepme,1,,\n18,ho,,,last,").values()
+    assert first.row == {"Column 1": "17", "text": "hi", "Column 3": "keepme", "x": "1"}
+    assert second.row["Column 5"] == "last"
 
 
 def test_the_columns_that_set_options_are_those_of_the_manual():
@@ -106,7 +205,7 @@ def test_other_columns_are_the_rows_own_even_if_another_option_has_their_name(re
     job = read("text,My notes,batch,max_cost,key\nx,mine,7,,k")[2]
     assert job.row == {"text": "x", "My notes": "mine", "batch": "7", "max_cost": "", "key": "k"}
     assert job.offered == {"my_notes": "mine", "batch": "7", "max_cost": ""}
-    assert job.options == {"tenant": "acme", "key": "k"}
+    assert job.options == {"account": "main", "key": "k"}
 
 
 def test_a_template_takes_its_columns_as_data_and_leaves_other_braces(tmp_path):
@@ -114,7 +213,7 @@ def test_a_template_takes_its_columns_as_data_and_leaves_other_braces(tmp_path):
     template = '{The review}, {cost}. Say {"a": {"b": 1}} or {{cost}}'
     job = read_jobs(path, DEFAULTS, template=template)[3]
     assert job.args == ['{cost} ok, dear. Say {"a": {"b": 1}} or {cost}']
-    assert job.options == {"tenant": "acme", "priority": 3}
+    assert job.options == {"account": "main"}
     for template, words in [("{cost} {the reviw}", "mean 'the_review'"), ("{}", "names no column")]:
         with pytest.raises(UsageError, match=words):
             read_jobs(path, DEFAULTS, template=template)
@@ -159,6 +258,9 @@ def test_the_guess_may_see_only_half_a_character(read, codec, heading):
         ("text,at\nx,1/4/2027 9:00", "Write 2027-01-04 or 2027-04-01"),
         ("text,deadline\nx,46401.375", "a spreadsheet's number for a date"),
         ("text,cost\nx,1\nTotal,1", "row 3: 'Total' looks like a row of totals"),
+        ("text,note\nx,1\ny,Total:\n,\n", "row 3: 'Total:' looks like a row of totals"),
+        ("note,text\nSubtotal,3\nz,y", "row 2: 'Subtotal' looks like a row of totals"),
+        ('{"text": "x", "Text": "y"}', "row 1: two columns are `text`"),
         ("text,allow_peak\nx,maybe", "neither true nor false"),
         ('{"text": "x"}\n{"text": "y"', "row 2: not a JSON object"),
         ('{"text": ["x"]}', "row 1: `text`: must be a single value"),
@@ -172,7 +274,7 @@ def test_a_bad_file_names_the_row_at_fault(read, text, message):
 @pytest.mark.parametrize(
     ("template", "key", "message"),
     [
-        ("{reveiw}", "{id}", "no `reveiw` column.*Check the name in the template"),
+        ("{reveiw}", None, "no `reveiw` column.*Check the name in the template"),
         ("{review}", "{idd}", "row 2: the template names `idd`.*Did you mean 'id'"),
         ("{review}", "{id}", "row 3: `id` is empty, and the key is made of it"),
     ],

@@ -127,11 +127,10 @@ def _reading(
         raise UsageError("With --from, name only a handler: the file has the texts.")
     source = Path("/dev/stdin") if str(path) == "-" else path
     with closing(JobFile(source, defaults, template=template, encoding=encoding)) as rows:
-        # A file that needs a template was not written for lowtide, so its `cost` may be a price.
-        if template and (headings := rows.option_columns()):
+        if headings := rows.unused_options():
             complain(
-                f"These columns set options of the jobs: {quoted(', '.join(headings))}. "
-                "Rename any that is your own data."
+                f"With a template, these columns are only data: {quoted(', '.join(headings))}. "
+                'To take an option from a column, name it, as in --key "{order}".'
             )
         try:
             yield rows

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from lowtide.base.errors import quoted
 from lowtide.jobs.model.request import OPTIONS, Kind, Option
 from lowtide.service.selectors import SELECTORS
 
@@ -38,8 +39,17 @@ def _flag(name: str, option: Option) -> inspect.Parameter:
     flag = typer.Option(metavar=metavar, help=option.help, rich_help_panel=option.group)
     if option.kind == "path":
         flag.callback = _from_here
+    elif option.kind == "whole":
+        flag.parser = _whole_or_template
     hint: Any = Annotated[_TYPE_OF.get(option.kind, str) | None, flag]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=hint)
+
+
+def _whole_or_template(given: str) -> int | str:
+    try:
+        return given if "{" in given else int(given)
+    except ValueError:
+        raise typer.BadParameter(f"{quoted(given)} is not a whole number.") from None
 
 
 def _from_here(path: str | None) -> str | None:

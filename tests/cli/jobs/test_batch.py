@@ -26,6 +26,7 @@ def test_rows_come_back_in_order_and_failures_are_run_again_once(project, monkey
     project.start("worker", "--quiet", "--isolation", "thread", "--slots", "16")
     project.start("worker", "--quiet", "--slots", "1")
     add = ["classify", "--from", "in.csv", "--template", "Classify: {review}", "--batch", "reviews"]
+    add += ["--cost", "{cost}"]
     assert {job["batch"] for job in project.json("add", *add)} == {"reviews"}
     status = project.json("batch", "reviews", "--wait", status=1)
     assert (status["total"], status["states"]["failed"], status["cost"]) == (ROWS, 10, 50)
@@ -63,7 +64,7 @@ def test_rows_come_back_in_order_and_failures_are_run_again_once(project, monkey
         "lowtide_cost",
     ]
     assert [(row[0], row[5]) for row in found] == [
-        (f"review {n}", f'["Classify: review {n}", "{n}", "acme", null]') for n in range(ROWS)
+        (f"review {n}", f'["Classify: review {n}", "{n}", "acme", "0.01"]') for n in range(ROWS)
     ]
 
 
@@ -71,8 +72,9 @@ def test_a_file_that_is_added_again_is_warned_of_unless_a_column_makes_its_keys(
     project.apply('handlers.say = { kind = "command", argv = ["cat"] }')
     project.write("in.csv", "ID,review,Cost\n1,good,2\n2,good,2\n")
     add = ["add", "say", "--from", "in.csv", "--template", "{review}", "--batch", "b"]
+    assert "these columns are only data: 'Cost'." in project.run(*add, "--dry-run").stderr
+    add += ["--cost", "{cost}", "--priority", "{id}"]
     first = project.run(*add, "--key", "r-{id}", "--budget", "5")
-    assert "These columns set options of the jobs: 'Cost'." in first.stderr
     again = project.run(*add, "--key", "r-{id}")
     assert (again.stdout, "Warning" in again.stderr) == (first.stdout, False)
     unkeyed = project.run(*add, "--dry-run")
