@@ -111,17 +111,21 @@ def _next_job(blocker: Blocker) -> str:
     return f"job {blocker['ahead']}, which goes first," if "ahead" in blocker else "the next job"
 
 
+def cap_in_words(blocker: Blocker) -> str:
+    scope, period = Scope.parse(blocker.get("scope", "job")), blocker.get("period")
+    if scope.kind == "family":
+        return f"the max_cost of job {scope.name} with its children"
+    if scope.kind == "batch":
+        return f"the budget of {scope.label}"
+    return f"the {period} budget of {scope.label}" if period else "the job's max_cost"
+
+
 def _budget(blocker: Blocker, scope: Scope) -> _Words:
     limit, spent, reserved, needed = (
         format_money(from_micros(blocker.get(name, 0)))
         for name in ("limit", "spent", "reserved", "needed")
     )
-    period = blocker.get("period")
-    budget = f"the {period} budget of {scope.label}" if period else "the job's max_cost"
-    if scope.kind == "family":
-        budget = f"the max_cost of job {scope.name} with its children"
-    if scope.kind == "batch":
-        budget = f"the budget of {scope.label}"
+    budget = cap_in_words(blocker)
     if blocker["cause"] == "no_price":
         return f"a call that has no price cannot be kept within {budget}", APPLY
     if blocker["cause"] == "lowered":

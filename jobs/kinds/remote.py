@@ -8,10 +8,10 @@ from typing import Any
 from lowtide.admission.usage import NOTHING_USED, Usage
 from lowtide.base.units import LONGEST_DURATION
 from lowtide.jobs.in_job import remote
-from lowtide.jobs.in_job.reporting import COUNTS
 from lowtide.jobs.kinds import function
 from lowtide.jobs.kinds.host import Host
 from lowtide.jobs.kinds.kind import attempt
+from lowtide.jobs.meter.call import by_model, sum_of
 from lowtide.jobs.meter.reported import Reported
 from lowtide.jobs.model.outcome import Happened, Outcome, State
 from lowtide.jobs.policy.handlers import FunctionHandler, RemoteHandler
@@ -127,8 +127,12 @@ class _RemoteJob:
         happened = block_on(attempt(function, _as_function(handler), self._host, errand))
         step = errand.outcome_so_far(happened)
         if step.state == "succeeded" or step.usage != NOTHING_USED:
-            for name in ("cost", *COUNTS):
-                if (amount := getattr(step.usage, name)) is not None:
+            # Each step is priced by itself, since only some of them may state a cost.
+            claim = self._job.claim
+            limits = claim.policy.provider(claim.job.lane.provider)
+            used = sum_of(by_model(step.usage, limits, in_peak=claim.job.in_peak))
+            for name, amount in (("cost", used.cost), ("tokens", used.tokens)):
+                if amount is not None:
                     self._used[name] = str(Decimal(self._used.get(name, 0)) + amount)
             self._model = step.usage.model or self._model
         answer = (
@@ -139,8 +143,8 @@ class _RemoteJob:
     @property
     def _usage(self) -> Usage:
         reported = Reported()
-        for name, amount in self._used.items():
-            reported.add(name, amount, self._model)
+        for name in self._used:
+            reported.add(name, self._used | {"model": self._model})
         return reported.usage()
 
     def _obey(self, step: Outcome, answer: dict[str, Any]) -> Happened:

@@ -10,7 +10,7 @@ import math
 import threading
 import time
 from collections import deque
-from concurrent.futures import InvalidStateError
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -52,10 +52,17 @@ class _Queue:
 
 
 @dataclass(slots=True)
+class _Report:
+    due_at: float
+    totals: dict[str, Any]
+    passed: Future[Refused | None] = field(default_factory=Future)
+
+
+@dataclass(slots=True)
 class _Round:
     asking: list[PaidCall]
     ended: list[tuple[PaidCall, CallEnd]]
-    reports: list[dict[str, Any]]
+    reports: dict[str, _Report]
     renewed: list[str]
 
 
@@ -73,7 +80,7 @@ class Admitter:
         self._unanswered: set[str] = set()
         self._leased: set[str] = set()
         self._ended: dict[str, tuple[PaidCall, CallEnd]] = {}
-        self._reports: dict[str, tuple[float, dict[str, Any]]] = {}
+        self._reports: dict[str, _Report] = {}
         self._renew_at = self._sweep_at = 0.0
         self._sweeper = Sweeper(store)
 
@@ -91,13 +98,23 @@ class Admitter:
             self._ended[call.id] = (call, ended)
             self._wake()
 
-    def report(self, execution: str, totals: dict[str, Any] | None) -> None:
-        """Charge what a running job has reported so far. None takes back what is still unsent."""
+    def report(
+        self, execution: str, totals: dict[str, Any], *, at_once: bool = False
+    ) -> Future[Refused | None]:
+        """Charge what a running job has reported so far. The answer is a cap that is passed.
+
+        No answer comes if a newer report takes its place before it is sent.
+        """
         with self._changed:
-            due_at, _ = self._reports.pop(execution, (time.monotonic() + _LINGER_S, None))
-            if totals:
-                self._reports[execution] = (due_at, totals)
-                self._wake()
+            unsent = self._reports.pop(execution, None)
+            due_at = unsent.due_at if unsent else time.monotonic() + _LINGER_S
+            report = self._reports[execution] = _Report(0 if at_once else due_at, totals)
+            self._wake()
+        return report.passed
+
+    def take_back_report(self, execution: str) -> None:
+        with self._changed:
+            self._reports.pop(execution, None)
 
     def revise(self, call: PaidCall, so_far: CallEnd) -> None:
         """Say what a call in flight has used so far, in case its end is never heard of."""
@@ -144,11 +161,11 @@ class Admitter:
                     self._thread = None
                     return None
             ended = list(islice(self._ended.values(), _MOST_A_SCRIPT))
-            reports = (totals for at, totals in self._reports.values() if at <= now)
+            reports = ((name, it) for name, it in self._reports.items() if it.due_at <= now)
             return _Round(
                 self._next_to_ask(now, after_ends=bool(ended)),
                 ended,
-                list(islice(reports, _MOST_A_SCRIPT)),
+                dict(islice(reports, _MOST_A_SCRIPT)),
                 list(self._leased) if now >= self._renew_at else [],
             )
 
@@ -156,7 +173,7 @@ class Admitter:
         if self._ended:
             return 0
         times = [queue.due_at for queue in self._queues.values()]
-        times += [at for at, _ in self._reports.values()]
+        times += [report.due_at for report in self._reports.values()]
         return min(*times, self._renew_at if self._leased else math.inf, math.inf)
 
     def _next_to_ask(self, now: float, *, after_ends: bool) -> list[PaidCall]:
@@ -174,10 +191,8 @@ class Admitter:
         calls: dict[str, Call] = {}
         if due.ended or due.reports or due.renewed:
             ended = [ended for _, ended in due.ended]
-            calls["settle"] = (
-                _SETTLE,
-                {"ended": ended, "reports": due.reports, "renewed": due.renewed},
-            )
+            reports = [report.totals for report in due.reports.values()]
+            calls["settle"] = _SETTLE, {"ended": ended, "reports": reports, "renewed": due.renewed}
         # Where no worker runs, a call that was lost would otherwise hold its money for ever.
         is_held_up = any(not c.payer.job and self._awaits_ends(c) for c in due.asking)
         if is_held_up and time.monotonic() >= self._sweep_at:
@@ -191,7 +206,7 @@ class Admitter:
             if isinstance(reply, LowtideError):
                 raise reply
             if name == "settle":
-                self._confirm(due, reply["lease_ms"])
+                self._confirm(due, reply)
             elif name == "sweep":
                 self._sweep_at = time.monotonic() + self._sweeper.read(reply) / 2
             else:
@@ -250,17 +265,19 @@ class Admitter:
             described["listed_model"] = limits.listed_model(call.model)
         return present(described)
 
-    def _confirm(self, due: _Round, lease_ms: int) -> None:
+    def _confirm(self, due: _Round, reply: dict[str, Any]) -> None:
         with self._changed:
             for call, _ in due.ended:
                 del self._ended[call.id]
                 self._unanswered.discard(call.id)
-            for totals in due.reports:
-                name = totals.get("call") or totals["execution"]
-                if self._reports.get(name, (0, None))[1] is totals:
+            for name, report in due.reports.items():
+                if self._reports.get(name) is report:
                     del self._reports[name]
             if due.renewed:
-                self._renew_at = time.monotonic() + min(1, lease_ms / 6000)
+                self._renew_at = time.monotonic() + min(1, reply["lease_ms"] / 6000)
+        for name, report in due.reports.items():
+            cap = reply["passed"].get(name) if reply["passed"] else None
+            report.passed.set_result(cap and Refused(cap, reply["now_ms"]))
         for call, _ in due.ended:
             with suppress(InvalidStateError):
                 call.settled.set_result(None)

@@ -2,15 +2,24 @@
 
 import threading
 from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import replace
 from decimal import Decimal
 from typing import NamedTuple
 
 from lowtide.admission.policy import Provider
-from lowtide.admission.prices import cost_of_tokens
 from lowtide.admission.usage import NOT_REPORTED, Usage
-from lowtide.base.units import format_money
 from lowtide.jobs.meter.admitter import Admitter
-from lowtide.jobs.meter.call import CallEnd, PaidCall, Payer, in_micros, totals_of
+from lowtide.jobs.meter.call import (
+    CallEnd,
+    PaidCall,
+    Payer,
+    Refused,
+    by_model,
+    in_micros,
+    sum_of,
+    totals_of,
+)
 
 # A call whose client has gone is given two seconds to end. One that takes longer is charged an
 # estimate with its job, and corrected when it does end.
@@ -30,8 +39,8 @@ class Statement(NamedTuple):
     """A bill as it stood at the end."""
 
     paid: Paid = Paid()
-    # Once the meter has priced a call: the reports from before that, which alone count.
-    earlier_reports: Usage | None = None
+    # Once the meter has priced a call: what the job has reported beyond the meter's count.
+    unmetered: Usage | None = None
     unconfirmed: Sequence[CallEnd] = ()  # ends of calls that Redis may not have heard of yet
 
 
@@ -39,8 +48,9 @@ class Bill:
     """Any thread may use it. The first payer is the job's own provider, to which it reports."""
 
     paid = Paid()
-    counts_reports = True  # Once the meter has priced a call, a report would count that again.
+    _metered = Paid()  # the part of `paid` that the meter counted itself
     _reported = NOT_REPORTED
+    _earlier: Usage | None = None  # what was reported before the meter first priced a call
     _reported_cost = 0.0
     _all_ended: threading.Condition | None = None  # made by whoever waits for the calls
 
@@ -88,18 +98,39 @@ class Bill:
                     tokens + ended.get("tokens", 0),
                     cost + ended.get("cost", 0),
                 )
+            if ended.get("basis", "reported") != "reported":
+                tokens, cost = ended.get("tokens", 0), ended.get("cost", 0)
+                self._metered = Paid(
+                    tokens=self._metered.tokens + tokens, cost=self._metered.cost + cost
+                )
             self._admitter.end(call, ended)
             self._open.discard(call)
             if self._all_ended:
                 self._all_ended.notify_all()
         call.settled.add_done_callback(lambda _: self._unconfirmed.pop(call.id, None))
 
-    def report(self, usage: Usage) -> None:
+    @property
+    def has_metered(self) -> bool:
+        return self._earlier is not None
+
+    def note_metered(self) -> None:
+        """From here on, a report may tell of a call that the meter has counted too."""
+        if self._earlier is None:
+            self._earlier = self._reported
+
+    def note_report(self, usage: Usage) -> None:
         """Takes the total of the job's reports so far."""
-        totals = totals_of(usage, self._limits, in_peak=self._in_peak)
-        self._reported, self._reported_cost = usage, totals.get("cost", 0)
-        whose = {"job": self.payer.job, "execution": self.payer.execution}
-        self._admitter.report(str(self.payer.execution), {**whose, **totals})
+        self._reported = usage
+
+    def charge_reports(self, *, at_once: bool) -> Future[Refused | None] | None:
+        """Answers as `Admitter.report` does. None if there is nothing to charge."""
+        with self._lock:
+            if self._reported is NOT_REPORTED:
+                return None
+            totals = totals_of(self._unmetered(), self._limits, in_peak=self._in_peak)
+            self._reported_cost = totals.get("cost", 0)
+            totals_for = {"job": self.payer.job, "execution": self.payer.execution, **totals}
+            return self._admitter.report(str(self.payer.execution), totals_for, at_once=at_once)
 
     def wait_for_calls(self) -> None:
         if self._open:
@@ -107,20 +138,28 @@ class Bill:
                 self._all_ended = self._all_ended or threading.Condition(self._lock)
                 self._all_ended.wait_for(lambda: not self._open, _LAST_CALLS_S)
 
-    def doubt(self) -> str | None:
-        """Why the cost that the job reported looks too low."""
-        if (cost := self._reported.cost) is None:
-            return None
-        worth = cost_of_tokens(self._reported, self._limits, in_peak=False)
-        if not worth or worth <= 2 * cost:
-            return None
-        return (
-            f"the reported cost of {format_money(cost)} is charged, though the reported "
-            f"tokens are worth {format_money(worth)}; report a cost for every call, or for none"
-        )
-
     def close(self) -> Statement:
         if self._reported is not NOT_REPORTED:
-            self._admitter.report(str(self.payer.execution), None)
-        earlier_reports = None if self.counts_reports else self._reported
-        return Statement(self.paid, earlier_reports, list(self._unconfirmed.copy().values()))
+            self._admitter.take_back_report(str(self.payer.execution))
+        unmetered = self._unmetered() if self.has_metered else None
+        return Statement(self.paid, unmetered, list(self._unconfirmed.copy().values()))
+
+    def _unmetered(self) -> Usage:
+        """The reports, less as much of the later ones as the meter's own count explains."""
+        if self._earlier is None or self._earlier is self._reported:
+            return self._reported
+        earlier, shares = (
+            {(it.model, it.tier): it for it in by_model(usage, self._limits, in_peak=self._in_peak)}
+            for usage in (self._earlier, self._reported)
+        )
+        cost, tokens = Decimal(f"{self._metered.cost:.6f}") / 1_000_000, self._metered.tokens
+        for name, share in shares.items():
+            before = earlier.get(name, NOT_REPORTED)
+            share_cost, share_tokens = share.cost or Decimal(0), share.tokens or 0
+            less_cost = min(cost, max(Decimal(0), share_cost - (before.cost or 0)))
+            less_tokens = min(tokens, max(0, share_tokens - (before.tokens or 0)))
+            cost, tokens = cost - less_cost, tokens - less_tokens
+            shares[name] = replace(
+                share, cost=share_cost - less_cost, tokens=share_tokens - less_tokens
+            )
+        return sum_of(list(shares.values()))

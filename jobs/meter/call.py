@@ -1,7 +1,7 @@
 """Paid calls and reports of use, in the forms that the scripts in lib/money/ take."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Required, TypedDict, cast
 from lowtide.admission.policy import Provider
 from lowtide.admission.prices import cost_of
 from lowtide.admission.reasons import Blocker, Reason, explain
-from lowtide.admission.usage import STANDARD, Usage
+from lowtide.admission.usage import NOT_REPORTED, STANDARD, Usage
 from lowtide.base.errors import LowtideError
 from lowtide.base.names import DEFAULT
 from lowtide.base.units import MOST_MONEY
@@ -69,6 +69,7 @@ class Totals(Spent, total=False):
     """All that an execution has reported so far."""
 
     parts: list[Spent]  # of several models: what is known to have fallen on each
+    is_partial: bool  # some of its tokens have no price, so its estimate stands too
 
 
 class CallEnd(Spent, total=False):
@@ -133,21 +134,42 @@ def in_micros(amount: Decimal) -> float:
     return float(min(amount, MOST_MONEY) * 1_000_000)
 
 
+def by_model(usage: Usage, limits: Provider, *, in_peak: bool) -> list[Usage]:
+    """For each model and tier, its tokens and as much of its cost as is stated or has a price."""
+    sums: dict[tuple[str | None, str], Usage] = {}
+    for share in usage.shares or [usage]:
+        before = sums.get((share.model, share.tier), NOT_REPORTED)
+        cost = _sum([before.cost, cost_of(share, limits, in_peak=in_peak)])
+        tokens = _sum([before.tokens, share.total_tokens])
+        sums[share.model, share.tier] = Usage(cost, tokens, model=share.model, tier=share.tier)
+    return list(sums.values())
+
+
+def sum_of(shares: list[Usage]) -> Usage:
+    """Of what `by_model` gives."""
+    if len(shares) == 1:
+        return shares[0]
+    cost, tokens = _sum(it.cost for it in shares), _sum(it.tokens for it in shares)
+    return Usage(cost, tokens, shares=tuple(shares))
+
+
 def totals_of(usage: Usage, limits: Provider, *, in_peak: bool) -> Totals:
-    """A cost that the job states is of all its models together, so no part has a share of it."""
-    cost = cost_of(usage, limits, in_peak=in_peak)
-    totals = cast(Totals, _spent(usage, cost))
-    if usage.shares:
-        is_their_sum = usage.cost is None and cost is not None and cost <= MOST_MONEY
-        totals["parts"] = [
-            _spent(share, cost_of(share, limits, in_peak=in_peak) if is_their_sum else None)
-            for share in usage.shares
-        ]
-        totals["tokens"] = sum(part.get("tokens", 0) for part in totals["parts"])
+    whole = sum_of(by_model(usage, limits, in_peak=in_peak))
+    totals = cast(Totals, _spent(whole))
+    if whole.shares and (whole.cost or 0) <= MOST_MONEY:
+        totals["parts"] = [_spent(share) for share in whole.shares]
+    if usage.cost is None and any(share.cost is None for share in whole.shares):
+        totals["is_partial"] = True
     return totals
 
 
-def _spent(usage: Usage, cost: Decimal | None) -> Spent:
-    micros = None if cost is None else in_micros(cost)
-    spent = {"cost": micros, "tokens": usage.total_tokens, "model": usage.model, "tier": usage.tier}
+def _sum(amounts: Iterable[Any]) -> Any:
+    """None if none of them is known."""
+    known = [amount for amount in amounts if amount is not None]
+    return sum(known) if known else None
+
+
+def _spent(usage: Usage) -> Spent:
+    micros = None if usage.cost is None else in_micros(usage.cost)
+    spent = {"cost": micros, "tokens": usage.tokens, "model": usage.model, "tier": usage.tier}
     return cast(Spent, present(spent))

@@ -2,18 +2,18 @@
 
 import hashlib
 import itertools
-import logging
 import math
 import os
 import secrets
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, Protocol
 
 from lowtide.admission.policy import Api
-from lowtide.admission.reasons import Reason
+from lowtide.admission.reasons import Reason, cap_in_words
 from lowtide.admission.usage import Usage
 from lowtide.jobs.meter.bill import Bill, Statement
 from lowtide.jobs.meter.call import CallEnd, PaidCall, Quote, Refused, Terms
@@ -23,9 +23,8 @@ from lowtide.jobs.query.log import Log
 from lowtide.store import present
 
 _MOST_NOTES = 20
+_ANSWER_S = 1.0  # A job is not kept waiting while Redis is away.
 _TOKEN_KEY, _token_numbers = secrets.token_bytes(32), itertools.count()
-
-logger = logging.getLogger(__name__)
 
 
 class Job(Protocol):
@@ -39,6 +38,9 @@ class Job(Protocol):
     def answer(self, name: str, arguments: dict[str, Any]) -> Any: ...
 
     def stop(self) -> None: ...
+
+    @property
+    def is_under_cap(self) -> bool: ...
 
 
 class Entrance(NamedTuple):
@@ -66,6 +68,7 @@ class JobMeter:
     refusals = Refusals()
     _token: str | None = None
     _is_closed = False
+    ignores_reports = False  # once a call is metered, for a job that can pay in no other way
     _heard_at = -math.inf
     _said: frozenset[str] = frozenset()
 
@@ -137,6 +140,8 @@ class JobMeter:
         elif "hold" in ended:
             self._remember(hold=Hold(ended["hold"]["kind"], 0))
         self.bill.end(call, ended)
+        if self.bill.has_metered:
+            self._charge_reports(waits=False)
 
     def place_hold(self, hold: Hold, reason: str) -> None:
         """Holds the job's account while the job runs on. It travels as the end of a call does."""
@@ -147,7 +152,7 @@ class JobMeter:
         self.bill.end(call, CallEnd(id=call.id, hold=wanted | {"payer": present(payer._asdict())}))
 
     def note_metered(self) -> None:
-        self.bill.counts_reports = False
+        self.bill.note_metered()
 
     def note_refusal(self, error: Exception, *, is_cut: bool = False) -> None:
         self._note(f"a reply was cut short: {error}" if is_cut else f"a call was refused: {error}")
@@ -161,24 +166,40 @@ class JobMeter:
             self._remember(latest=error, problem=str(error))
 
     def report(self, usage: Usage) -> None:
-        """Takes the total of the job's reports so far, and stops a job that is past its cap."""
-        if not self.bill.counts_reports:
-            self._note("the meter counts this job's calls, so its own figures are not added")
+        """Takes the total of the job's reports so far, and stops a job that is past a cap."""
+        if self.bill.has_metered and self.ignores_reports:
             return
-        self.bill.report(usage)
-        if self.bill.is_past_allowance:
-            self._remember(passed_cap=self._cap_in_words)
-            self.job.stop()
+        self.bill.note_report(usage)
+        # The report may be of a call whose end is about to be counted, which then charges it.
+        if not (self.bill.has_metered and self.bill.open_calls):
+            self._charge_reports(waits=self.job.is_under_cap)
 
     def close(self) -> Statement:
         with self._lock:
             self._is_closed = True
             if self._token:
                 del self._entrance.tokens[self._token]
-        if doubt := self.bill.doubt():
-            self._note(doubt)
-            logger.warning("Job %s: %s.", self.bill.payer.job, doubt)
         return self.bill.close()
+
+    def _charge_reports(self, *, waits: bool) -> None:
+        """A job that `waits` for the answer cannot pay for another step before it is stopped."""
+        if self._is_closed or not (answer := self.bill.charge_reports(at_once=waits)):
+            return
+        if self.bill.is_past_allowance:
+            self._stop_at(self._cap_in_words)
+            return
+        if waits:
+            with suppress(TimeoutError):
+                answer.result(_ANSWER_S)
+        answer.add_done_callback(self._heed)
+
+    def _heed(self, answer: Future[Refused | None]) -> None:
+        if (passed := answer.result()) and not self._is_closed:
+            self._stop_at(cap_in_words(passed.blocker))
+
+    def _stop_at(self, cap: str) -> None:
+        self._remember(passed_cap=cap)
+        self.job.stop()
 
     def _remember(self, **changes: Any) -> None:
         with self._lock:

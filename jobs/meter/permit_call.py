@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from lowtide.admission.policy import Provider
-from lowtide.admission.prices import cost_by, cost_of, tariff_of
+from lowtide.admission.prices import cost_by, tariff_of
 from lowtide.admission.usage import Usage
 from lowtide.base.errors import UsageError
 from lowtide.base.units import parse_money
@@ -20,7 +20,9 @@ from lowtide.jobs.meter.call import (
     Quote,
     Refused,
     Terms,
+    by_model,
     in_micros,
+    sum_of,
 )
 from lowtide.jobs.meter.job_meter import JobMeter
 from lowtide.jobs.meter.reported import Reported
@@ -85,23 +87,23 @@ class PermitCall:
     def _used(self, grant: Grant, ending: PermitEnd) -> CallEnd:
         reported, ended = Reported(), CallEnd(id=self._call.id)
         for entry in ending.get("reports", []):
-            for name, value in entry.items():
+            for name in entry:
                 with suppress(UsageError):  # the permit has warned of it
-                    reported.add(name, value, entry.get("model", self._call.model))
+                    reported.add(name, {"model": self._call.model} | entry)
         if kind := ending.get("hold"):
             hold: Any = Hold(kind, ending.get("retry_after"))  # type: ignore[arg-type]
             ended["hold"] = {"kind": kind, "duration_ms": hold_ms(hold)}
             if not reported:
                 return ended
 
-        usage = reported.usage()
+        usage = sum_of(by_model(reported.usage(), grant.limits, in_peak=grant.in_peak))
         ended["calls"] = 1
         tokens = usage.total_tokens
         ended["tokens"] = parse_count(self._wanted.get("tokens", 0)) if tokens is None else tokens
         if usage.model:
             ended["model"] = usage.model
-        if (cost := cost_of(usage, grant.limits, in_peak=grant.in_peak)) is not None:
-            ended["cost"], ended["basis"] = in_micros(cost), "reported"
+        if usage.cost is not None:
+            ended["cost"], ended["basis"] = in_micros(usage.cost), "reported"
         elif self._estimate is not None:
             ended["cost"], ended["is_estimate"] = self._estimate * grant.ratio, True
         return ended

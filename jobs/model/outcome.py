@@ -123,7 +123,6 @@ class Outcome:
     calls: Sequence[Mapping[str, Any]] = ()  # ends of calls that Redis may not have heard of yet
     retry_in_ms: int | None = None  # of a failure after which the job runs again
     unkept_json: str | None = None  # for its log: a result that was paid for, but does not count
-    note: str | None = None  # for its log
 
     @property
     def goes_on(self) -> bool:

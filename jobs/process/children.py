@@ -87,7 +87,7 @@ class Children:
             return answer is not None
 
         call = (function, [*first_args, *job.args], job.kwargs, job_variables(job, child.token))
-        request = (*call, workspace.path, workspace.is_fresh, job.is_capped)
+        request = (*call, workspace.path, workspace.is_fresh, job.is_under_cap)
         try:
             with job.meter.lent_to(child.token) if job.meter and job.is_metered else nullcontext():
                 with suppress(ConnectionError):  # following it tells why it died

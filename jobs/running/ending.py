@@ -27,11 +27,10 @@ class Heard(NamedTuple):
 
 
 class Spending(NamedTuple):
-    """The closed bill, and how far it can be trusted to be whole."""
+    """The closed bill."""
 
     statement: Statement
     is_metered: bool = False
-    has_own_keys: bool = False  # with which it could have paid around the meter
 
 
 NOTHING_HEARD = Heard()
@@ -58,6 +57,7 @@ def decide(
         _add_reports(outcome, heard)
         if not _stop_at_cap(outcome, heard):
             _give_way_to_hold(outcome, heard, is_idempotent)
+        _doubt_unpaid_success(outcome, heard)
     if turn := happened.turn:
         _park(outcome, turn, heard.refusals)
         _wait_for_children(outcome, turn)
@@ -67,6 +67,8 @@ def decide(
         _set_back(outcome, happened.setback)
     if spending:
         _charge(outcome, spending)
+    if outcome.next_step and outcome.usage == NOT_REPORTED:
+        outcome.usage = NOTHING_USED  # The estimate is for the whole job, so its last run has it.
     if outcome.state == "failed":
         _name_problem(outcome, heard.refusals.problem)
         has_paid = spending and spending.statement.paid.calls
@@ -117,15 +119,13 @@ def _stop_at_cap(outcome: Outcome, heard: Heard) -> bool:
         error = f"stopped at {refusals.passed_cap}, which what it reported has passed"
     elif not cap or outcome.state in _OUT_OF_OUR_HANDS:
         return False
-    elif outcome.state == "succeeded" and not refusals.is_cut:
-        # It has dealt with the refusal itself, and its result is paid for.
-        outcome.error = f"a call was refused: {cap}"
-        return True
     elif not heard.has_spent and cap.passes_with_time:
         outcome.state, outcome.error, outcome.usage = "put_back", str(cap), NOTHING_USED
-        outcome.output = outcome.traceback = ""
+        outcome.output, outcome.traceback, outcome.result_json = "", "", None
         outcome.is_at_cap, outcome.needs, outcome.needs_person = True, cap.blocker["needed"], False
         return True
+    elif outcome.state == "succeeded" and not refusals.is_cut:
+        error = f"it went on without a call that a cap refused, so check its result: {cap}"
     else:
         error = f"{'a reply was cut short' if refusals.is_cut else 'stopped'} at a cap: {cap}"
     if outcome.result_json != "null":
@@ -156,6 +156,13 @@ def _give_way_to_hold(outcome: Outcome, heard: Heard, is_idempotent: bool) -> No
             f"stopped halfway, and not started again since it is not idempotent; {error}"
         )
         outcome.needs_person = True
+
+
+def _doubt_unpaid_success(outcome: Outcome, heard: Heard) -> None:
+    """A job whose only calls the meter refused has caught the error, and has no model's answer."""
+    if outcome.state == "succeeded" and heard.refusals.problem and not heard.has_spent:
+        outcome.state, outcome.error = "failed", "it went on without that call"
+        outcome.unkept_json, outcome.needs_person = outcome.result_json, True
 
 
 def _park(outcome: Outcome, turn: Turn, refusals: Refusals) -> None:
@@ -192,14 +199,11 @@ def _set_back(outcome: Outcome, setback: Setback) -> None:
 
 def _charge(outcome: Outcome, spending: Spending) -> None:
     """Leaves as its usage only what is not charged yet."""
-    (paid, earlier_reports, outcome.calls), is_metered, has_own_keys = spending
-    if earlier_reports is not None:
-        outcome.usage = earlier_reports
-    if not (paid.calls or is_metered) or outcome.usage != NOT_REPORTED:
-        return
-    if not paid.calls and has_own_keys and outcome.state == "succeeded":
-        outcome.note = "no call passed the meter, so the job is charged its estimate"
-    else:  # Its calls are charged already, so its estimates are not charged as well.
+    (paid, unmetered, outcome.calls), is_metered = spending
+    if unmetered is not None:
+        outcome.usage = unmetered
+    if (paid.calls or is_metered) and outcome.usage == NOT_REPORTED:
+        # Its calls are charged already, so its estimates are not charged as well.
         tokens = 0 if is_metered or paid.tokens else None
         outcome.usage = Usage(None if paid.unpriced else Decimal(0), tokens)
 

@@ -54,7 +54,6 @@ class RunningJob:
     ends_at: float | None = None  # by the monotonic clock, where processes share the timeout
     heard_at: float | None = None  # likewise; None unless a process of its own is running
     place: dict[str, str] | None = None  # its workspace and branch, once it has any
-    is_in_worker = False  # it runs in one of the worker's threads, and sees its environment
     span: RunSpan | None = None
     meter: JobMeter | None = None
     is_metered = False  # its calls pass the proxy
@@ -135,11 +134,21 @@ class RunningJob:
             allowance=claim.allowance,
             cap=claim.cap,
         )
+        # An agent retells its calls, and at prices of its own.
+        meter.ignores_reports = self.handler.is_agent
         if self._is_over:
             meter.close()
         else:
             self.meter = meter
         return meter
+
+    @property
+    def is_under_cap(self) -> bool:
+        """Of its own, or any budget."""
+        policy, lane = self.claim.policy, self.claim.job.lane
+        if self.is_capped or policy.provider(lane.provider).budget.smallest is not None:
+            return True
+        return bool(policy.tenants) and policy.tenant(lane.tenant).budget.smallest is not None
 
     @property
     def is_past_cap(self) -> bool:
@@ -239,8 +248,6 @@ class RunningJob:
         )
         if outcome.unkept_json:
             self.log.note_returned(outcome.unkept_json)
-        if outcome.note:
-            self.log.note(outcome.note)
         return outcome
 
     def _gather(self) -> Heard:
@@ -257,7 +264,4 @@ class RunningJob:
     def _close(self, meter: JobMeter) -> Spending:
         # These two lead back to the job, which would leave each one to the garbage collector.
         self.meter = self._reports = None
-        has_own_keys = self.is_metered and (
-            self.is_in_worker or any(name not in meter.keys for name in self.handler.variables)
-        )
-        return Spending(meter.close(), self.is_metered, has_own_keys)
+        return Spending(meter.close(), self.is_metered)

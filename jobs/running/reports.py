@@ -72,7 +72,7 @@ class Reports:
 
     def _add_field(self, name: str, value: Any, entry: dict[str, Any]) -> None:
         if name in USAGE_FIELDS:
-            self._used.add(name, value, entry.get("model"))
+            self._used.add(name, entry)
         elif name == "problems" and isinstance(value, list):  # as `report` found them
             for problem in value:
                 self.complain(str(problem))

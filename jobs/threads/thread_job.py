@@ -7,11 +7,16 @@ import threading
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
+from lowtide.jobs.meter.reported import USAGE_FIELDS
 from lowtide.jobs.model.secrets import Secrets
 from lowtide.jobs.process.output import Stream
 from lowtide.jobs.running.job import RunningJob
 from lowtide.jobs.running.reports import Reports
 from lowtide.jobs.threads.direct_link import DirectLink
+
+
+class StoppedAtCap(BaseException):
+    """Ends a function where a process would be killed. `except Exception` lets it through."""
 
 
 class _Parts(NamedTuple):
@@ -33,6 +38,8 @@ class LazyThreadJob:
 
     def report(self, entry: dict[str, Any]) -> None:
         self._made().reports.add(entry)
+        if self._job.is_past_cap and entry.keys() & USAGE_FIELDS:
+            raise StoppedAtCap
 
     def link(self) -> DirectLink | None:
         return self._made().link

@@ -60,7 +60,6 @@ class Threads:
         self._stop_logging = job_logging.start_in_threads()
 
     def steps(self, function: str, job: RunningJob, secrets: Secrets) -> Steps[Happened]:
-        job.is_in_worker = True
         run = _Run(job, secrets)
         begun = copy_context().run(run.begin, function)
         if isinstance(begun, Happened):

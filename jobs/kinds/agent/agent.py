@@ -20,9 +20,10 @@ class Setup:
     scratch: str  # a folder for this session alone
     extra: Sequence[str] = ()  # the handler's own arguments
     meter_url: str | None = None
-    # What is left of its max_cost, where no meter keeps that. Its events are then all that can be
-    # counted, so whatever pays without showing in them is switched off.
-    allowance: Decimal | None = None
+    # It is under a cap that no meter keeps. Its events are then all that can be counted, so
+    # whatever pays without showing in them is switched off.
+    must_count_all: bool = False
+    allowance: Decimal | None = None  # what is left of its max_cost, where no meter keeps that
     tools: Sequence[str] = ()  # the command that serves lowtide's own tools, if it gets them
     link: str = ""  # over which those reach the worker
 

@@ -62,11 +62,10 @@ class Claude(Agent):
         self._resets_at = 0
 
     def arguments(self, setup: Setup) -> list[str]:
-        capped = []
+        capped = ["--disallowedTools=Agent,Workflow"] if setup.must_count_all else []
         if setup.allowance is not None:
             # It knows its own prices, so this holds even where the provider has no `price`.
-            capped = ["--disallowedTools=Agent,Workflow", "--max-budget-usd"]
-            capped.append(f"{max(float(setup.allowance), 1e-6):f}")
+            capped += ["--max-budget-usd", f"{max(float(setup.allowance), 1e-6):f}"]
         tools = []
         if setup.tools:
             server = {"command": setup.tools[0], "args": setup.tools[1:]}
@@ -170,14 +169,15 @@ class Claude(Agent):
 
     def _read_use(self, result: dict[str, Any]) -> None:
         """The cost and `modelUsage` are running totals, and include its subagents."""
-        by_model = {
-            model or None: _model_tokens(fields(used))
-            for model, used in fields(result.get("modelUsage")).items()
+        usages = {
+            model or None: fields(it) for model, it in fields(result.get("modelUsage")).items()
         }
+        by_model = {model: _model_tokens(used) for model, used in usages.items()}
         self._results += 1
         if not (by_model or self._reply[0]):  # `usage` is of this turn, and adds to the others
             self.tokens.raise_to(f"turn {self._results}", None, _tokens(result.get("usage")))
-        self.tokens.take_own_totals(by_model, result.get("total_cost_usd"))
+        costs = {model: used.get("costUSD") for model, used in usages.items()}
+        self.tokens.take_own_totals(by_model, result.get("total_cost_usd"), costs)
 
     def _read_result(self, result: dict[str, Any]) -> str:
         message, subtype = text(result.get("result")), text(result.get("subtype"))

@@ -31,7 +31,7 @@ class Codex(Agent):
 
     def arguments(self, setup: Setup) -> list[str]:
         defaults, fixed = ['approval_policy="never"'], []
-        if setup.allowance is not None:
+        if setup.must_count_all:
             fixed.append("agents.enabled=false")
         if setup.tools:
             program, *words = (json.dumps(word, ensure_ascii=False) for word in setup.tools)

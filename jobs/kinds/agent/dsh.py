@@ -44,7 +44,7 @@ class Dsh(Agent):
     variables = ("DEEPSEEK_API_KEY", "DEEPSEEK_BASE_URL", "DEEPSEEK_SEARCH_BASE_URL")
 
     def arguments(self, setup: Setup) -> list[str]:
-        off = [*_TALKATIVE_PLUGINS, *(() if setup.allowance is None else _UNCOUNTED_PLUGINS)]
+        off = [*_TALKATIVE_PLUGINS, *(_UNCOUNTED_PLUGINS if setup.must_count_all else ())]
         changes: list[dict[str, Any]] = [{"id": id_, "disabled": True} for id_ in off]
         if setup.tools:
             server = {

@@ -1,9 +1,12 @@
 """The tokens that an agent has used so far, by model."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any
 
+from lowtide.base.units import from_micros
 from lowtide.jobs.model.session import Totals
 from lowtide.jobs.running.reports import Reports
 
@@ -44,8 +47,13 @@ class TokenCount:
             self._stated = None
             self._report()
 
-    def take_own_totals(self, by_model: Mapping[str | None, Mapping[str, int]], cost: Any) -> None:
-        """Takes the agent's own account of the whole session so far."""
+    def take_own_totals(
+        self,
+        by_model: Mapping[str | None, Mapping[str, int]],
+        cost: Any,
+        costs: Mapping[str | None, Any],
+    ) -> None:
+        """Takes the agent's own account of the whole session so far, with each model's `costs`."""
         before, is_number = self._before, type(cost) in (int, float)
         stated = {model or "": dict(used) for model, used in by_model.items()}
         self._stated = Totals(stated or self.totals.tokens, cost if is_number else None)
@@ -60,10 +68,26 @@ class TokenCount:
             return
         if added:
             self._by_model = defaultdict(Counter, added)
-        self._report({"cost": max(0, cost - before.cost) if is_number and before.cost else cost})
+        if is_number and 0 <= cost < math.inf:
+            self._report(self._split(Decimal(str(max(0, cost - before.cost))), costs))
+        else:
+            self._report()
 
-    def _report(self, *more: dict[str, Any]) -> None:
+    def _split(self, cost: Decimal, costs: Mapping[str | None, Any]) -> dict[str | None, Decimal]:
+        """In the proportions of what the agent says that each model cost, or else of the tokens."""
+        weights: dict[str | None, Any] = {model: costs.get(model) for model in self._by_model}
+        if not all(type(it) in (int, float) and 0 < it < math.inf for it in weights.values()):
+            weights = {model: used.total() + 1 for model, used in self._by_model.items()}
+        whole, (*others, last) = sum(weights.values()), weights or [None]
+        parts = {it: from_micros(int(float(cost) * weights[it] / whole * 1e6)) for it in others}
+        return parts | {last: cost - sum(parts.values())}
+
+    def _report(self, costs: Mapping[str | None, Decimal] = {}) -> None:
         # Without any of these three, a report's total of tokens would be unknown.
         none = {"input_tokens": 0, "cached_tokens": 0, "output_tokens": 0}
-        shares = ({**none, **used, "model": model} for model, used in self._by_model.items())
-        self._reports.add(*shares, *more, afresh=True)
+        entries = {model: {**none, **used} for model, used in self._by_model.items()}
+        shares = (
+            {**entries.get(model, {}), "model": model, "cost": costs.get(model)}
+            for model in {**entries, **costs}
+        )
+        self._reports.add(*shares, afresh=True)

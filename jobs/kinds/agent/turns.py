@@ -205,7 +205,7 @@ def _setup(agent: Agent, handler: AgentHandler, launch: Launch) -> Setup:
         setup = replace(setup, tools=tools.command(handler.spawns), link=meter.link)
     if job.is_metered:
         return replace(setup, meter_url=meter.addresses.get(agent.sdk))
-    return replace(setup, allowance=meter.bill.allowance)
+    return replace(setup, must_count_all=job.is_under_cap, allowance=meter.bill.allowance)
 
 
 def _environment(agent: Agent, setup: Setup, launch: Launch) -> dict[str, str]:

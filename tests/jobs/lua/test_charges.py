@@ -49,9 +49,9 @@ def reserved(store):
     return in_units(store, keys.RESERVED, "provider:")
 
 
-def totals(store, cost=None, **millions):
+def totals(store, **millions):
     shares = tuple(Usage(input_tokens=n * 10**6, model=name) for name, n in millions.items())
-    usage = Usage(cost, input_tokens=sum(millions.values()) * 10**6, shares=shares)
+    usage = Usage(input_tokens=sum(millions.values()) * 10**6, shares=shares)
     return totals_of(usage, read_applied(store).policy.provider("p"), in_peak=False)
 
 
@@ -102,15 +102,6 @@ def test_an_execution_is_charged_a_row_for_each_model(fleet, store, claim, is_la
     assert costs(store) == {
         "p default default h standard big": 3,
         "p default default h standard small": 2,
-    }
-
-
-def test_a_stated_cost_of_several_models_is_not_shared_out(fleet, store, claim):
-    fleet.settle(claim, extra=totals(store, Decimal(4), big=1, small=2))
-    assert costs(store) == {"p default default h standard ": 4}
-    assert in_units(store, keys.CHARGES + "2027-01-04", "tokens p default default h standard ") == {
-        "big": 1,
-        "small": 2,
     }
 
 

@@ -38,8 +38,8 @@ def set_back(**setback):
     return Happened("succeeded", '"paid"', setback=Setback("no check", **setback))
 
 
-def metered(paid=Paid(), *, earlier_reports=None, has_own_keys=False):  # noqa: B008
-    return Spending(Statement(paid, earlier_reports), True, has_own_keys)
+def metered(paid=Paid(), *, unmetered=None):  # noqa: B008
+    return Spending(Statement(paid, unmetered), True)
 
 
 def row(name, happened, *, then, **known):
@@ -82,10 +82,23 @@ TABLE = [
         then={"state": "failed", "needs_person": True},
     ),
     row(
-        "a job may deal with a refusal itself",
+        "a job that caught the refusal and spent nothing waits too",
+        DONE,
+        heard=heard(cap=FOR_TODAY),
+        then={"state": "put_back", "result_json": None, "needs": 20},
+    ),
+    row(
+        "one that has paid for a part needs a person, who gets its result",
         DONE,
         heard=heard(USED, cap=FOR_TODAY),
-        then={"state": "succeeded", "error": f"a call was refused: {FOR_TODAY}"},
+        retry_in_ms=5,
+        then={"state": "failed", "needs_person": True, "unkept_json": '"paid"'},
+    ),
+    row(
+        "so does one whose only call the meter would not pass",
+        DONE,
+        heard=heard(problem="no price"),
+        then={"needs_person": True, "error": "no price (it went on without that call)"},
     ),
     row(
         "a cut reply is no result, and no next step follows",
@@ -191,15 +204,17 @@ TABLE = [
         "reports do not count a metered call again",
         DONE,
         heard=heard(USED),
-        spending=metered(Paid(1), earlier_reports=NOT_REPORTED),
+        spending=metered(Paid(1), unmetered=NOT_REPORTED),
         then={"usage": NOTHING_USED},
     ),
     row(
-        "a job that may have paid around the meter costs its estimate",
+        "a metered job without a call costs nothing",
         DONE,
-        spending=metered(has_own_keys=True),
-        then={"usage": NOT_REPORTED},
+        spending=metered(),
+        then={"usage": NOTHING_USED},
     ),
+    row("a parent is not charged for each run", DONE, next_step=THEN, then={"usage": NOTHING_USED}),
+    row("but for what it reports", DONE, heard=heard(USED), next_step=THEN, then={"usage": USED}),
     # The worker
     row(
         "an unfit host burns no attempt",

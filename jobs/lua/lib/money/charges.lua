@@ -171,8 +171,11 @@ on_first_use(charges, function()
         names = names or names_of(row)
         counts.add_to_sum(key, measure .. " " .. names, amount, budget.KEPT_MS)
       end
-      -- These are counters for the metrics, so they never go down.
-      if amount > 0 then counts.add(stats.key(row.provider), "used:" .. measure, amount) end
+      -- The metrics' counters never go down, so what is taken back has counters of its own.
+      if amount ~= 0 then
+        local counter = (amount > 0 and "used:" or "refunded:") .. measure
+        counts.add(stats.key(row.provider), counter, math.abs(amount))
+      end
     end
     return names and row.day .. " " .. names
   end

@@ -2,6 +2,7 @@
 --
 -- It reports `totals`: all of its cost and tokens so far, perhaps with a model and a tier. So the
 -- same report twice changes nothing. With several models, `parts` has the same for each of them.
+-- A cost that `is_partial` lacks what had no price.
 -- include admission/peak
 -- include jobs/money/charges
 -- include jobs/money/reserving
@@ -64,7 +65,7 @@ on_first_use(reports, function()
   function reports.close(job, reservation, totals)
     charge_totals(reservation, totals)
     local payer, estimated = payer_of(reservation), nil
-    if reservation.demand.cost and not totals.cost then
+    if reservation.demand.cost and (not totals.cost or totals.is_partial) then
       estimated = reserving.estimate_left(reservation)
       if estimated > 0 or not reservation.used then
         charges.put(charges.row(payer, { cost = estimated, is_estimate = true }), reservation)
@@ -86,6 +87,20 @@ on_first_use(reports, function()
     function reports.take(reservation, totals)
       charge_totals(reservation, totals)
       reserving.renew(reservation)
+    end
+
+    -- As a blocker: a cap that its job shares with others, and that their spending has passed.
+    function reports.passed_cap(reservation)
+      local lane, found = record.lane(reservation.lane), {}
+      -- An agent that parks for its budget is stopped between two steps instead.
+      if not (reservation.parks and reservation.parks.budget) then
+        budget.check(found, lane.provider_scope, 0)
+        budget.check(found, lane.tenant_scope, 0)
+      end
+      shares.check(found, reservation.demand.shares)
+      for _, cap in ipairs(found) do
+        if cap.spent > cap.limit then return cap end
+      end
     end
 
     -- Replaces the charge of an execution whose end nobody saw by its true totals. They go to the
