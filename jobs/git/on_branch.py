@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 from lowtide.admission.usage import NOTHING_USED
 from lowtide.base.errors import UsageError
-from lowtide.base.text import one_line
+from lowtide.base.text import first_few, one_line
 from lowtide.jobs.git.command import GitError
 from lowtide.jobs.git.publish import NotPublished, publish
 from lowtide.jobs.git.repository import Repository, Start
@@ -23,6 +23,7 @@ from lowtide.jobs.submit.repo import choose_repo
 
 _SUBJECT_LENGTH = 72
 _LOOK_EVERY_S = 0.1
+_CANNOT_STORE = "lowtide runs no git filter, and commits in no submodule. Take them over by hand"
 
 
 class OnBranch:
@@ -90,11 +91,17 @@ class OnBranch:
         outcome = self._job.outcome_so_far(happened)
         happened.branch = worktree.branch
         details |= self._place
+        problem = ""
         try:
-            worktree.commit(_message(self._job, outcome))
+            left_out = worktree.commit(_message(self._job, outcome))
             os.utime(worktree.path + RECORD_SUFFIX)
             is_over = outcome.state == "succeeded" or outcome.usage == NOTHING_USED
-            if diffstat := worktree.diffstat(worktree.tip()):
+            diffstat = worktree.diffstat(worktree.tip())
+            if left_out:
+                names = first_few(left_out)
+                details["diffstat"] = "; ".join(filter(None, [diffstat, f"not stored: {names}"]))
+                problem = f"its changes to {names} are only in its workspace: {_CANNOT_STORE}"
+            elif diffstat:
                 details["diffstat"] = diffstat
             elif is_over and not outcome.goes_on and not worktree.has_unstored_files():
                 worktree.remove()
@@ -102,10 +109,10 @@ class OnBranch:
         except (GitError, OSError) as error:
             problem = f"its work is in its workspace, but could not be committed: {error}"
             details["diffstat"] = "not committed"  # It counts as a change, so it awaits a review.
-            if outcome.is_finished:
-                happened.setback = Setback(problem)
-            else:
-                self._job.log.note(problem)
+        if problem and outcome.is_finished:
+            happened.setback = Setback(problem)
+        elif problem:
+            self._job.log.note(problem)
 
     def _publish(self, happened: Happened) -> None:
         job, worktree = self._job, self._worktree
@@ -113,10 +120,12 @@ class OnBranch:
         if not (self._handler.publish and has_changes and job.outcome_so_far(happened).is_finished):
             return
         try:
+            if filtered := worktree.filtered_in_history():
+                raise NotPublished(f"a filter may not have run on {first_few(filtered)}")
             happened.details["published"] = publish(
                 self._handler, self._directory, self._supervisors, job, worktree, happened.output
             )
-        except NotPublished as error:
+        except (NotPublished, GitError) as error:
             problem = f"its work is on {worktree.branch}, but `publish` failed"
             happened.setback = Setback(f"{problem}: {one_line(str(error))}")
 
@@ -133,9 +142,9 @@ class OnBranch:
     def _find_or_make(self) -> Worktree:
         found = Worktree.find(self._path)
         if found and found.exists and not found.is_outdated:
-            found.commit(LOOSE_WORK)
+            left_out = found.commit(LOOSE_WORK)
             # An agent that goes on in its session must find the files as it remembers them.
-            if self._job.session or found.tip() != found.start:
+            if self._job.session or left_out or found.tip() != found.start:
                 return found
             return found.moved_to(self._start(found.repository, found))
         if not (repo := found.repo if found else choose_repo(self._handler, self._job.own_repo)):

@@ -1,8 +1,9 @@
 """The user's repository: where a job's branch starts, and how it is merged back."""
 
 import os
+import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,9 +12,13 @@ from lowtide.base.text import first_few
 from lowtide.jobs.git.command import Git, GitError, check_version, listed
 
 HEADS = "refs/heads/"
+# In a sparse copy, the files that were left out would look deleted.
+WHOLE = {"core.sparseCheckout": "false", "index.sparse": "false", "core.splitIndex": "false"}
 
 _STAND_IN = {"user.name": "lowtide", "user.email": "lowtide@localhost"}
-_UNFINISHED = ("MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "rebase-merge", "rebase-apply")
+_UNFINISHED = ("MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD")
+_REBASES = ("rebase-merge", "rebase-apply")
+_SQUASH_PATHS = 100  # so many of a branch's files tell which commits may have squashed it
 
 
 class Start(NamedTuple):
@@ -79,8 +84,16 @@ class Repository:
             return old
         new = commit
         if not self.contains(commit, old):
-            new = self.commit(self._merged_tree(old, commit, into), [old, commit], message)
-        self._refuse_filtered(old, new)
+            if self._was_squashed(commit, old):
+                return old
+            tree, conflicts = self._merged_tree(old, commit)
+            if conflicts:
+                raise Conflict(f"it conflicts with {into} in {first_few(conflicts)}")
+            new = self.commit(tree, [old, commit], message)
+        if filtered := self.filtered(self.changed(old, new, "--diff-filter=d"), old, new):
+            raise GitError(
+                f"a filter would have to run on {first_few(filtered)}, and none ever does"
+            )
         if checkout := self._checkout_of(into):
             self._refuse_obstacles(checkout, old, new)
             with suppress(GitError):  # If it matters, the next command says so in better words.
@@ -94,26 +107,47 @@ class Repository:
             raise
         return new
 
-    def _merged_tree(self, ours: str, theirs: str, into: str) -> str:
+    def changed(self, old: str, new: str, *options: str) -> list[str]:
+        return self.git.names("diff-tree", "-r", "-z", "--name-only", *options, old, new)
+
+    def filtered(self, paths: list[str], *commits: str) -> list[str]:
+        """Those that need a filter in any of the commits, whether or not this host has it.
+
+        Stored as it is, a file that a filter encrypts would be there for all to read.
+        """
+        found: set[str] = set()
+        for commit in commits if paths else ():
+            with self.own_index() as index:
+                git = self.git.but(WHOLE, GIT_INDEX_FILE=index)
+                git("read-tree", commit)
+                asked = ("check-attr", "--cached", "-z", "--stdin", "filter")
+                said = git.names(*asked, stdin=listed(paths))
+            pairs = zip(said[::3], said[2::3], strict=True)
+            found |= {path for path, by in pairs if by not in ("unspecified", "unset")}
+        return sorted(found)
+
+    @contextmanager
+    def own_index(self) -> Iterator[str]:
+        """One of our own, since a worktree's could have been told to overlook a file."""
+        with tempfile.TemporaryDirectory(prefix="lowtide-", dir=self.git_dir) as folder:
+            yield os.path.join(folder, "index")
+
+    def _merged_tree(self, ours: str, theirs: str) -> tuple[str, list[str]]:
+        """The tree, and where the two conflict."""
         options = ("--write-tree", "--name-only", "--no-messages", "-z")
         done = self.git.run("merge-tree", *options, ours, theirs, allowed=(0, 1))
         tree, *conflicts = os.fsdecode(done.stdout).rstrip("\0").split("\0")
-        if done.returncode:
-            raise Conflict(f"it conflicts with {into} in {first_few(conflicts) or 'its folders'}")
-        return tree
+        return tree, (conflicts or ["its folders"]) if done.returncode else []
 
-    def _changed(self, old: str, new: str, *options: str) -> list[str]:
-        return self.git.names("diff-tree", "-r", "-z", "--name-only", *options, old, new)
-
-    def _refuse_filtered(self, old: str, new: str) -> None:
-        """Stored as it is, a file that a filter encrypts would be there for all to read."""
-        paths = listed(self._changed(old, new, "--diff-filter=d"))
-        found = self.git.names("check-attr", "-z", "--stdin", "filter", stdin=paths)
-        pairs = zip(found[::3], found[2::3], strict=True)
-        if filtered := [path for path, by in pairs if f"filter.{by}.clean" in self.git.settings]:
-            raise GitError(
-                f"a filter would have to run on {first_few(filtered)}, and none ever does"
-            )
+    def _was_squashed(self, commit: str, tip: str) -> bool:
+        """Whether `tip` or a commit before it has all of that work, under another name."""
+        paths = self.changed(self.git("merge-base", tip, commit), commit)[:_SQUASH_PATHS]
+        git = self.git.but(GIT_LITERAL_PATHSPECS="1")
+        found = git(
+            "rev-list", "--format=%H %T", "--no-commit-header", tip, f"^{commit}", "--", *paths
+        )
+        candidates = map(str.split, found.splitlines())
+        return any(self._merged_tree(each, commit) == (tree, []) for each, tree in candidates)
 
     def _checkout_of(self, branch: str) -> Git | None:
         folder = ""
@@ -127,7 +161,7 @@ class Repository:
         return None
 
     def _is_rebasing(self, folder: str, branch: str) -> bool:
-        for kind in ("rebase-merge", "rebase-apply"):
+        for kind in _REBASES:
             with suppress(OSError, GitError):
                 git_dir = Git(folder)("rev-parse", "--absolute-git-dir")
                 with open(os.path.join(git_dir, kind, "head-name"), "rb") as file:
@@ -136,7 +170,8 @@ class Repository:
 
     def _refuse_obstacles(self, checkout: Git, old: str, new: str) -> None:
         git_dir = checkout("rev-parse", "--absolute-git-dir")
-        if any(os.path.exists(os.path.join(git_dir, name)) for name in _UNFINISHED):
+        is_rebasing = any(os.path.exists(os.path.join(git_dir, name)) for name in _REBASES)
+        if is_rebasing or any(checkout.ask("rev-parse", "-q", "--verify", r) for r in _UNFINISHED):
             raise GitError(f"{checkout.folder} is in the middle of a merge or the like")
         options = ("-z", "--name-only", "--no-renames", "--ignore-submodules")
         edited = checkout.but(GIT_OPTIONAL_LOCKS="0").names("diff", *options, old, "--")
@@ -144,8 +179,8 @@ class Repository:
         ignored = checkout.names(
             "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"
         )
-        added = self._changed(old, new, "--diff-filter=A")
-        obstacles = {*edited} & {*self._changed(old, new)}
+        added = self.changed(old, new, "--diff-filter=A")
+        obstacles = {*edited} & {*self.changed(old, new)}
         obstacles |= {path for path in added if _is_file(os.path.join(checkout.folder, path))}
         obstacles |= {*_folders_of(added)} & {*ignored}
         obstacles |= {*_folders_of(ignored)} & {*added}

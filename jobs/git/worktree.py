@@ -8,7 +8,6 @@ import fcntl
 import json
 import os
 import stat
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
@@ -16,16 +15,14 @@ from functools import cached_property
 from pathlib import Path
 
 from lowtide.jobs.git.command import Git, GitError, listed
-from lowtide.jobs.git.repository import HEADS, Repository, Start
+from lowtide.jobs.git.repository import HEADS, WHOLE, Repository, Start
+from lowtide.jobs.git.submodules import SUBMODULE, changed_submodules, submodules_of
 from lowtide.jobs.process.workspace import remove
 
 RECORD_SUFFIX = ".json"
 LOOSE_WORK = "Save the work that was left in the worktree"
 
-# In a sparse copy, the files that were left out would look deleted.
-_WHOLE = {"core.sparseCheckout": "false", "index.sparse": "false", "core.splitIndex": "false"}
 _OUTDATED = "lowtide-outdated"  # a file in git's own folder for the worktree
-_SUBMODULE = "160000"
 # Claude Code's sandbox makes empty files of these names, to mount something over them.
 _MOUNT_POINTS = {
     *(".bashrc", ".bash_profile", ".profile", ".zshrc", ".zprofile", ".ripgreprc"),
@@ -48,7 +45,7 @@ class Worktree:
     def create(cls, path: str, repository: Repository, at: Start) -> "Worktree":
         """The branch is named after the folder. If it holds work, that goes on."""
         (base, start), branch = at, f"lowtide/{os.path.basename(path)}"
-        git = repository.git.but(_WHOLE)
+        git = repository.git.but(WHOLE)
         with repository.locked():
             if os.path.lexists(path):  # It is half made, outdated, or has lost its record.
                 os.rename(path, f"{path}.{os.urandom(4).hex()}.left")
@@ -101,20 +98,45 @@ class Worktree:
         (taken := replace(self, job=job_id))._save()
         return taken
 
-    def commit(self, message: str) -> None:
-        """Put whatever the folder holds on top of the branch, if that changes anything."""
+    def commit(self, message: str) -> list[str]:
+        """Put what the folder holds on top of the branch, if that changes anything.
+
+        Returns what it must leave out: files that need a filter, and changed submodules.
+        """
         if self.is_outdated:
             raise GitError(f"{self.branch} has gone on in another worktree")
-        with self._index() as index:
+        with self.repository.own_index() as index:
             old = self.repository.find(HEADS + self.branch)
-            new = self._commit(index, old or self.start, message)
+            parent = old or self.start
+            new, filtered = self._commit(index, parent, message), []
+            if new != parent and (filtered := self._filtered(parent, new)):
+                files = self._files(index).but(GIT_LITERAL_PATHSPECS="1")
+                options = ("--quiet", "--pathspec-from-file=-", "--pathspec-file-nul")
+                files("reset", "--no-refresh", *options, parent, stdin=listed(filtered))
+                new = self._commit_index(files, parent, message)
             self.repository.git("update-ref", HEADS + self.branch, new, old or "")
             if self.exists:
                 self._mend(index)
+        return filtered + self.changed_submodules()
+
+    def changed_submodules(self) -> list[str]:
+        if not self.exists:
+            return []
+        with self.repository.own_index() as index:
+            return changed_submodules(self._files(index), self.tip(), self.start)
+
+    def filtered_in_history(self) -> list[str]:
+        """A job may make commits of its own, and a push sends every one of them."""
+        git, tip = self.repository.git, self.tip()
+        base = self.repository.find(HEADS + self.base) or self.start
+        commits = git.read("rev-list", tip, "--not", self.start, base)
+        options = ("-r", "-c", "-z", "--name-only", "--no-commit-id", "--diff-filter=d")
+        paths = git.names("diff-tree", "--stdin", *options, stdin=commits)
+        return self.repository.filtered(paths, self.start, tip)
 
     def with_loose_changes(self, message: str) -> str:
         """The commit that `commit` would make. The branch stays where it is."""
-        with self._index() as index:
+        with self.repository.own_index() as index:
             return self._commit(index, self.tip(), message)
 
     def diff(self, commit: str, *options: str) -> bytes:
@@ -136,13 +158,13 @@ class Worktree:
 
     def has_unstored_files(self) -> bool:
         """Those that git ignores, and those inside a submodule."""
-        with self._index() as index:
+        with self.repository.own_index() as index:
             files = self._files(index)
             files("read-tree", self.tip())
             options = ("-z", "--others", "--ignored", "--exclude-standard", "--directory")
             if files.names("ls-files", *options, "--no-empty-directory"):
                 return True
-            submodules = [path for mode, path in _entries(files) if mode == _SUBMODULE]
+        submodules = submodules_of(self.repository.git, self.tip())
         return any(any(Path(self.path, path).glob("*")) for path in submodules)
 
     def moved_to(self, at: Start) -> "Worktree":
@@ -181,10 +203,11 @@ class Worktree:
         """They keep their files, and give up the branch, which git would otherwise not delete."""
         name = os.path.basename(self.path)
         for head in Path(self.git_dir).parent.glob(f"{name}*/HEAD"):
-            has_branch = head.read_text() == f"ref: {HEADS}{self.branch}\n"
-            if has_branch and head.parent != Path(self.git_dir):
+            other = self._admin(str(head.parent))
+            is_other = head.parent != Path(self.git_dir)
+            if is_other and other.ask("symbolic-ref", "--quiet", "HEAD") == HEADS + self.branch:
                 head.with_name(_OUTDATED).touch()
-                head.write_text(f"{tip}\n")
+                other("update-ref", "--no-deref", "HEAD", tip)
 
     def _check_out(self, commit: str) -> None:
         self._files(os.path.join(self.git_dir, "index"))("read-tree", "--reset", "-u", commit)
@@ -195,15 +218,9 @@ class Worktree:
         draft.write_text(json.dumps(record))
         draft.replace(self.path + RECORD_SUFFIX)
 
-    @contextmanager
-    def _index(self) -> Iterator[str]:
-        """One of our own, since the worktree's could have been told to overlook a file."""
-        with tempfile.TemporaryDirectory(prefix="lowtide-", dir=self.repository.git_dir) as folder:
-            yield os.path.join(folder, "index")
-
     def _files(self, index: str) -> Git:
         return replace(self.repository.git, folder=self.path).but(
-            {**_WHOLE, "core.safecrlf": "false"},
+            {**WHOLE, "core.safecrlf": "false"},
             GIT_DIR=self.repository.git_dir,
             GIT_WORK_TREE=self.path,
             GIT_INDEX_FILE=index,
@@ -213,15 +230,26 @@ class Worktree:
         if not self.exists:
             return parent
         files = self._files(index)
-        before = files("rev-parse", f"{parent}^{{tree}}")
         files("read-tree", parent)
         self._add_all(files)
-        tree = files("write-tree")
+        return self._commit_index(files, parent, message)
+
+    def _commit_index(self, files: Git, parent: str, message: str) -> str:
+        tree, before = files("write-tree"), files("rev-parse", f"{parent}^{{tree}}")
         return parent if tree == before else self.repository.commit(tree, [parent], message)
+
+    def _filtered(self, old: str, new: str) -> list[str]:
+        """The attributes at the start count too, since the job may have deleted them."""
+        paths = self.repository.changed(old, new, "--diff-filter=d")
+        return self.repository.filtered(paths, self.start, new)
+
+    def _admin(self, git_dir: str) -> Git:
+        """For the HEAD of the worktree that git keeps in that folder."""
+        return self.repository.git.but(GIT_DIR=git_dir, GIT_COMMON_DIR=self.repository.git_dir)
 
     def _add_all(self, files: Git) -> None:
         """`git add` would run git inside a submodule, under the configuration found there."""
-        known = {path for mode, path in _entries(files) if mode != _SUBMODULE}
+        known = {path for mode, path in _entries(files) if mode != SUBMODULE}
         gone = {path for path in known if not self._is_file(path)}
         files("update-index", "--force-remove", "-z", "--stdin", stdin=listed([*gone]))
         # A refresh compares the contents, so a file that is unchanged is stored just as it was.
@@ -268,7 +296,7 @@ class Worktree:
         link.write_bytes(b"gitdir: " + os.fsencode(self.git_dir) + b"\n")
         if os.path.isdir(self.git_dir):
             os.replace(index, os.path.join(self.git_dir, "index"))
-            Path(self.git_dir, "HEAD").write_text(f"ref: {HEADS}{self.branch}\n")
+            self._admin(self.git_dir)("symbolic-ref", "HEAD", HEADS + self.branch)
 
 
 def _entries(files: Git) -> list[tuple[str, str]]:

@@ -59,6 +59,7 @@ class Worktrees:
 
 
 def _remove_if_unused(worktree: Worktree | None, is_remembered: IsRemembered) -> None:
-    is_forgotten = worktree and not is_remembered(worktree.job)
-    if worktree and is_forgotten and not worktree.diffstat(worktree.with_loose_changes("")):
+    if not worktree or is_remembered(worktree.job):
+        return
+    if not (worktree.diffstat(worktree.with_loose_changes("")) or worktree.changed_submodules()):
         worktree.remove(is_latest=False)  # Another host may have work that is not committed.

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from lowtide.base.text import one_line
+from lowtide.base.text import first_few, one_line
 from lowtide.jobs.control import branches
 from lowtide.jobs.control.control import WrongState
 from lowtide.jobs.git.command import GitError
@@ -63,6 +63,11 @@ class Review:
             diffstat = worktree.diffstat(work)
             message = f"Merge {worktree.branch}: {one_line(job.title, 100)}\n"
             try:
+                if changed := first_few(worktree.changed_submodules()):
+                    raise GitError(
+                        f"the submodule {changed} has changes that no branch holds. "
+                        "Take them over by hand, and undo them there"
+                    )
                 with worktree.repository.locked():
                     tip = worktree.repository.merge(work, worktree.base, message)
             except GitError as error:
@@ -71,8 +76,11 @@ class Review:
                     f"Its work is still on {worktree.branch}, in {worktree.path}."
                     + (_how_to_settle(worktree) if isinstance(error, Conflict) else "")
                 ) from None
-            self._close(job, "kept", work)
-        return Reviewed(job.id, "kept", worktree.branch, worktree.base, tip, diffstat)
+            # To keep a branch says that its task is done, which an empty one cannot show.
+            has_work = worktree.repository.changed(worktree.start, work)
+            decision: branches.Decision = "kept" if has_work else "dropped"
+            self._close(job, decision, work)
+        return Reviewed(job.id, decision, worktree.branch, worktree.base, tip, diffstat)
 
     def drop(self, job_id: str, *, force: bool = False, if_diff: str | None = None) -> Reviewed:
         """With `force`, it also ends the review of a branch whose host or repository is gone."""

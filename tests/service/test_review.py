@@ -20,7 +20,7 @@ from lowtide.jobs.control.control import WrongState
 from lowtide.jobs.git.repository import Repository
 from lowtide.jobs.git.worktree import Worktree
 from lowtide.jobs.policy.fleet import FleetPolicy
-from lowtide.jobs.query.records import NoSuchJob, is_remembered
+from lowtide.jobs.query.records import NoSuchJob, fetch, is_remembered
 from lowtide.jobs.worker.heartbeat import Heartbeat
 from lowtide.jobs.worker.settlement import settle_call
 from lowtide.jobs.worker.slots import Slots
@@ -423,3 +423,19 @@ def test_a_worktree_that_a_killed_worker_made_elsewhere_does_not_stop_a_keep(nig
     night.review.keep(job_id)
     assert "work" in repo.files("main")
     assert repo.branches() == ["main"]
+
+
+def test_to_keep_a_branch_with_nothing_on_it_does_not_count_as_work_done(night):
+    job_id = night.run("exit 1")
+    assert night.review.keep(job_id).review == "dropped"
+    assert fetch(night.fleet.store, job_id).review == "dropped"
+
+
+def test_keep_refuses_while_a_submodule_has_work(night, repo):
+    repo.git("update-index", "--add", "--cacheinfo", f"160000,{repo.git('rev-parse', '@')},lib")
+    repo.commit({"x": "x"})
+    job_id = night.run("echo 42 > lib/answer; touch top")
+    with pytest.raises(NotKept, match="the submodule lib has changes"):
+        night.review.keep(job_id)
+    Path(fetch(night.fleet.store, job_id).workspace, "lib/answer").unlink()
+    assert night.review.keep(job_id).review == "kept"

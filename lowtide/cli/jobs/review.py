@@ -32,6 +32,8 @@ def keep(job_id: JobId, as_json: AsJson = False) -> None:
     kept = open_service().review.keep(job_id)
     if as_json:
         print_json(plain(kept))
+    elif kept.review == "dropped":
+        say(f"Job {kept.id} changed nothing, so its branch is dropped.")
     else:
         say(f"Kept job {kept.id} on {kept.base}: {kept.diffstat or 'it had nothing new'}.")
 

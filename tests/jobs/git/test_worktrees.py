@@ -29,7 +29,7 @@ def run(runner, repo):
 
 def keep(outcome):
     worktree = Worktree.find(outcome.details["workspace"])
-    return worktree.repository.merge(worktree.tip(), worktree.base, "Merge")
+    return worktree.repository.merge(worktree.with_loose_changes(""), worktree.base, "Merge")
 
 
 def test_the_work_is_committed_on_a_branch_and_the_checkout_is_left_alone(run, repo):
@@ -112,7 +112,12 @@ def test_a_failed_job_is_committed_too_and_its_next_attempt_goes_on_top(run, rep
     assert "Unfinished: exit status 3" in repo.git("log", "-1", f"{branch}^")
 
 
-def test_attempts_under_two_homes_add_up_and_their_branch_can_be_removed(run, repo, tmp_path):
+@pytest.mark.parametrize("refs", ["files", "reftable"])
+def test_attempts_under_two_homes_add_up_and_their_branch_can_be_removed(run, repo, tmp_path, refs):
+    if refs == "reftable":
+        if "refs" not in repo.git("--list-cmds=builtins").split():
+            pytest.skip("this git is older than 2.46")
+        repo.git("refs", "migrate", "--ref-format=reftable")
     job = execution()
     run("touch one; exit 3", job)
     handler = CommandHandler(argv=["sh", "-c", "touch two; exit 3"], repo=str(repo))
@@ -245,11 +250,11 @@ def test_nothing_that_a_job_plants_is_run_then_or_in_keep(run, repo, trap):
         rm .git; git init -q; plant .git
         plant {repo}/.git
     """)
-    assert outcome.state == "succeeded", outcome.error
+    assert "its changes to lib are only in its workspace" in outcome.error
     assert Path(outcome.details["workspace"], ".git").read_text().startswith(f"gitdir: {repo}/")
     other = run("echo '*.md filter=f diff=f' > .gitattributes; echo secret > a.md")
     worktree = Worktree.find(other.details["workspace"])
-    assert b"+secret" in worktree.diff(worktree.tip(), "--patch")
+    assert b"+secret" in worktree.diff(worktree.with_loose_changes(""), "--patch")
     keep(outcome)
     assert (repo.path / "new.txt").read_text() == "new\n"
     with pytest.raises(GitError, match=r"a filter would have to run on a\.md"):
@@ -312,3 +317,71 @@ def test_tidying_takes_only_what_is_old_and_forgotten_and_holds_no_change(run, r
     runner.tidy(lambda job_id: job_id == jobs["known"].id)
     assert [name for name, path in paths.items() if not os.path.exists(path)] == ["empty"]
     assert len(repo.branches()) == 5
+
+
+PUBLISH = {"publish": ["echo", "pushed"]}
+
+
+@pytest.mark.parametrize("before", ["true", "rm .gitattributes"])
+@pytest.mark.parametrize("is_set_up", [True, False])
+def test_a_file_that_needs_a_filter_is_neither_committed_nor_published(
+    run, repo, before, is_set_up
+):
+    repo.commit({".gitattributes": "secrets/** filter=crypt\n", "secrets/old": "byq\n"})
+    if is_set_up:
+        repo.git("config", "filter.crypt.clean", "tr a-z n-za-m")
+    script = f"{before}; echo hunter | tee secrets/new > secrets/old; touch top"
+    outcome = run(script, **PUBLISH)
+    assert (outcome.state, outcome.needs_person) == ("failed", True)
+    assert "secrets/new" in outcome.error and "secrets/old" in outcome.error
+    assert "published" not in outcome.details
+    assert "hunter" not in repo.git("log", "--patch", "--all")
+    assert "top" in repo.files(outcome.details["branch"])
+    assert Path(outcome.details["workspace"], "secrets/new").read_text() == "hunter\n"
+    with pytest.raises(GitError, match="a filter would have to run on secrets/new"):
+        keep(outcome)
+
+
+def test_a_retry_on_a_later_base_keeps_what_could_not_be_committed(run, repo):
+    repo.commit({".gitattributes": "key filter=crypt\n", "key": "old\n"})
+    run("echo new > key", job := execution())
+    repo.commit({"key": "later\n"})
+    assert run("cat key", job).output == "new"
+
+
+COMMIT = "git -c user.name=Job -c user.email=job@localhost commit -q -m own"
+
+
+def test_a_jobs_own_commit_of_such_a_file_is_not_published(run, repo):
+    repo.commit({".gitattributes": "key filter=crypt\n"})
+    outcome = run(f"echo hunter > key; git add key; {COMMIT}; rm key; touch top", **PUBLISH)
+    assert outcome.error.endswith("a filter may not have run on key")
+    assert "published" not in outcome.details
+
+
+@pytest.mark.parametrize(
+    ("script", "is_lost"),
+    [
+        ("touch lib/build.log", False),
+        ("echo more >> lib/shop.txt", True),
+        ("touch lib/new", True),
+        (f"cd lib; git rm -q shop.txt; {COMMIT}; cd ..; git add lib; {COMMIT}", True),
+    ],
+)
+def test_work_in_a_submodule_is_named_and_holds_back_the_branch(run, repo, script, is_lost):
+    local = ("-c", "protocol.file.allow=always")
+    repo.git(*local, "submodule", "add", Repo(repo.path.parent / "lib").path, "lib")
+    repo.commit({"x": "x"})
+    update = f"git {' '.join(local)} submodule update -q --init"
+    outcome = run(f"{update}; {script}; touch top", **PUBLISH)
+    assert outcome.details["diffstat"].endswith("not stored: lib") == is_lost
+    assert outcome.needs_person == is_lost == ("published" not in outcome.details)
+
+
+@pytest.mark.parametrize("later", [{"other": "x"}, {"shop.txt": "changed again\n"}])
+def test_a_branch_that_was_squashed_into_its_base_adds_nothing(run, repo, later):
+    outcome = run("echo four >> shop.txt")
+    repo.git("merge", "--squash", outcome.details["branch"])
+    repo.git("commit", "--message", "Squashed")
+    tip = repo.commit(later)
+    assert keep(outcome) == repo.git("rev-parse", "main") == tip
