@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 from lowtide.base.text import one_line
 from lowtide.jobs.kinds.host import Host
+from lowtide.jobs.meter.job_meter import JobMeter
 from lowtide.jobs.meter.wire.formats import FORMATS
 from lowtide.jobs.meter.wire.interface import BuiltRequest, Question, WireFormat
 from lowtide.jobs.meter.wire.reply import Reply
@@ -20,6 +21,11 @@ from lowtide.jobs.process.launch import describe_timeout, text_as_result
 from lowtide.jobs.running.job import RunningJob
 
 _FENCED = re.compile(r"\s*```(?:json)?\s*(.*?)```\s*", re.DOTALL)
+# A host of open models may leave a model's thinking at the head of its answer.
+_THINKING = re.compile(r"\A\s*<(think|thinking)>.*?</\1>\s*", re.DOTALL)
+
+# Where a schema was refused and the same question then passed without it, so later jobs ask once.
+_refused_schemas: set[tuple[str, str, str]] = set()
 
 
 class Verdict(NamedTuple):
@@ -43,7 +49,7 @@ def run(handler: LlmHandler, host: Host, job: RunningJob) -> Happened:
     name, base_url = next(iter(meter.addresses.items()))
     wire = FORMATS[name]
     try:
-        reply = _post(wire, base_url, meter.token, wire.build(question), job)
+        reply = _ask(question, wire, base_url, meter, job)
     except TimeoutError:
         return Happened("failed", error=describe_timeout(job))
     except (OSError, HTTPException) as error:
@@ -75,6 +81,7 @@ def judge(question: Question, wire: WireFormat, reply: Reply) -> Verdict:
         if reply.status != 200:
             return Verdict(error=f"HTTP {reply.status}: {wire.read_error(json.loads(said))}")
         answer = wire.read_answer(json.loads(said))
+        answer = answer._replace(text=_THINKING.sub("", answer.text))
     except (ValueError, LookupError, TypeError, AttributeError):
         return Verdict(error=f"HTTP {reply.status}, and no answer: {one_line(said)}")
     if answer.is_cut:
@@ -96,6 +103,22 @@ def _tell(verdict: Verdict, job: RunningJob) -> Happened:
     if verdict.text:  # It is paid for, so it is kept.
         job.log.write(verdict.text.encode(errors="replace"))
     return Happened("failed", output=excerpt, error=verdict.error)
+
+
+def _ask(
+    question: Question, wire: WireFormat, base_url: str, meter: JobMeter, job: RunningJob
+) -> Reply:
+    """A provider that refuses the request has not billed it, and may take it without a schema."""
+    asked = base_url, question.model, json.dumps(question.schema)
+    if question.schema and asked not in _refused_schemas:
+        reply = _post(wire, base_url, meter.token, wire.build(question), job)
+        if reply.status not in (400, 422) or meter.refusals.hold:
+            return reply
+    plain = wire.build(question._replace(sends_schema=False))
+    reply = _post(wire, base_url, meter.token, plain, job)
+    if question.schema and reply.status == 200:
+        _refused_schemas.add(asked)
+    return reply
 
 
 def _post(

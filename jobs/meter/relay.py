@@ -19,9 +19,10 @@ from lowtide.jobs.meter.admitter import Admitter
 from lowtide.jobs.meter.call import CallEnd, Grant, PaidCall, Payer, Quote, Refused
 from lowtide.jobs.meter.job_meter import JobMeter
 from lowtide.jobs.meter.upstream import NOT_SENT, Envelope, Route, Upstream
-from lowtide.jobs.meter.wire.refusals import hold_for, is_about_limit, retell
+from lowtide.jobs.meter.wire.refusals import OUTAGE, behind_200, hold_for, is_about_limit, retell
 from lowtide.jobs.meter.wire.reply import Reply, ReplyReader
 from lowtide.jobs.meter.wire.request import ModelRequest
+from lowtide.jobs.model.outcome import Hold
 from lowtide.jobs.model.retries import hold_ms
 
 # How long a reply is read on after its sender has gone, in the hope of its true usage. Reading
@@ -159,6 +160,7 @@ class _Call:
                 return reply
         except NOT_SENT as error:
             self._reader, problem = None, f"The provider cannot be reached: {error}"
+            self._want_hold(OUTAGE, self._route.mask_text(str(error)))
         except (aiohttp.ClientError, TimeoutError) as error:
             problem = f"The provider's reply broke off: {type(error).__name__}"
         if gone.done():
@@ -203,13 +205,20 @@ class _Call:
             if self._meter and pricing.is_priced(request, grant):
                 self._meter.note_metered()
             reader.is_stream &= response.content_type != "application/json"
-            if response.content.is_eof() and not reader.is_stream:  # all of it is here
+            is_all_here = response.content.is_eof() and not reader.is_stream
+            has_begun = bool(listener) and not is_all_here
+            if is_all_here:
                 body = reader.feed(await response.read())
             else:
                 if listener:
                     await listener.begin(Reply(status, b"", headers))
                 body = await self._read_pieces(response.content, grant, reader, listener)
-            return Reply(status, route.mask(body + reader.feed(b"")), headers)
+            reply = Reply(status, route.mask(body + reader.feed(b"")), headers)
+            if not reader.refusal:
+                return reply
+            self._reader, refusal = None, behind_200(reader.refusal, headers)
+            refusal = self._turned_away(refusal._replace(body=route.mask(refusal.body)))
+            return reply if has_begun else refusal
 
     async def _read_pieces(
         self,
@@ -243,11 +252,14 @@ class _Call:
         return self._limit is not None
 
     def _turned_away(self, reply: Reply) -> Reply:
-        text = reply.body[:8192].decode(errors="replace")
-        if not (hold := hold_for(reply.status, reply.headers, text)):
+        if not (hold := hold_for(reply)):
             return reply
-        # The body of a 401 quotes part of the key, and the reason is stored.
-        reason = f"HTTP {reply.status}" + ("" if reply.status == 401 else f" {one_line(text, 160)}")
+        reason = f"HTTP {reply.status}"
+        if hold.kind != "bad_credentials":  # Its body quotes part of the key, and this is stored.
+            reason += f" {one_line(reply.body[:8192].decode(errors='replace'), 160)}"
+        self._want_hold(hold, reason)
+        return retell(self._envelope.wire, reply, hold)
+
+    def _want_hold(self, hold: Hold, reason: str) -> None:
         self._hold = {"kind": hold.kind, "duration_ms": hold_ms(hold), "scope": "provider"}
         self._hold["reason"] = reason
-        return retell(self._envelope.wire, reply, hold)

@@ -17,7 +17,7 @@ State = Literal["succeeded", "failed", "canceled", "unknown", "put_back", "track
 class Hold:
     """The provider turned the job away, so the whole fleet should leave it alone for a while."""
 
-    kind: Literal["rate_limited", "out_of_credit", "bad_credentials"]
+    kind: Literal["rate_limited", "out_of_credit", "bad_credentials", "outage"]
     seconds: float | None = None  # None: the default for the kind
     scope: Literal["provider", "account"] | None = None  # None: the account, if the job names one
 

@@ -11,7 +11,7 @@ from lowtide.jobs.model.request import Defaults, option_in_force
 LONGEST_BACKOFF_MS = 3_600_000
 LONGEST_HOLD_S = 31 * 86_400
 # Only a person mends the last two, so they are asked about less often.
-HOLD_S = {"rate_limited": 60, "out_of_credit": 3600, "bad_credentials": 3600}
+HOLD_S = {"outage": 2, "rate_limited": 60, "out_of_credit": 3600, "bad_credentials": 3600}
 
 
 def retry_in_ms(options: Mapping[str, Any], handler: Defaults, failures: int) -> int | None:

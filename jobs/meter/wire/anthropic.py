@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from lowtide.admission.usage import Usage
-from lowtide.jobs.meter.wire.interface import Answer, BuiltRequest, Question, WireFormat
+from lowtide.jobs.meter.wire.interface import Answer, BuiltRequest, Question, WireFormat, text_of
 from lowtide.jobs.meter.wire.reply import (
     Reply,
     ReplyReader,
@@ -50,11 +50,14 @@ class Anthropic(WireFormat):
         body = {"model": question.model, "messages": turns, "max_tokens": question.limit}
         if question.system:
             body["system"] = question.system
-        return BuiltRequest(_MESSAGES, _VERSION, {**body, **question.parameters})
+        body |= question.parameters
+        if question.schema and question.sends_schema:
+            by_schema = {"format": {"type": "json_schema", "schema": question.schema}}
+            body["output_config"] = by_schema | object_at(body, "output_config")
+        return BuiltRequest(_MESSAGES, _VERSION, body)
 
     def read_answer(self, reply: Any) -> Answer:
-        texts = (block["text"] for block in reply["content"] if block["type"] == "text")
-        return Answer("".join(texts), reply["stop_reason"])
+        return Answer(text_of(reply["content"]), reply["stop_reason"])
 
     def cannot_pay(self, message: str) -> Reply:
         """Claude Code and dsh stop at once on a 402."""

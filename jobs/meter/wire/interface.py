@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
-from lowtide.jobs.meter.wire.reply import CUT_ENDINGS, WHOLE_ENDINGS, Reply
+from lowtide.jobs.meter.wire.reply import BAD_ENDINGS, CUT_ENDINGS, Reply, objects_in
 from lowtide.jobs.meter.wire.request import ModelRequest
 
 
@@ -19,6 +19,7 @@ class Question(NamedTuple):
     limit: int  # on the answer, in tokens
     schema: dict[str, Any] | None  # that the answer should fit
     parameters: Mapping[str, Any]  # more fields for the request, which go in as they are
+    sends_schema: bool = True  # for the provider to enforce, which some refuse to do
 
 
 class BuiltRequest(NamedTuple):
@@ -39,7 +40,14 @@ class Answer(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
-        return self.ending in WHOLE_ENDINGS and bool(self.text.strip())
+        return str(self.ending).lower() not in BAD_ENDINGS and bool(self.text.strip())
+
+
+def text_of(content: Any) -> str:
+    """What a model said, without its thinking. It may come in parts of several types."""
+    if isinstance(content, str):
+        return content
+    return "".join(part["text"] for part in objects_in(content) if part.get("type") == "text")
 
 
 class WireFormat(ABC):
@@ -79,7 +87,8 @@ class WireFormat(ABC):
 
     def read_error(self, reply: Any) -> str:
         """The message in the JSON of an error. It raises as `read_answer` does."""
-        return str(reply["error"]["message"])
+        error = (reply[0] if isinstance(reply, list) else reply)["error"]
+        return error if isinstance(error, str) else str(error["message"])
 
     @abstractmethod
     def cannot_pay(self, message: str) -> Reply:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from lowtide.admission.usage import Usage
-from lowtide.jobs.meter.wire.interface import Answer, BuiltRequest, Question, WireFormat
+from lowtide.jobs.meter.wire.interface import Answer, BuiltRequest, Question, WireFormat, text_of
 from lowtide.jobs.meter.wire.reply import (
     Reply,
     ReplyReader,
@@ -84,17 +84,18 @@ class OpenAI(WireFormat):
         turns = [{"role": "system", "content": question.system}] if question.system else []
         turns.append({"role": "user", "content": question.prompt})
         body = {"model": model, "messages": turns, _chat_limit_field(model): question.limit}
-        if schema and schema.get("type") == "object":
-            # Of all that speak this format, only OpenAI's own models surely take a schema.
-            by_schema = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
-            body["response_format"] = by_schema if _is_openais(model) else {"type": "json_object"}
+        if schema and question.sends_schema:
+            named = {"name": "answer", "schema": schema}
+            body["response_format"] = {"type": "json_schema", "json_schema": named}
+        elif schema and schema.get("type") == "object":
+            body["response_format"] = {"type": "json_object"}
         return BuiltRequest(_CHAT, {}, {**body, **question.parameters})
 
     def read_answer(self, reply: Any) -> Answer:
         choice = reply["choices"][0]
         if refusal := choice["message"].get("refusal"):
             return Answer(str(refusal), "refusal")
-        return Answer(str(choice["message"]["content"] or ""), choice.get("finish_reason"))
+        return Answer(text_of(choice["message"]["content"]), choice.get("finish_reason"))
 
     def cannot_pay(self, message: str) -> Reply:
         """Codex stops at once only on this 429."""

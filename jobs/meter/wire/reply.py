@@ -11,8 +11,15 @@ from lowtide.base.loose_json import parse_object
 from lowtide.jobs.in_job.reporting import MOST_TOKENS, parse_model
 
 # Why a model stopped. A gateway may pass on the word of another format than it speaks.
-WHOLE_ENDINGS = ("stop", "end_turn", "stop_sequence", None)
 CUT_ENDINGS = ("length", "max_tokens", "max_output_tokens")
+# Hosts have many words for a good end, so it is the bad ones that are listed.
+BAD_ENDINGS = (
+    *CUT_ENDINGS,
+    *("model_length", "model_context_window_exceeded", "pause_turn"),
+    *("refusal", "content_filter", "sensitive", "safety", "recitation", "guardrail_intervened"),
+    *("tool_calls", "tool_use", "function_call"),
+    *("error", "network_error", "abort", "insufficient_system_resource"),
+)
 
 
 class Reply(NamedTuple):
@@ -36,6 +43,7 @@ class ReplyReader(ABC):
         self.has_failed = False  # an error followed the status 200
         self.output_bytes = 0  # of what the model has written in a stream so far
         self.model: str | None = None
+        self._error: dict[str, Any] | None = None
         self._counts: dict[str, Any] = {}
         self._partial: list[bytes] = []
         self._whole: list[bytes] = []
@@ -59,6 +67,11 @@ class ReplyReader(ABC):
     def usage(self) -> Usage | None:
         return self._usage(self._counts) if self._counts else None
 
+    @property
+    def refusal(self) -> dict[str, Any] | None:
+        """The error that came in place of a reply, before anything was used."""
+        return None if self._counts or self.output_bytes else self._error
+
     @abstractmethod
     def _read_event(self, event: dict[str, Any]) -> None:
         """Calls `_note`, and adds to `output_bytes`."""
@@ -81,6 +94,8 @@ class ReplyReader(ABC):
                 self.model = parse_model(whole.get("model"))
         self.is_at_limit |= any(ending in CUT_ENDINGS for ending in endings)
         self.has_failed |= event.get("type") == "error" or bool(event.get("error"))
+        if event.get("error") and not event.get("choices"):
+            self._error = event
         # Some providers put the usage so far on every event, so it is final only with an end.
         if is_last or any(endings):
             self.is_final |= isinstance(event.get("usage") or usage, dict)

@@ -170,9 +170,9 @@ NO_CREDIT, NO_ACCESS = Hold("out_of_credit"), Hold("bad_credentials")
         ("This organization has been disabled.", NO_ACCESS),
         ("unexpected status 403 Forbidden", NO_ACCESS),
         ("Missing environment variable: `MY_KEY`.", NO_ACCESS),
-        ("Selected model is at capacity. Please try a different model.", None),
+        ("Selected model is at capacity. Please try a different model.", Hold("outage", 0)),
         ("Codex ran out of room in the model's context window.", None),
-        ("unexpected status 500, url: http://127.0.0.1:429/v1", None),
+        ("unexpected status 500, url: http://127.0.0.1:429/v1", Hold("outage", 0)),
     ],
 )
 def test_refusals(message, hold):
