@@ -57,10 +57,11 @@ def compile_entries(policy: Policy, now: datetime) -> Entries:
     for name in policy.provider_names:
         provider = policy.provider(name)
         entry = _provider(provider) | {"is_listed": name in policy.providers}
-        if rules := provider.peak:
+        if rules := provider.dear_hours:
             entries.tables[name] = compile_table(rules, zone.key, first_minute, minutes)
             margin_ms = to_ms(rules.margin)
-            entry["peak"] = {"first": first_minute, "minutes": minutes, "margin_ms": margin_ms}
+            table = {"first": first_minute, "minutes": minutes, "margin_ms": margin_ms}
+            entry["peak"] = table if provider.peak else table | {"is_for_prices": True}
         entries.scopes[f"provider:{name}"] = entry
         for model, own in provider.models.items():
             entries.scopes[f"model:{name}:{model}"] = own.model_dump(include=_PER_MINUTE)

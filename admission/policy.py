@@ -9,8 +9,9 @@ from zoneinfo import ZoneInfo
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from lowtide.admission.dialects import Dialect, usual_dialect
 from lowtide.admission.peaks import PeakRules
-from lowtide.admission.presets import APIS
+from lowtide.admission.presets import APIS, PRESETS
 from lowtide.base.errors import UsageError
 from lowtide.base.model import Model, Money, Name, PositiveDuration, Url, Variable, ZoneName
 from lowtide.base.names import DEFAULT, check_name
@@ -43,12 +44,12 @@ class Budget(Model):
 class Price(Model):
     """Off-peak prices for a million tokens."""
 
-    input: Money | None = None  # None: free in a job's own report; the meter refuses the call
+    input: Money | None = None  # None: such tokens cannot be priced
     cached: Money | None = None  # None: the price of input
     output: Money | None = None  # None: as when `input` is left out
     peak_ratio: Annotated[Decimal, Field(gt=0, le=1000)] | None = None
-    cache_write: Money | None = None  # None: the price of input
-    long_cache_write: Money | None = None  # for an hour or more
+    cache_write: Money | None = None  # None: 1.25 times the price of input
+    long_cache_write: Money | None = None  # for an hour or more; None: twice that of input
     web_search: Money | None = None  # for one search, not for a million
     published: bool = False  # list prices, in place of those above
 
@@ -101,6 +102,12 @@ class Api(Model):
         both = {"openai": self.openai, "anthropic": self.anthropic}
         return {sdk: url.rstrip("/") for sdk, url in both.items() if url}
 
+    @property
+    def preset(self) -> str | None:
+        """The name of the provider that these addresses are known to belong to."""
+        own = set(self.addresses.values())
+        return next((name for name, api in APIS.items() if own & set(api.values())), None)
+
 
 class ModelLimits(Model):
     """One model's own price and limits, within those of its provider."""
@@ -110,6 +117,7 @@ class ModelLimits(Model):
     tokens_per_minute: Count | None = None
     context_window: Count | None = None  # bounds a call whose input we cannot see
     max_output: Count | None = None  # bounds a call that names no limit
+    dialect: Dialect | None = None
 
 
 class Breaker(Model):
@@ -155,6 +163,8 @@ class Provider(Model):
     accounts: dict[NameOrAny, Account] = Field(default_factory=dict)
     requests_per_minute: PerMinute = None
     api: Api | None = None
+    dialect: Dialect | None = None
+    allow_fields: tuple[str, ...] = ()  # that the meter passes although it cannot price them
     models: dict[str, ModelLimits] = Field(default_factory=dict)
 
     @model_validator(mode="before")
@@ -168,6 +178,29 @@ class Provider(Model):
         """The entry of `models` that a model goes by: its name, or that without its date."""
         undated = name and re.sub(r"-\d{4}-?\d\d-?\d\d$", "", name)
         return next((known for known in (name, undated) if known in self.models), None)
+
+    @property
+    def addresses(self) -> tuple[str, ...]:
+        return tuple(self.api.addresses.values()) if self.api else ()
+
+    @property
+    def prices(self) -> list[Price]:
+        """Its own, and those of its models."""
+        prices = [self.price, *(model.price for model in self.models.values())]
+        return [price for price in prices if price]
+
+    @property
+    def dear_hours(self) -> PeakRules | None:
+        """When the peak price applies, whether or not jobs wait for it to end."""
+        if not self.peak and self.api and self.api.preset in PRESETS:
+            return PeakRules(preset=self.api.preset)
+        return self.peak
+
+    def dialect_of(self, model: str) -> Dialect:
+        dialect, listed = usual_dialect(self.addresses, model), self.listed_model(model)
+        for given in (self.dialect, self.models[listed].dialect if listed else None):
+            dialect = given.over(dialect) if given else dialect
+        return dialect
 
 
 class Policy(Model):

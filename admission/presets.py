@@ -1,4 +1,4 @@
-"""What providers have published: their addresses, and their peak hours with a source and a day."""
+"""What providers have published: addresses, some prices, and peak hours with a source and a day."""
 
 from dataclasses import dataclass
 from datetime import date
@@ -42,6 +42,15 @@ APIS = {
     },
     "openai": {"openai": "https://api.openai.com/v1", "key_env": "OPENAI_API_KEY"},
     "anthropic": {"anthropic": "https://api.anthropic.com", "key_env": "ANTHROPIC_API_KEY"},
+}
+
+# Off-peak list prices of the models that cost more than their provider's usual one, by the
+# beginnings of their names. genai-prices knows far more, but is not always installed.
+DEARER_MODELS = {
+    "deepseek": {
+        # DeepSeek answers with Pro where a client asks for Opus.
+        ("deepseek-v4-pro", "claude-opus"): {"input": "0.66", "cached": "0.022", "output": "1.98"},
+    },
 }
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from lowtide.admission.usage import Usage
 
-_SAMPLE = Usage(input_tokens=1000, output_tokens=1000)
+SAMPLE = Usage(input_tokens=1000, output_tokens=1000)
 
 
 @dataclass(frozen=True)
@@ -71,8 +71,8 @@ def _find(
     if not is_off_peak:
         return Listing(found.get_prices(at), found.context_window)
     hours = [Listing(found.get_prices(at.replace(hour=hour))) for hour in range(24)]
-    cheapest, *_, dearest = sorted(hours, key=lambda listing: listing.cost(_SAMPLE))
-    least, most = cheapest.cost(_SAMPLE), dearest.cost(_SAMPLE)
+    cheapest, *_, dearest = sorted(hours, key=lambda listing: listing.cost(SAMPLE))
+    least, most = cheapest.cost(SAMPLE), dearest.cost(SAMPLE)
     return Listing(
         cheapest.prices, found.context_window, most / least if most > least > 0 else None
     )

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from lowtide.admission import published
-from lowtide.admission.policy import Price, Provider
-from lowtide.admission.presets import APIS
+from lowtide.admission.policy import Provider
 from lowtide.base.errors import missing_extra
 from lowtide.base.text import first_few
 from lowtide.jobs.policy.fleet import FleetPolicy
@@ -52,7 +51,7 @@ def _without_price(
     provider: Provider, handlers: dict[str, Handler], budget: str | None
 ) -> Iterator[tuple[str, str]]:
     capped = [name for name, handler in handlers.items() if handler.max_cost is not None]
-    if _prices(provider) or not (budget or capped):
+    if provider.prices or not (budget or capped):
         return
     cap = budget or f"the `max_cost` of {_named('handler', capped)}"
     if provider.api:
@@ -84,25 +83,9 @@ def _without_meter(
 
 
 def _of_prices(provider: Provider) -> Iterator[tuple[str, str]]:
-    prices = _prices(provider)
-    if any(price.published for price in prices.values()) and not published.is_installed():
+    if any(price.published for price in provider.prices) and not published.is_installed():
         lack = missing_extra('price = "published"', "prices")
         yield "A worker on this host would not serve it.", str(lack)
-    # Others speak Anthropic's format too, but charge nothing extra for writing to the cache.
-    if provider.api and APIS["anthropic"]["anthropic"] in provider.api.addresses.values():
-        for label, price in prices.items():
-            if not price.published and price.cache_write is None:
-                yield (
-                    f"{label} has no `cache_write`, so writes to the cache count as plain input, "
-                    "though Anthropic charges more for them.",
-                    'Add `cache_write` and `long_cache_write`, or set price = "published".',
-                )
-
-
-def _prices(provider: Provider) -> dict[str, Price]:
-    """The provider's price and those of its models, each under the words that name it."""
-    found = {f"The price of model {name}": model.price for name, model in provider.models.items()}
-    return {label: p for label, p in ({"Its price": provider.price} | found).items() if p}
 
 
 def _named(noun: str, names: list[str]) -> str:

@@ -41,9 +41,15 @@ on_first_use(peak, function()
     return described
   end)
 
+  -- A provider's dear hours may be known although nobody has asked that jobs wait for them.
+  local function table_to_obey(provider)
+    local table_ = table_of(provider)
+    return table_ and not table_.is_for_prices and table_ or nil
+  end
+
   -- The first moment from `at_ms` at which a job may start; nil if none is in sight.
   function peak.next_opening(provider, at_ms)
-    local table_ = table_of(provider)
+    local table_ = table_to_obey(provider)
     if not table_ then return at_ms end
     for _ = 1, MOST_PEAKS_SKIPPED do
       if table_.problem or not is_covered(table_, at_ms) then return nil end
@@ -71,7 +77,7 @@ on_first_use(peak, function()
 
   -- For display: when the price next changes.
   function peak.describe(provider)
-    local table_ = table_of(provider)
+    local table_ = table_to_obey(provider)
     if not table_ or table_.problem then return nil end
     local is_now = peak.is_now(provider)
     local change = find(table_, is_now and 0 or 1, math.floor(now_ms / MINUTE_MS))
@@ -91,7 +97,7 @@ on_first_use(peak, function()
   end
 
   local blocker_of = once(function(provider)
-    local table_ = table_of(provider)
+    local table_ = table_to_obey(provider)
     if not table_ or table_.problem or not next_peak_within_margin(table_, now_ms) then
       return nil
     end

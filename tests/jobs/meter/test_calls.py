@@ -205,7 +205,7 @@ def test_mistakes_with_permits_are_named(fleet, permit):
 
 
 def test_a_presets_ratio_is_charged_and_waiting_out_its_peak_counts_as_saved(fleet, store, clock):
-    fleet.apply('[providers.p]\npeak = { preset = "deepseek" }\nprice = { input = 1 }')
+    fleet.apply('[providers.p]\npeak = { preset = "deepseek" }\nprice = { input = 1, output = 1 }')
     clock.set(datetime(2027, 1, 5, 2, tzinfo=UTC))
     million = Usage(input_tokens=10**6)
     fleet.settle(start_job(fleet, allow_peak=True), usage=million)

@@ -270,7 +270,10 @@ def test_a_commands_report_file_is_read_while_it_runs(start, project):
 
 def test_reports_that_used_to_go_wrong(start):
     client = start(
-        "[providers.p.models.big]\nprice = { input = 30 }", "--isolation", "thread", api=False
+        "[providers.p.models.big]\nprice = { input = 30, output = 30 }",
+        "--isolation",
+        "thread",
+        api=False,
     )
     nan = client.submit("work.report_nan", provider="p", retries=2)
     assert (nan.wait(30), nan.receipt.cost) == ("kept", Decimal("0.003"))
