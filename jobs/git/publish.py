@@ -2,6 +2,7 @@
 
 from lowtide.base.errors import LowtideError
 from lowtide.jobs.git.worktree import Worktree
+from lowtide.jobs.meter import real_keys
 from lowtide.jobs.model.secrets import Secrets
 from lowtide.jobs.policy.handlers import LocalHandler
 from lowtide.jobs.process.environment import find_program, minimal_environment, read_variables
@@ -27,7 +28,7 @@ def publish(
 
     Returns what the receipt says of it.
     """
-    own = read_variables(handler.publish_env)
+    own = real_keys.without(read_variables(handler.publish_env), job.claim.policy)
     program, *words = handler.publish
     argv = [find_program(program, directory) or program, *words]
     environment = {

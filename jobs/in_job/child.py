@@ -36,7 +36,7 @@ def serve() -> None:
     is_capped = False
 
     def listener(entry: dict[str, Any]) -> None:
-        # At once, so that it counts even if the job is killed. Past its max_cost no answer
+        # At once, so that it counts even if the job is killed. Past a cap no answer
         # comes, so the job cannot pay for another step before it is stopped.
         with sending:
             supervisor.send(link, ("report", entry, is_capped))

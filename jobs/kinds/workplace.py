@@ -9,6 +9,7 @@ from lowtide.admission.usage import NOTHING_USED
 from lowtide.base.errors import UsageError
 from lowtide.jobs.git.on_branch import OnBranch
 from lowtide.jobs.kinds.host import Host
+from lowtide.jobs.meter import real_keys
 from lowtide.jobs.model.outcome import Happened, not_started
 from lowtide.jobs.model.secrets import NO_SECRETS, Secrets
 from lowtide.jobs.policy.handlers import LocalHandler
@@ -37,8 +38,7 @@ def needed_variables(names: Sequence[str]) -> dict[str, str]:
 
 
 def secrets_among(variables: Mapping[str, str], job: RunningJob) -> Secrets:
-    if job.is_metered and job.meter:
-        variables = {**variables, **job.meter.keys}
+    variables = {**variables, **real_keys.of(job.claim.policy)}
     return Secrets(variables) if variables else NO_SECRETS
 
 
@@ -74,6 +74,7 @@ def _in_folder(
     checkout: Checkout | None = None,
 ) -> Happened:
     secrets, workspace = secrets_among(variables, job), None
+    variables = real_keys.without(variables, job.claim.policy)
     if job.is_metered and job.meter:
         variables = through_meter(variables, job.meter)
     try:

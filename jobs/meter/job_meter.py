@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import math
-import os
 import secrets
 import threading
 import time
@@ -101,12 +100,6 @@ class JobMeter:
             for sdk in api.addresses:
                 found.setdefault(sdk, f"{self._entrance.proxy_url}/{provider}/{sdk}")
         return found
-
-    @property
-    def keys(self) -> dict[str, str]:
-        """The providers' real keys by the names of their variables, to keep them from the job."""
-        names = filter(None, (api.key_env for api in self.apis.values()))
-        return {name: os.environ.get(name, "").strip() for name in names}
 
     @contextmanager
     def lent_to(self, token: str) -> Iterator[None]:

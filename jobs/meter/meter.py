@@ -1,6 +1,5 @@
 """What a worker keeps for its jobs' calls: their tokens, the link, and the proxy."""
 
-import os
 import threading
 from collections.abc import Sequence
 from decimal import Decimal
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING
 from lowtide.admission import published
 from lowtide.admission.policy import Provider
 from lowtide.base.errors import missing_extra
+from lowtide.jobs.meter import real_keys
 from lowtide.jobs.meter.admitter import Admitter
 from lowtide.jobs.meter.bill import Bill
 from lowtide.jobs.meter.call import Payer
@@ -68,7 +68,7 @@ class Meter:
 
 def lacks(limits: Provider) -> str | None:
     """Why this host could not meter or price the provider's jobs."""
-    if (name := limits.api and limits.api.key_env) and not os.environ.get(name, "").strip():
+    if (name := limits.api and limits.api.key_env) and not (real_keys.read(name) or "").strip():
         return f"the environment lacks {name}, the key of the provider's `api`"
     prices = [limits.price, *(model.price for model in limits.models.values())]
     if any(price and price.published for price in prices) and not published.is_installed():

@@ -1,6 +1,5 @@
 """The way to a provider, with the real key."""
 
-import os
 from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import NamedTuple
@@ -11,6 +10,7 @@ import aiohttp
 
 from lowtide.admission.policy import Api
 from lowtide.base.errors import UsageError
+from lowtide.jobs.meter import real_keys
 from lowtide.jobs.meter.wire.formats import FORMATS
 from lowtide.jobs.meter.wire.interface import WireFormat
 from lowtide.jobs.model.secrets import MASK
@@ -118,7 +118,7 @@ class Upstream:
 
 
 def _key_of(api: Api) -> str:
-    key = os.environ.get(api.key_env, "").strip() if api.key_env else ""
+    key = (real_keys.read(api.key_env) or "").strip() if api.key_env else ""
     if api.key_env and not (key and key.isascii() and key.isprintable()):
         raise UsageError(f"The meter's host has no usable key in {api.key_env}.")
     return key

@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Iterable, Mapping
 
+from lowtide.jobs.meter import real_keys
 from lowtide.jobs.meter.job_meter import JobMeter
 from lowtide.jobs.meter.wire.formats import FORMATS
 from lowtide.jobs.running.job import RunningJob
@@ -16,7 +17,7 @@ _HARMLESS = (
 
 
 def read_variables(names: Iterable[str]) -> dict[str, str]:
-    return {name: value for name in names if (value := os.environ.get(name)) is not None}
+    return {name: value for name in names if (value := real_keys.read(name)) is not None}
 
 
 def minimal_environment() -> dict[str, str]:
@@ -40,9 +41,8 @@ def job_variables(job: RunningJob, token: str | None = None) -> dict[str, str]:
 
 
 def through_meter(variables: Mapping[str, str], meter: JobMeter) -> dict[str, str]:
-    """A handler's variables without the provider's key, and with the meter's addresses."""
-    keys = set(filter(None, meter.keys.values()))
-    kept = {name: value for name, value in variables.items() if value.strip() not in keys}
+    """A handler's variables, with the meter's addresses."""
+    kept = dict(variables)
     for name in ("NO_PROXY", "no_proxy"):
         kept[name] = ",".join(
             filter(None, [kept.get(name, kept.get(name.swapcase())), "127.0.0.1"])

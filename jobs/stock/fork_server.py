@@ -19,6 +19,7 @@ from contextlib import ExitStack, suppress
 from typing import Any, BinaryIO
 
 from lowtide.jobs.in_job import supervisor
+from lowtide.jobs.meter import real_keys
 from lowtide.jobs.model.outcome import Happened, host_fault
 from lowtide.jobs.process.launch import describe_timeout
 from lowtide.jobs.process.supervision import describe_refusal
@@ -78,10 +79,11 @@ class ForkServer:
         if not self._pid or select.select([self._link], [], [], 0)[0]:  # the supervisor was killed
             self.close()
             self._open()
+        withheld = [*os.environ.keys() - real_keys.without(os.environ, job.claim.policy).keys()]
         ours, theirs = socket.socketpair()
         with theirs, ExitStack() as on_failure:
             on_failure.enter_context(ours)
-            supervisor.hand_over(self._link, tuple(job.args), [theirs.fileno()])
+            supervisor.hand_over(self._link, (withheld, *job.args), [theirs.fileno()])
             on_failure.pop_all()
         return ours
 
@@ -98,6 +100,9 @@ class ForkServer:
         theirs.close()
 
     def _work(self, request: tuple[Any, ...], link: socket.socket) -> None:
+        withheld, request = request[0], request[1:]
+        for name in withheld:
+            os.environ.pop(name, None)
         random.seed()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if not self._pickled:

@@ -10,6 +10,7 @@ from typing import Any
 
 from lowtide.admission.usage import NOTHING_USED
 from lowtide.jobs.kinds.host import Host
+from lowtide.jobs.meter import real_keys
 from lowtide.jobs.model.outcome import Happened, RqFields, not_started
 from lowtide.jobs.model.secrets import NO_SECRETS
 from lowtide.jobs.process.launch import Launch
@@ -46,14 +47,16 @@ class StockOptions:
 def in_children(host: Host, redis_url: str, *, allow_pickle: bool) -> RunHorse:
     """Runs horses in the worker's reused children, and tells JSON from pickle job by job.
 
-    These children have the worker's own directory and environment, as RQ's horses do.
+    These children have the worker's own directory and environment, as RQ's horses do, but
+    for the metered providers' keys.
     """
 
     def run(job: RunningJob) -> Happened:
         is_json = _is_json(job.args[1].get(b"data", b""))
         if not is_json and not allow_pickle:
             return not_started(_PICKLE_REFUSED, needs_person=True)
-        launch = Launch(job, dict(os.environ), NO_SECRETS, Workspace(host.directory, scratch=""))
+        environment = real_keys.without(os.environ, job.claim.policy)
+        launch = Launch(job, environment, NO_SECRETS, Workspace(host.directory, scratch=""))
         first_args = [redis_url, "json" if is_json else "pickle"]
         try:
             return host.children.run(_RUN_WITH_URL, launch, first_args=first_args)

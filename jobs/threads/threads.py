@@ -15,6 +15,7 @@ from typing import Any, TextIO
 from lowtide.admission.usage import NOTHING_USED
 from lowtide.jobs.in_job import job_logging, reporting
 from lowtide.jobs.in_job.call import Answer, Invocation, as_text
+from lowtide.jobs.meter import real_keys
 from lowtide.jobs.model import tracing
 from lowtide.jobs.model.outcome import Happened, host_fault
 from lowtide.jobs.model.secrets import Secrets
@@ -60,6 +61,7 @@ class Threads:
         self._stop_logging = job_logging.start_in_threads()
 
     def steps(self, function: str, job: RunningJob, secrets: Secrets) -> Steps[Happened]:
+        real_keys.hide(job.claim.policy)
         run = _Run(job, secrets)
         begun = copy_context().run(run.begin, function)
         if isinstance(begun, Happened):
@@ -79,6 +81,7 @@ class Threads:
         for job in self._on_loop.copy().values():
             job.stop()
         inheritance.uninstall()
+        real_keys.put_back()
         self._stop_logging()
         for name in ("stdout", "stderr"):
             if isinstance(stream := getattr(sys, name), _Diverted):
