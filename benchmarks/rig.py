@@ -1,6 +1,7 @@
 """A private Redis, a project folder with the whole policy switched on, and the processes in it."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -21,6 +22,7 @@ from lowtide.host.private_redis import find_program
 from lowtide.host.settings import load_settings
 from lowtide.jobs.policy.fleet import apply
 from lowtide.jobs.query.status import read_status
+from lowtide.jobs.upkeep import witness
 from lowtide.store import Store
 
 BIN = Path(sys.executable).parent
@@ -88,6 +90,8 @@ class Rig:
         self.redis.flushall(asynchronous=True)  # A million jobs would outlast the timeout.
         wait_until(lambda: not self._memory()["lazyfree_pending_objects"], "Redis to be emptied")
         self.redis.script_flush()
+        # Or the next worker would pause the fleet, whose data is gone.
+        shutil.rmtree(load_settings().home / witness.FOLDER, ignore_errors=True)
         peak = datetime.now(UTC) + timedelta(hours=6)
         Path("lowtide.toml").write_text(_SETTINGS.format(qps=qps, burst=burst, peak=peak) + more)
         self.prepare(self.store)

@@ -1,6 +1,7 @@
 """The dispatcher: polls, routes, delivers receipts and sweeps, each in a thread of its own."""
 
 import logging
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -28,6 +29,7 @@ from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.jobs.query.events import Ended, read_events
 from lowtide.jobs.submit.enqueue import Enqueuer
 from lowtide.jobs.upkeep.sweep import Sweeper
+from lowtide.jobs.upkeep.witness import Witness
 from lowtide.store import Store
 
 _REDIS_RETRY_S = 1.0
@@ -57,7 +59,9 @@ class Dispatcher:
         self._outage = _Outage()
         self._enqueuer = Enqueuer(store, local_policy)
         self._sweeper = Sweeper(store)
-        self._loops = [Loop("sweep", self._sweeper.sweep)]
+        name = f"a dispatcher on {socket.gethostname()}"
+        self._witness = Witness(store, name, home, is_dispatcher=True)
+        self._loops = [Loop("sweep", self._sweeper.sweep), Loop("witness", self._witness.look)]
         self._deliveries: list[Delivery] = []
         self._mailboxes: list[Mail] = []
         self._routers: list[Router] = []
@@ -109,6 +113,7 @@ class Dispatcher:
 
     def run_once(self) -> list[LowtideError]:
         """Poll, route, and try every delivery that is due. Returns the errors of the polls."""
+        self._witness.look()
         self._sweeper.sweep()
         errors = _side_by_side(
             [_write_back_then_poll(*pair) for pair in self._intake.pollers]
@@ -119,6 +124,7 @@ class Dispatcher:
             router.flush()
         for scheduler in self._intake.schedulers:
             scheduler.step()
+        self._witness.look()
         self.deliver_once()  # The polls may have withdrawn jobs, which have receipts too.
         return errors
 

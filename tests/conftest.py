@@ -45,7 +45,7 @@ def start_redis():
 
 @pytest.fixture
 def server(start_redis):
-    return start_redis()
+    return start_redis("--appendonly", "yes", "--appendfsync", "no")  # or `apply` would refuse it
 
 
 @pytest.fixture

@@ -7,8 +7,15 @@
 -- include admission/audit
 -- include admission/policy
 
+-- `apply` goes on to write these, and is how a damaged one is mended.
+local TYPES =
+  { [KEY.PROVIDERS] = "set", [KEY.HANDLER_PLACES] = "set", [KEY.APPLIED_FILE] = "string" }
+
 return reply(function()
   if request.replaces and request.replaces ~= policy.revision then return false end
+  for key, wanted in pairs(TYPES) do
+    if call("TYPE", key).ok ~= wanted then call("DEL", key) end
+  end
 
   for _, provider in ipairs(call("SMEMBERS", KEY.PROVIDERS)) do
     call("DEL", KEY.PEAK_TABLE .. provider)

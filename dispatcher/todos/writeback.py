@@ -1,6 +1,7 @@
 """The destinations at a source: notes and ticks on its tasks, and to-dos in its outbox."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime, tzinfo
 from typing import ClassVar
@@ -13,8 +14,10 @@ from lowtide.dispatcher.receipts.delivery import Message
 from lowtide.dispatcher.todos.binding import bound_place
 from lowtide.dispatcher.todos.ledger import Entry, Ledger, awaits_migration
 from lowtide.dispatcher.todos.sources.source import Proposal, Source, TaskOutcome, WritesTogether
+from lowtide.jobs.control.control import WrongState, resolve
 from lowtide.jobs.model.receipt import Receipt
 from lowtide.jobs.query.events import Ended, Event, Replied
+from lowtide.jobs.query.records import NoSuchJob
 from lowtide.store import Store
 
 WITHDRAWN = "withdrawn: "  # begins the error of a job that was canceled to follow its task
@@ -91,6 +94,7 @@ class WriteBack(_SourceDestination):
     def _write(self, messages: Sequence[Message]) -> None:
         # A slow message must not undo a later one, nor tick a line that was written anew.
         latest = {m["job_id"]: m for m in sorted(messages, key=lambda m: m["ended_ms"])}
+        self._believe_ticks([id_ for id_, m in latest.items() if m["state"] == "unknown"])
         now = self.store.now()
         entries = self._ledger(list(latest)).entries
         reports = [
@@ -111,6 +115,20 @@ class WriteBack(_SourceDestination):
                     self._record(ledger, entry, latest[report.job_id], was_there=was_there)
             if ledger.save():
                 return
+
+    def _believe_ticks(self, unknown_ids: Sequence[str]) -> None:
+        """Where Redis has forgotten a success, the task's note is the proof, and has to stay."""
+        if not unknown_ids:
+            return
+        tasks = self.source.poll().tasks
+        done = {task.noted_job for task in tasks if task.closed and not task.noted_failure}
+        proven = [job_id for job_id in unknown_ids if job_id in done]
+        while proven and (ledger := self._ledger(proven)).entries:
+            ledger.entries.clear()
+            ledger.save()
+        for job_id in proven:
+            with suppress(WrongState, NoSuchJob):
+                resolve(self.store, job_id, "succeeded", by=f"its tick in {self.source_name}")
 
     def _record(self, ledger: Ledger, entry: Entry, message: Message, *, was_there: bool) -> None:
         # The end is stored here too, since the job may be gone before a poll sees it.

@@ -5,12 +5,12 @@
 -- Request  worker; number, which grows with each new request; execution, the prefix of the ids;
 --          slots; revision of the policy that the worker holds; providers (default: all);
 --          skip, what it cannot run, as jobs/fitness names it; in_order; fail_open; host, where
---          it keeps sessions; kind, as waiting/idle.lua takes it; and perhaps a request of
---          jobs/settle's, which is served first
+--          it keeps sessions; kind, as waiting/idle.lua takes it; mark, as jobs/witness takes it;
+--          and perhaps a request of jobs/settle's, which is served first
 -- Reply    claims, with their payloads as raw values; wait_us until something may change,
 --          and is_covered if another worker will look then;
 --          or the policy's problem; or a newer document, in which case nothing is claimed;
---          settled, the reply to that other request
+--          settled, the reply to that other request; event, the id of the last job's start
 -- replica required
 -- include jobs/waiting/candidates
 -- include jobs/relatives/dependencies
@@ -127,7 +127,12 @@ local function claim()
   local may_start = not policy.problem or policy.is_waived
   if request.slots > 1 then gathered.begin() end
   -- As a rule none of these exists, and then no library need ask about its own.
-  look_for(KEY.CHORES, KEY.DELAYED, KEY.PEAK_FROM, KEY.HOLDS, KEY.PAUSE, pause.SUSPENDED)
+  local stopping = { KEY.DOUBTS, KEY.HOLDS, KEY.PAUSE, pause.SUSPENDED }
+  look_for(KEY.CHORES, KEY.DELAYED, KEY.PEAK_FROM, unpack(stopping))
+  if not absent[KEY.DOUBTS] and setback.review() then
+    answer.wait_us = 0
+    return
+  end
   if chores.exist() and dependencies.work() then candidates.look_again_in(0) end
   -- What has just become free must be in line before anything is chosen.
   local is_lined_up = may_start and rejudge.step(MOST_REVIEWED) and promote()
@@ -159,8 +164,12 @@ local function claim()
 end
 
 return reply(function()
-  answer.settled = request.outcomes and settling.record(request.outcomes, request.with_costs)
   local last = cjson.decode(call("GET", MEMORY_KEY) or '{"number": -1}')
+  -- If Redis has the worker's previous request, it has all that came before too.
+  if request.mark and request.number > last.number + 1 then
+    setback.notice(request.mark, request.worker)
+  end
+  answer.settled = request.outcomes and settling.record(request.outcomes, request.with_costs)
   if request.number < last.number then return answer end
   if request.number == last.number then
     -- Give the same claims again, even if they were none: nobody may await this copy's reply.
@@ -177,6 +186,7 @@ return reply(function()
     call("SET", MEMORY_KEY, memory, "PX", MEMORY_MS)
   end
   claim()
+  answer.event = taken[1] and events.last_id
   if #taken < request.slots then
     answer.is_covered =
       idle.join(request.worker, request.kind, answer.wait_us, candidates.waits_for_token)

@@ -28,6 +28,7 @@ class FleetPolicy(Policy):
     max_ended_jobs: Annotated[int, Field(ge=1, le=10**9)] = 100_000  # for each outcome
     max_ended_bytes: Size | None = None  # for all outcomes together
     max_backlog: Annotated[int, Field(ge=1, le=10**9)] = 5_000_000
+    accept_data_loss: bool = False  # of a Redis with neither an append-only file nor a replica
 
     @model_validator(mode="after")
     def _check_providers(self) -> Self:

@@ -25,6 +25,7 @@ from lowtide.jobs.running.job import RunningJob, Shared
 from lowtide.jobs.stock.run import StockOptions
 from lowtide.jobs.submit.enqueue import Enqueuer
 from lowtide.jobs.upkeep.sweep import Sweeper
+from lowtide.jobs.upkeep.witness import Witness
 from lowtide.jobs.worker.backoff import Backoff
 from lowtide.jobs.worker.claims import TOO_LATE, Claimer
 from lowtide.jobs.worker.fitness import Fitness
@@ -96,9 +97,11 @@ class Engine:
         )
         self._listener = Listener(store, self.name, self._messages.put)
         self._sweeper = Sweeper(store)
+        self._witness = Witness(store, self.name, home)
         self._log = LogMessages(self._providers)
 
         self._claim_at = self._heartbeat_at = self._sweep_at = self._tidy_at = 0.0
+        self._witness_at = 0.0
         self._claimed, self._most_jobs = 0, math.inf
         self._order: Callable[[str], list[str]] | None = None
         self._patience_s = SHORTLY_S
@@ -133,6 +136,7 @@ class Engine:
         finally:
             self._late.give_all_back()
             self._unsettled.spool()
+            self._witness.keep()
             self._listener.close()
             self._slots.close()
             self._host.close()
@@ -159,6 +163,8 @@ class Engine:
                 pass
             elif self._is_ending or time.monotonic() - busy_at > max_idle_s:
                 return
+            elif burst and self._witness.objection:
+                raise LowtideError(self._witness.objection)
             elif burst and not self._backoff.slots:
                 if self._backoff.wait_s > SHORTLY_S:
                     return
@@ -241,7 +247,7 @@ class Engine:
         return self._is_draining or self._claimed >= self._most_jobs
 
     def _wanted(self) -> int:
-        if self._is_ending:
+        if self._is_ending or self._witness.objection or not self._witness.has_looked:
             return 0
         return max(0, self._backoff.slots - len(self._slots.busy))
 
@@ -271,14 +277,16 @@ class Engine:
         may_join &= len(self._unsettled) + self._wanted() <= _MOST_JOINED
         if now >= self._heartbeat_at:
             may_join = False
+            if now >= self._witness_at:  # First, since outcomes count differently after a setback.
+                exchanges.insert(0, (self._witness.call(), self._read_witness))
             exchanges += [(self._heartbeat(), self._read_heartbeat)]
             exchanges += ship_logs(self._slots.busy.values())
         if now >= self._sweep_at:
             may_join = False
             exchanges += [(self._sweeper.call(), self._read_sweep)]
         if self._claimer.is_unanswered or (self._wanted() and now >= self._claim_at):
-            call = self._claimer.call(self._wanted(), self._providers, self._unable())
-            claiming = (call, self._read_claims)
+            script, request = self._claimer.call(self._wanted(), self._providers, self._unable())
+            claiming = ((script, {**request, "mark": self._witness.mark}), self._read_claims)
             exchanges += [settled_in_claim(exchanges.pop(), claiming) if may_join else claiming]
         if exchanges:
             self._send(exchanges)
@@ -318,7 +326,7 @@ class Engine:
             [*self._slots.busy.values(), *self._unsettled.jobs],
             self._providers or self._claimer.policy.provider_names,
             self._unable(),
-            host_fault=self._backoff.cause or self._host.fault(),
+            host_fault=self._witness.objection or self._backoff.cause or self._host.fault(),
             is_draining=self._is_ending,
             is_leaving=is_leaving,
         )
@@ -338,8 +346,14 @@ class Engine:
     def _read_sweep(self, reply: Any) -> None:
         self._sweep_at = min(time.monotonic() + self._sweeper.read(reply), self._heartbeat_at)
 
+    def _read_witness(self, reply: Any) -> None:
+        # It goes with the heartbeats, which stock jobs bring forward, but need not go with each.
+        self._witness_at = time.monotonic() + self._witness.read(reply) / 2
+
     def _read_claims(self, reply: Any) -> None:
         answer = self._claimer.read(reply)
+        if answer.claims and (event_id := reply[0].get("event")):
+            self._witness.saw_event(event_id)
         self._is_tracing = self._is_tracing or tracing.is_on()  # A job's module may set it up.
         wait_s = math.inf if answer.wait_s is None else answer.wait_s
         # Looking when the heartbeat is due makes one round trip of the two.

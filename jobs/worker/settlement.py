@@ -37,6 +37,7 @@ class Settlement(RqFields, Totals, total=False):
     job: Required[str]
     execution: Required[str]
     state: Required[str]
+    payer: tuple[str, str, str]  # provider, account and tenant, should Redis forget the job
     summary: str
     error: str
     exc_string: str
@@ -106,6 +107,7 @@ def to_settlement(claim: Claim, outcome: Outcome, log: Log | None = None) -> Set
     if outcome.usage is not NOT_REPORTED and outcome.usage != NOT_REPORTED:
         limits = claim.policy.provider(claim.job.lane.provider)
         settlement |= totals_of(outcome.usage, limits, in_peak=claim.job.in_peak)
+        settlement["payer"] = claim.job.lane[:3]
     if outcome.rq:
         settlement |= present(outcome.rq)
     return cast(Settlement, present(settlement))

@@ -21,7 +21,7 @@ def examine(settings: Settings, *, repair: bool = False) -> Iterator[Finding]:
     policy = settings.policy
     try:
         with closing(Store.connect(settings.server_url())) as store:
-            yield from check_server(store)
+            yield from check_server(store, accept_data_loss=policy.accept_data_loss)
             # A damaged counter can keep the other checks from reading the fleet.
             yield from check_counters(store, repair=repair)
             applied = read_applied(store)

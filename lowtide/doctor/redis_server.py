@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, cast
 
@@ -11,6 +12,7 @@ from lowtide.base.units import format_duration
 from lowtide.doctor.finding import Finding
 from lowtide.host.private_redis import OLDEST_VERSION
 from lowtide.store import Store
+from lowtide.store.durability import KEEP_DATA, STOP_EVICTING, eviction, is_volatile
 
 _NEARLY_FULL = 0.9
 _MOST_SKEW_S = 2.0
@@ -18,26 +20,19 @@ _MOST_SKEW_S = 2.0
 Info = dict[str, Any]
 
 
-def check_server(store: Store) -> Iterator[Finding]:
+def check_server(store: Store, *, accept_data_loss: bool = False) -> Iterator[Finding]:
     with store.errors():
         info = store.redis.info()
         yield _kind(info, store.address)
         yield _memory(info)
         config: Info = {}
-        is_hosted = False
-        try:
+        with suppress(redis.ResponseError):  # An ACL or a hosted service has taken CONFIG away.
             config = cast(Info, store.redis.config_get("appendfsync"))
-        except redis.ResponseError as error:
-            # An ACL keeps CONFIG from one user. A hosted service has taken it away from all.
-            is_hosted = not isinstance(error, redis.exceptions.NoPermissionError)
-        else:
-            is_hosted = not config
-        if is_hosted and not info.get("aof_enabled"):
-            yield _hosted_persistence(info)
-        else:
-            yield _persistence(info, config.get("appendfsync"))
         if info.get("aof_enabled"):
+            yield _persistence(info, config.get("appendfsync"))
             yield from _replay_rights(store)
+        else:
+            yield _without_file(info, store.replicas, accept_data_loss=accept_data_loss)
     yield _clock(store)
 
 
@@ -59,9 +54,9 @@ def _memory(info: Info) -> Finding:
     if (rule := info.get("maxmemory_policy", "noeviction")) != "noeviction":
         return Finding(
             "eviction",
-            "problem" if info.get("maxmemory") else "warning",
+            "problem" if eviction(info) else "warning",
             f"With {rule}, a full Redis drops jobs and pauses without a word.",
-            "Set `maxmemory-policy noeviction` in its configuration or its service's settings.",
+            STOP_EVICTING,
         )
     if (most := info.get("maxmemory")) and info["used_memory"] > _NEARLY_FULL * most:
         return Finding(
@@ -74,13 +69,6 @@ def _memory(info: Info) -> Finding:
 
 
 def _persistence(info: Info, fsync: str | None) -> Finding:
-    if not info.get("aof_enabled"):
-        return Finding(
-            "persistence",
-            "problem",
-            "Without an append-only file, a restart of Redis loses jobs and repeats others.",
-            "Run `CONFIG SET appendonly yes`, then put that in its configuration too.",
-        )
     if info.get("aof_last_write_status", "ok") != "ok":
         fix = "Make room on its disk."
         return Finding("persistence", "problem", "Redis cannot write its append-only file.", fix)
@@ -95,14 +83,16 @@ def _persistence(info: Info, fsync: str | None) -> Finding:
     return Finding("persistence", "ok", f"The append-only file is on.{unseen}")
 
 
-def _hosted_persistence(info: Info) -> Finding:
-    """Some services offer no append-only file at all."""
-    if info.get("connected_slaves"):
-        detail = "This hosted server has no append-only file, so a replica is what keeps its jobs."
-        fix = "Have `wait_for_replicas=1` in the URL, or a failover can run a job twice."
-    else:
-        detail = "This hosted server shows no append-only file and no replica, so it may lose jobs."
-        fix = "Turn on persistence in the service's settings, or add a replica with failover."
+def _without_file(info: Info, awaited_replicas: int, *, accept_data_loss: bool) -> Finding:
+    if is_volatile(info):
+        detail = "Without an append-only file or a replica, a crash loses jobs and repeats others."
+        return Finding(
+            "persistence", "warning" if accept_data_loss else "problem", detail, KEEP_DATA
+        )
+    detail = "Redis has no append-only file, so a replica is what keeps its jobs."
+    if awaited_replicas:
+        return Finding("persistence", "ok", detail)
+    fix = "Have `wait_for_replicas=1` in the URL, or a failover can lose the latest writes."
     return Finding("persistence", "warning", detail, fix)
 
 

@@ -7,7 +7,7 @@ from lowtide.admission import peaks
 from lowtide.admission.audit import AuditEntry, read_audit
 from lowtide.admission.pause import Pause, pause
 from lowtide.admission.scope import Scope
-from lowtide.base.errors import UsageError, did_you_mean
+from lowtide.base.errors import LowtideError, UsageError, did_you_mean
 from lowtide.base.units import parse_duration
 from lowtide.dispatcher.health import DispatcherHealth, read_health
 from lowtide.jobs.control.resume import Resumed, resume
@@ -17,6 +17,7 @@ from lowtide.jobs.upkeep.sweep import sweep_if_nobody_does
 from lowtide.service.caller import Caller
 from lowtide.service.money_warnings import money_warnings
 from lowtide.store import Store
+from lowtide.store.durability import why_it_forgets
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,10 @@ class Fleet:
     def apply(self, *, dry_run: bool = False) -> tuple[list[str], list[str]]:
         """Publish this host's policy. Returns what changes, and what its owner should know."""
         policy, now = self._local_policy, self._store.now()
-        touched = consequences_of(self._store, policy)
+        forgets = why_it_forgets(self._store, accept_data_loss=policy.accept_data_loss)
+        if forgets and not dry_run:
+            raise LowtideError(f"Nothing was applied. {forgets}")
+        touched = [*filter(None, [forgets]), *consequences_of(self._store, policy)]
         changes = apply(self._store, policy, by=self._caller.signature, dry_run=dry_run)
         return changes, touched + [
             f"provider {name}: {warning}"

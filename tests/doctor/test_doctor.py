@@ -180,6 +180,6 @@ def test_the_command_repairs_a_counter(project, ailments, server):
 
 def test_a_hosted_server_is_not_told_to_do_what_it_cannot(start_redis):
     store = Store.connect(start_redis("--rename-command", "CONFIG", "").url)
-    (found,) = (finding for finding in check_server(store) if finding.level != "ok")
+    (found,) = (f for f in check_server(store, accept_data_loss=True) if f.level != "ok")
     assert (found.check, found.level) == ("persistence", "warning")
     assert "replica" in found.fix and "CONFIG" not in found.fix

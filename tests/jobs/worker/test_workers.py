@@ -119,19 +119,21 @@ def test_admissions_never_exceed_the_burst_and_the_rate(project, tide, workers):
             assert count <= 3 + 20 * (end - start + 0.001)  # events have whole milliseconds
 
 
-def test_after_flushall_nothing_starts_until_apply(project, tide):
+def test_after_flushall_nothing_starts_until_apply_and_resume(project, tide):
     project.apply("[providers.p]")
     (worker,) = project.start_workers()
     tide.submit("work.mark", args=["before"], provider="p").wait(30)
     project.store.redis.flushall()
+    wait_until(lambda: project.store.redis.exists("lowtide:pause"), "the worker to notice")
     job = tide.submit("work.mark", args=["after"], provider="p")
     let_every_worker_ask(project)
 
     assert marks(project) == ["before"]
-    (reason,) = project.json("why", job.id)["reasons"]
-    assert (reason["code"], reason["fix"]) == ("no_policy", "lowtide apply")
+    fixes = [reason["fix"] for reason in project.json("why", job.id)["reasons"]]
+    assert fixes == ["lowtide resume", "lowtide apply"]
     assert "Run `lowtide apply`" in worker.output()
     project.run("apply")
+    project.run("resume")
     job.wait(30)
 
 

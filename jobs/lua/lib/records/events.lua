@@ -55,7 +55,7 @@ on_first_use(events, function()
       count = count + 2
       fields[count - 1], fields[count] = "is_tallied", "1"
     end
-    call("XADD", KEY.EVENTS, "*", unpack(fields, 1, count))
+    events.last_id = call("XADD", KEY.EVENTS, "*", unpack(fields, 1, count))
   end
 
   -- Drops events after seven days, or sooner if they are many and every cursor has passed them.

@@ -2,6 +2,7 @@
 -- include jobs/running/executions
 -- include jobs/waiting/fitness
 -- include jobs/running/retries
+-- include jobs/running/setback
 -- include jobs/running/troubles
 
 local settling = {}
@@ -126,7 +127,11 @@ on_first_use(settling, function()
     -- decided since; then it only corrects the cost.
     function settling.settle_late(outcome)
       local job = record.load(outcome.job)
-      if not job then return "absent" end
+      if not job then
+        setback.book(outcome)
+        return "absent"
+      end
+      setback.recall(job, outcome.execution)
       local is_undecided = job.lt_lost == outcome.execution
         and (job.state == "unknown" or job.state == "waiting")
       local is_remote = is_undecided and outcome.state == "tracking"
