@@ -32,6 +32,11 @@ IN_FLIGHT = "lowtide:in_flight"  # hash: scope -> the part of its reserved money
 AUDIT = "lowtide:audit"  # stream
 AUDITED = "lowtide:audited:"  # + token; string: a change of many jobs is in that stream already
 
+# Who may use the API. Only a token's SHA-256 is stored.
+TOKENS = "lowtide:tokens"  # hash: a token's id -> what it may do, and its digest
+TOKEN_IDS = "lowtide:tokens:ids"  # hash: a token's digest -> its id
+FILE_TOKENS = "lowtide:tokens:file"  # string: the ids of those that `apply` published, as JSON
+
 # Jobs that wait.
 SEQ = "lowtide:seq"  # string: the latest place in line
 LANES = "lowtide:lanes"  # sorted set: every lane's name
