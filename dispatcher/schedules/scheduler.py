@@ -19,6 +19,9 @@ from lowtide.store import Store
 
 _ON_TIME_MS = 120_000  # an occurrence that is later than this was missed
 _LOOK_EVERY_S = 1.0
+_TAKEN_UP_WITHIN_MS = (
+    10_000  # By then, a dispatcher on the applied settings has dropped a schedule.
+)
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +32,7 @@ class Scheduler:
     ) -> None:
         self._store, self._enqueuer = store, enqueuer
         self._name, self._settings, self._zone = name, settings, settings.timezone or zone
+        self._is_new = True  # so its settings are later than those that the state was made from
 
     def step(self) -> float:
         """Add the job that is due, if there is one. Returns the seconds until it looks again."""
@@ -37,6 +41,7 @@ class Scheduler:
             stored, state = read_state(self._store, self._name)
             wanted = self._advance(state, now_ms)
             if wanted == state:
+                self._is_new = False
                 break
             swap_state(self._store, self._name, stored, wanted)
             if wanted.problem and wanted.problem != (state and state.problem):
@@ -48,9 +53,16 @@ class Scheduler:
         settings = self._settings
         if not state:
             return State(settings.cron, self._zone, settings.handler, now_ms, now_ms)
+        if state.is_removed:
+            if not self._is_new and now_ms - state.seen_ms < _TAKEN_UP_WITHIN_MS:
+                return state
+            done_ms = max(state.done_ms, now_ms) if self._is_new else state.done_ms
+            state = replace(state, is_removed=False, done_ms=done_ms)
         if (state.cron, state.zone) != (settings.cron, self._zone):
-            # What the new times would have been before the change was not missed.
-            done_ms = max(state.done_ms, now_ms - _ON_TIME_MS)
+            # Two dispatchers that kept changing it back would start it afresh for ever.
+            if not self._is_new and state.is_served(now_ms):
+                return state
+            done_ms = max(state.done_ms, now_ms)
             state = replace(state, cron=settings.cron, zone=self._zone, done_ms=done_ms)
         if now_ms - state.seen_ms > to_ms(SEEN_EVERY):
             state = replace(state, seen_ms=now_ms)

@@ -1,7 +1,8 @@
 """Where each schedule has got to, as Redis keeps it."""
 
 import json
-from dataclasses import asdict, dataclass
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, replace
 from datetime import datetime, timedelta
 from typing import cast
 from zoneinfo import ZoneInfo
@@ -41,6 +42,10 @@ class State:
     job: str | None = None  # the latest
     is_owed: bool = False  # that job may not be stored yet
     problem: str = ""  # why an occurrence that is due has no job
+    is_removed: bool = False  # settings without it were applied, at `seen_ms`
+
+    def is_served(self, now_ms: int) -> bool:
+        return now_ms - self.seen_ms <= to_ms(_UNSERVED_AFTER)
 
     def next_after(self, at_ms: int) -> int | None:
         # In the hour that comes twice, a time may be found that has passed already.
@@ -56,8 +61,7 @@ class State:
     def describe(self, name: str, now: datetime) -> Schedule:
         next_ms = self.done_ms if self.is_owed else self.next_after(self.done_ms)
         next_at = None if next_ms is None else from_ms(next_ms)
-        is_unserved = now - from_ms(self.seen_ms) > _UNSERVED_AFTER
-        problem = "no dispatcher serves it" if is_unserved else self.problem
+        problem = self.problem if self.is_served(to_ms(now)) else "no dispatcher serves it"
         return Schedule(name, self.cron, self.zone, self.handler, next_at, self.job, problem)
 
     def _times(self, at_ms: int, *, reverse: bool = False) -> CronSim:
@@ -82,8 +86,22 @@ def read_schedules(store: Store, now: datetime) -> list[Schedule]:
     return [
         state.describe(name, now)
         for name, text in sorted(stored.items())
-        if (state := _parse(text)) and now - from_ms(state.seen_ms) < _LISTED_FOR
+        if (state := _parse(text))
+        and not state.is_removed
+        and now - from_ms(state.seen_ms) < _LISTED_FOR
     ]
+
+
+def remove_other_schedules(store: Store, kept: Collection[str]) -> None:
+    """They are only marked, since a dispatcher with other settings may still be serving them."""
+    with store.errors():
+        names = {name.decode() for name in cast(list[bytes], store.redis.hkeys(keys.SCHEDULES))}
+    for name in names.difference(kept):
+        stored, state = read_state(store, name)
+        while state and not state.is_removed:
+            removed = replace(state, is_removed=True, seen_ms=to_ms(store.now()))
+            swap_state(store, name, stored, removed)
+            stored, state = read_state(store, name)
 
 
 def _parse(stored: str) -> State | None:

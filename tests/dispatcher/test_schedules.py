@@ -6,7 +6,7 @@ import pytest
 from lowtide.base.errors import RedisUnavailable
 from lowtide.dispatcher.schedules.scheduler import Scheduler
 from lowtide.dispatcher.schedules.settings import ScheduleSettings
-from lowtide.dispatcher.schedules.state import read_schedules
+from lowtide.dispatcher.schedules.state import read_schedules, remove_other_schedules
 from lowtide.jobs.query.selection import list_jobs
 from lowtide.jobs.submit.enqueue import Enqueuer
 
@@ -102,6 +102,39 @@ def test_changing_the_time_catches_up_on_nothing(fleet, make, clock):
     assert fleet.drain() == []
 
 
+def test_a_time_that_has_only_just_passed_is_not_caught_up_after_a_change(fleet, make, clock):
+    stale = make("0 3 * * *")
+    clock.advance(hours=1, seconds=30)
+    changed = make("0 13 * * *")
+    assert fleet.drain() == []
+    # A dispatcher that still has the old time leaves the new one alone.
+    times = []
+    for _ in range(24):
+        clock.advance(hours=1)
+        changed.step(), stale.step()
+        times += [clock.now.hour for _ in fleet.drain()]
+    assert times == [13]
+
+
+def test_a_removed_schedule_is_not_listed_and_starts_afresh_when_put_back(
+    fleet, make, store, clock
+):
+    running = make("25 12 * * *")
+    remove_other_schedules(store, ["another"])
+    running.step()  # before its dispatcher takes up the new settings
+    assert read_schedules(store, clock.now) == []
+    clock.advance(minutes=26)
+    put_back = make("25 12 * * *")
+    assert fleet.drain() == [] and len(read_schedules(store, clock.now)) == 1
+    assert len(run(fleet, [put_back], 24 * 60, every=60)) == 1
+
+
+def test_a_dispatcher_with_other_settings_keeps_its_schedule(fleet, make, store):
+    elsewhere = make("5 12 * * *")
+    remove_other_schedules(store, [])
+    assert len(run(fleet, [elsewhere], 10)) == 1
+
+
 def test_a_job_that_cannot_be_added_is_shown_and_added_later(fleet, make, store, clock):
     scheduler = make()
     fleet.apply(HANDLER.replace("]\n", "]\nbudget = { daily = 1 }\n", 1))
@@ -120,6 +153,9 @@ def test_the_commands_show_the_next_time_and_name_mistakes(project):
     project.run("dispatch", "--once")
     assert "-01-01T00:00:00" in project.json("status")["schedules"][0]["next_at"]
     assert "0 0 1 1 * (UTC)" in project.run("status").stdout
+    project.write("lowtide.toml", HANDLER)
+    project.run("apply")
+    assert project.json("status")["schedules"] == []
     for wrong, words in [("0 0 30 2 *", "is no schedule"), ("0 7 * * * *", "Write minute")]:
         project.write("lowtide.toml", HANDLER + schedule.replace("@yearly", wrong))
         assert words in project.run("plan", status=2).stderr

@@ -8,6 +8,7 @@ from lowtide.base.errors import UsageError
 from lowtide.base.text import count_of
 from lowtide.cli.context import AsJson, open_service
 from lowtide.cli.output import complain, print_json, say
+from lowtide.dispatcher.schedules.state import remove_other_schedules
 from lowtide.host.edits import mark_applied
 from lowtide.host.settings import FILE_NAME, load_settings
 
@@ -27,6 +28,8 @@ def apply(
         )
 
     changes, warnings = fleet.apply(dry_run=dry_run)
+    if settings.path and not dry_run:
+        remove_other_schedules(service.store, settings.dispatcher.schedules)
     is_new_text = settings.path and not dry_run and mark_applied(service.store, settings.path)
     for warning in warnings:
         complain(f"Warning: {warning}")

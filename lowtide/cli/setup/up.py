@@ -17,6 +17,7 @@ from lowtide.cli.output import are_logs_json, say
 from lowtide.cli.setup.migrate import run_migration
 from lowtide.dispatcher.daemon import Dispatcher
 from lowtide.dispatcher.receipts import wording
+from lowtide.dispatcher.schedules.state import remove_other_schedules
 from lowtide.host.edits import mark_applied
 from lowtide.host.fleets import KnownFleet, known_fleets, remember
 from lowtide.host.home import make_home
@@ -63,6 +64,7 @@ def up(
             dispatcher.add_loop("server", lambda: _keep_alive(server))
             _apply_policy(fleet, settings)
             if settings.path:
+                remove_other_schedules(store, settings.dispatcher.schedules)
                 mark_applied(store, settings.path)
         _make_known(settings)
         stack.enter_context(web)
