@@ -88,8 +88,11 @@ def decide(
         fresh = _as_new(task, now, settings)
         will_run = fresh.verdict not in ("closed", "held") and not is_skipped(task, settings)
         if entry.needs_approval and will_run:
-            reason = "the last version of lowtide did not run it. `lowtide sources approve` lets it"
-            return Decision("leave", "held", reason)
+            reason = "the last version of lowtide did not run it"
+            if entry.replaces:
+                reason = f"it seems an edit of the line of job {entry.replaces}, which had started"
+            advice = "Tick it if it is done, or let it run with `lowtide sources approve`"
+            return Decision("leave", "held", f"{reason}. {advice}")
         return fresh
     if entry.state in ("enqueuing", "waiting"):
         return _while_waiting(task, entry, now, settings)

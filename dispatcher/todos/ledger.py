@@ -42,7 +42,9 @@ class Entry:
     noted_job: str | None = None  # the earlier job whose note the task still carried
     absent_since_ms: int | None = None
     encoding: str = ""  # of the file, when the task's id and fingerprint were taken
-    needs_approval: bool = False  # `lowtide migrate` brought the task to light
+    needs_approval: bool = False  # it `replaces` a job, or `lowtide migrate` brought it to light
+    replaces: str | None = None  # the job that had started when its line was edited into this task
+    is_replaced: bool = False  # its line was edited into another task
     replies_to: str | None = None  # the job in whose session this one goes on
     replied_at: str | None = None  # if the reply is a note: the task's fingerprint without it
 

@@ -18,6 +18,7 @@ from lowtide.dispatcher.todos.inputs import job_text
 from lowtide.dispatcher.todos.ledger import Entry, Ledger
 from lowtide.dispatcher.todos.limits import hold_excessive, limits_of
 from lowtide.dispatcher.todos.notes import added_note
+from lowtide.dispatcher.todos.replacing import replacements
 from lowtide.dispatcher.todos.reread import reread
 from lowtide.dispatcher.todos.snapshot import TaskStatus
 from lowtide.dispatcher.todos.sources.source import Listing, Source, SourceError
@@ -87,6 +88,8 @@ class Reconciler:
         cases = list(map(_Case, tasks, pair(tasks, ledger.entries.values())))
         if not listing.suspiciously_empty:
             self._follow_absent(ledger, cases, now)
+        if not self.source.lags:  # A service's tasks have ids, which outlast an edit.
+            self._hold_replacements(ledger, cases, listing.encoding, now)
         for case in cases:
             with _held_on_error(case):
                 case.decision = decide(case.task, case.entry, now, self.settings, known_jobs)
@@ -150,6 +153,24 @@ class Reconciler:
             if not is_needed and now - from_ms(entry.absent_since_ms or 0) > remember:
                 ledger.forget(entry)
 
+    def _hold_replacements(
+        self, ledger: Ledger, cases: Sequence[_Case], encoding: str, now: datetime
+    ) -> None:
+        present = {case.entry.job_id for case in cases if case.entry}
+        absent = [entry for entry in ledger.entries.values() if entry.job_id not in present]
+        unpaired = {case.task.where: case for case in cases if not case.entry}
+        tasks = [case.task for case in unpaired.values()]
+        for old, task in replacements(self.store, self.name, absent, tasks):
+            ledger.put(replace(old, is_replaced=True))
+            new = self._new_entry(case := unpaired[task.where], None, encoding, now)
+            replaces = old.replaces or old.job_id
+            case.entry = replace(new, state="withdrawn", needs_approval=True, replaces=replaces)
+        for case in cases:
+            # After a failure, an edit asks for another run.
+            earlier = case.entry and ledger.entries.get(case.entry.replaces or "")
+            if case.entry and earlier and earlier.state in ("failed", "canceled", "expired"):
+                case.entry = replace(case.entry, needs_approval=False)
+
     def _follow_present(self, ledger: Ledger, case: _Case, encoding: str, now: datetime) -> None:
         task, entry = case.task, case.entry
         if entry and case.decision.action == "withdraw":
@@ -162,7 +183,7 @@ class Reconciler:
                 case.hold(str(error))
                 entry = self._withdraw(entry, str(error))
         if entry and not task.closed:
-            entry = replace(entry, absent_since_ms=None)
+            entry = replace(entry, absent_since_ms=None, is_replaced=False)
         if case.decision.action in _NEEDS_JOB and not (entry and entry.in_flight):
             old, entry = entry, self._new_entry(case, entry, encoding, now)
             if old:  # Only now, so that an error above cannot lose the record of what has run.

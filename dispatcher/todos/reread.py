@@ -29,7 +29,7 @@ def reread(
 
 
 def approve(store: Store, name: str) -> int:
-    """Let the tasks run that `lowtide migrate` has held. Returns how many they are."""
+    """Let the tasks run that are held for approval. Returns how many they are."""
     while True:
         ledger = Ledger.read(store, name, bound_place(store, name))
         if not (held := [entry for entry in ledger.entries.values() if entry.needs_approval]):

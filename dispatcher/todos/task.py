@@ -1,6 +1,6 @@
 """A to-do as any source reports it, and the reasons for which it may not run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from decimal import Decimal
 from functools import cached_property
@@ -42,7 +42,7 @@ class Task:
     start: When | None = None
     due: When | None = None
     tags: frozenset[str] = frozenset()  # case-folded, without "#"
-    other_tags: frozenset[str] = frozenset()  # such as those in its notes, which can only hold it
+    other_tags: frozenset[str] = frozenset()  # in its notes or its parents; they only hold it
     priority: int = 0
     limits: Limits = NO_LIMITS
     rule: str | None = None  # by which its source adds the next occurrence, as a task of its own
@@ -50,6 +50,8 @@ class Task:
     needs: tuple[str, ...] = ()  # the labels of the tasks that it depends on
     waits_for: str | None = None  # for people: which of those is still open
     inputs: tuple["Task", ...] = ()  # those of them that a job has done
+    dated_by: "Task | None" = field(default=None, compare=False)  # the parent whose dates hold
+    given_up_with: "Task | None" = field(default=None, compare=False)  # a parent that is abandoned
     repeats: bool = False  # completing it moves its date on and keeps its id
     closed: str | None = None  # why it is no open task: "finished", "abandoned", "a note"
     problem: str | None = None  # what could not be read; such a task never runs
@@ -79,7 +81,7 @@ class Task:
 
 def why_held(task: Task, now: datetime, settings: TodoSettings) -> str | None:
     """What a person must mend or make clear. Doubts do not matter in a task that never runs."""
-    if task.problem or is_skipped(task, settings):
+    if task.problem or task.given_up_with or is_skipped(task, settings):
         return task.problem
     return next((d.message for d in task.doubts if not (d.until and d.until.has_come(now))), None)
 
@@ -88,10 +90,17 @@ def why_unseen(task: Task, now: datetime) -> str | None:
     """None if the task belongs on today's list: it is undated, or its start or due day has come."""
     if task.closed:
         return task.closed
-    dates = [date for date in (task.start, task.due) if date]
+    dated, whose = _timing(task)
+    dates = [date for date in (dated.start, dated.due) if date]
     if task.problem or not dates or any(date.day_has_come(now) for date in dates):
         return None
-    return f"starts {task.start}" if task.start else f"due {task.due}"
+    return (f"starts {dated.start}" if dated.start else f"due {dated.due}") + whose
+
+
+def _timing(task: Task) -> tuple[Task, str]:
+    """The task whose dates it follows, and words that say so."""
+    parent = task.dated_by
+    return (parent, f", like the task above it ({parent.where})") if parent else (task, "")
 
 
 def why_not_run(task: Task, now: datetime, settings: TodoSettings) -> str | None:
@@ -102,12 +111,15 @@ def why_not_run(task: Task, now: datetime, settings: TodoSettings) -> str | None
         return "it has no title"
     if is_skipped(task, settings):
         return f"tagged #{settings.skip_tag}"
+    if task.given_up_with:
+        return f"the task above it ({task.given_up_with.where}) is abandoned"
     if len(picked := _picked_handlers(task, settings)) > 1:
         return f"its tags pick several handlers ({', '.join(picked)}): keep one"
-    if task.due and not task.due.has_come(now):
-        return f"not due until {task.due}"
-    if task.start and not task.start.has_come(now):
-        return f"does not start until {task.start}"
+    dated, whose = _timing(task)
+    if dated.due and not dated.due.has_come(now):
+        return f"not due until {dated.due}{whose}"
+    if dated.start and not dated.start.has_come(now):
+        return f"does not start until {dated.start}{whose}"
     if task.waits_for:
         return f"waits for {task.waits_for}"
     if not task.due and settings.undated == "list":

@@ -8,6 +8,7 @@ from datetime import datetime, tzinfo
 from lowtide.dispatcher.todos.dependencies import link
 from lowtide.dispatcher.todos.sources.items import NOTE, Below, Item, find_items
 from lowtide.dispatcher.todos.sources.words import Line, Words, next_note, next_title, read_words
+from lowtide.dispatcher.todos.subtasks import nest
 from lowtide.dispatcher.todos.task import Task
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")  # str.splitlines also cuts at U+2028
@@ -35,7 +36,9 @@ class Checklist:
         # A crash can leave a NUL in a file. It reads as a space, and is written back as it was.
         self._legible = [line.replace("\0", " ").rstrip("\r\n") for line in self._lines]
         self._items = find_items(tuple(self._legible))
-        self.tasks = link([self._task(item) for item in self._items])
+        index_of = {item.line: index for index, item in enumerate(self._items)}
+        parents = [index_of[item.parent.line] if item.parent else None for item in self._items]
+        self.tasks = nest(link([self._task(item) for item in self._items]), parents)
 
     def with_notes(self, notes: Mapping[int, Note]) -> str:
         """Put each note under the task of that index, in place of any earlier one."""

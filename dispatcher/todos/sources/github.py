@@ -3,8 +3,8 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from datetime import timedelta
-from functools import cache
+from datetime import datetime, timedelta
+from functools import cache, partial
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -14,11 +14,13 @@ from lowtide.dispatcher.settings import GitHubSourceSettings
 from lowtide.dispatcher.todos.faults import reason_to_hold
 from lowtide.dispatcher.todos.sources.github_api import GitHubApi, Json
 from lowtide.dispatcher.todos.sources.source import Listing, Proposal, SourceError, TaskOutcome
+from lowtide.dispatcher.todos.subtasks import with_ancestors
 from lowtide.dispatcher.todos.task import Task
 from lowtide.store import Store
 from lowtide.store.keys import SOURCE
 
 EVENT_LAG_S = 1.0
+_SAME_MOMENT = timedelta(seconds=2)  # An event and its issue are stamped one after the other.
 _KEEP_APPROVAL = timedelta(days=90)  # after the last poll that saw it
 
 
@@ -47,7 +49,9 @@ class GitHubSource:
             # An issue can move from one page to the next while they are read.
             issues = {issue["number"]: issue for issue in self._api.pages("issues", query)}
             wanted = [issue for issue in issues.values() if "pull_request" not in issue]
-            return Listing([self._task_or_held(issue, is_allowed) for issue in wanted])
+            parent_of = partial(self._parent_of, {f"#{n}": issue for n, issue in issues.items()})
+            tasks = [self._task_or_held(issue, is_allowed) for issue in wanted]
+            return Listing([with_ancestors(task, parent_of) for task in tasks])
 
     def write_back(self, report: TaskOutcome) -> bool:
         path = f"issues/{report.task_id.partition('/')[0]}"
@@ -85,6 +89,20 @@ class GitHubSource:
         with _expecting_issues():
             return self._label not in _labels(self._api.get(f"issues/{task_id.partition('/')[0]}"))
 
+    def _parent_of(self, known: dict[str, Json], task: Task) -> Task | None:
+        """Of a sub-issue's parent, only what can hold it. `known` gains those that are read."""
+        url = known[task.where].get("parent_issue_url") or ""
+        _, is_ours, number = url.lower().rpartition(f"/{self._settings.repo.lower()}/issues/")
+        if not is_ours:
+            return None
+        if (where := f"#{int(number)}") not in known:
+            known[where] = self._api.get(f"issues/{number}")
+        if not (issue := known[where]):
+            return None
+        is_abandoned = issue["state"] == "closed" and issue.get("state_reason") == "not_planned"
+        closed = "abandoned" if is_abandoned else None
+        return Task(id=where, title="", tags=frozenset(_labels(issue)), closed=closed, where=where)
+
     def _task_or_held(self, issue: Json, is_allowed: Callable[[_User | None], bool]) -> Task:
         labelings: dict[str, Json] = {}
         try:
@@ -112,8 +130,10 @@ class GitHubSource:
         elif not is_allowed(setter):
             lack = "is not among `senders`" if settings.senders else "has no write access"
             problem = f"its label was set by {setter.login}, who {lack}"
-        elif self._has_changed(task_id, title, body) and not is_allowed(_user(issue.get("user"))):
-            problem = "its text has changed since the label was set"
+        elif self._has_changed(
+            task_id, digest(title, body), _is_touched(issue, labelings[self._label])
+        ) and not is_allowed(_user(issue.get("user"))):
+            problem = "its text may have changed since the label was set"
         # Other labels are left out, since any change of its tags would run a failed task again.
         choices = {settings.peak_tag, *map(str.casefold, settings.handlers)}
         chosen = {name for name in choices & setters.keys() if is_allowed(setters[name])}
@@ -145,15 +165,18 @@ class GitHubSource:
         rights = self._api.get(f"collaborators/{quote(user.login, safe='')}/permission")
         return bool(rights and rights["permission"] in ("admin", "write"))
 
-    def _has_changed(self, task_id: str, *text: str) -> bool:
-        """A label approves the words that were there, and their author can still edit them."""
+    def _has_changed(self, task_id: str, words: str, is_touched: bool) -> bool:
+        """A label approves the words that were there, and their author can still edit them.
+
+        If the issue `is_touched` before we first see it, nothing tells which words those were.
+        """
         if not self._store:
             return False
         key = f"{SOURCE}github:approved:{digest(self.place, task_id)}"  # string: their digest
         with self._store.errors(), self._store.redis.pipeline(transaction=False) as pipeline:
-            pipeline.set(key, digest(*text), nx=True, px=_KEEP_APPROVAL)
+            pipeline.set(key, "" if is_touched else words, nx=True, px=_KEEP_APPROVAL)
             pipeline.getex(key, px=_KEEP_APPROVAL)
-            return bool(pipeline.execute()[1].decode() != digest(*text))
+            return bool(pipeline.execute()[1].decode() != words)
 
     def _receipt(self, report: TaskOutcome) -> str:
         facts, _, words = report.text.partition(" - ")
@@ -166,6 +189,13 @@ class GitHubSource:
 def _user(fields: Json) -> _User | None:
     """None for an account that was deleted."""
     return _User(fields["id"], fields["login"]) if fields else None
+
+
+def _is_touched(issue: Json, labeling: Json) -> bool:
+    """Whether anything has happened to it since it got the label."""
+    if not ((updated := issue.get("updated_at")) and (labeled := labeling.get("created_at"))):
+        return False
+    return datetime.fromisoformat(updated) - datetime.fromisoformat(labeled) > _SAME_MOMENT
 
 
 def _labels(issue: Json) -> set[str]:

@@ -35,6 +35,7 @@ class Item:
     is_archived: bool
     problem: str | None
     note_goes_after: int
+    parent: "Item | None"  # the box that it is indented under
     body: list[Below] = field(default_factory=list)
     notes: list[int] = field(default_factory=list)  # the lines that lowtide wrote
 
@@ -89,7 +90,7 @@ def find_items(lines: tuple[str, ...]) -> list[Item]:
             del enclosing[depth:]
 
         if box and role and not (owner and _is_quoted_in(owner, box)):
-            items.append(Item(number, box, role.is_archived, _problem(box, role), number))
+            items.append(Item(number, box, role.is_archived, _problem(box, role), number, owner))
             enclosing.append(items[-1])
         elif owner and role:
             owner.add(number, line, role)

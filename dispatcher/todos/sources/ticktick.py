@@ -13,6 +13,7 @@ from lowtide.dispatcher.settings import TickTickList, TickTickSettings
 from lowtide.dispatcher.todos.faults import reason_to_hold
 from lowtide.dispatcher.todos.sources.source import Listing, Proposal, SourceError, TaskOutcome
 from lowtide.dispatcher.todos.sources.ticktick_api import NotFound, TickTickApi
+from lowtide.dispatcher.todos.subtasks import with_ancestors
 from lowtide.dispatcher.todos.task import Task
 from lowtide.store import Store
 
@@ -38,6 +39,7 @@ class TickTickSource:
         self._inbox = settings.inbox
         self._outbox = settings.outbox
         self._zone = zone
+        self._closed_parents: dict[str, dict[str, Any]] = {}
 
     def close(self) -> None:
         self._api.close()
@@ -56,19 +58,16 @@ class TickTickSource:
             if given and (problem := _problem_with(given, lists)):
                 raise SourceError(f"the {role} {problem}. {_SEE_LISTS}")
         with self._expecting("tasks"):
-            tasks = list(map(self._task_or_held, self._open_tasks(self._inbox, polling=True)))
-            if tasks:
-                return Listing(tasks)
+            if listed := self._open_tasks(self._inbox, polling=True):
+                return Listing(self._nested(listed))
         return Listing(self._lately_finished(), suspiciously_empty=True)
 
     def write_back(self, report: TaskOutcome) -> bool:
         path = self._path_of(report.task_id)
         try:
             task = self._fetch(report.task_id)
-            # Completing a repeating task moves it on, so a second try would skip an occurrence.
-            has_moved_on = task.repeats and task.occurrence != report.occurrence
-            if report.succeeded and not task.closed and not has_moved_on:
-                self._api.call("POST", f"{path}/complete")
+            if report.succeeded:
+                self._complete(task, report)
         except NotFound:
             return False
         # Last, so that a refused comment does not keep the task open. A comment is the one write
@@ -141,6 +140,35 @@ class TickTickSource:
                 f"unknown id. {_SEE_LISTS}"
             )
         return list(data.get("tasks") or [])
+
+    def _nested(self, listed: Sequence[dict[str, Any]]) -> list[Task]:
+        """A parent that is not listed is asked for, since it may be abandoned or `#manual`."""
+        known = {fields["id"]: fields for fields in listed}
+        closed, self._closed_parents = self._closed_parents, {}
+
+        def parent_of(task: Task) -> Task | None:
+            if (parent_id := known[task.id].get("parentId")) and parent_id not in known:
+                fields = closed.get(parent_id)
+                with suppress(NotFound):
+                    fields = fields or self._api.call("GET", self._path_of(parent_id), polling=True)
+                known[parent_id] = fields or {}
+                # It cannot change without being listed again, and requests are scarce.
+                if fields and fields.get("status"):
+                    self._closed_parents[parent_id] = fields
+            return self._task_or_held(known[parent_id]) if known.get(parent_id) else None
+
+        return [with_ancestors(self._task_or_held(fields), parent_of) for fields in listed]
+
+    def _complete(self, task: Task, report: TaskOutcome) -> None:
+        """A repeating task moves on with each completion. It is taken past all the occurrences
+        that have come, so that an overdue series runs once, and a second try skips none.
+        """
+        done_until = max(report.occurrence or 0, report.at.timestamp() if report.at else 0)
+        while not task.closed and not (task.repeats and (task.occurrence or 0) > done_until):
+            self._api.call("POST", f"{self._path_of(task.id)}/complete")
+            before = task.occurrence
+            if not task.repeats or (task := self._fetch(task.id)).occurrence == before:
+                return
 
     def _lately_finished(self) -> list[Task]:
         """Evidence that an empty list is empty because the person finished its tasks."""

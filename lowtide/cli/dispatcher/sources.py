@@ -110,7 +110,7 @@ def test(
 
 @sources.command()
 def approve(name: SourceName) -> None:
-    """Let the tasks run that are held because an upgrade of lowtide brought them to light."""
+    """Let the tasks run that are held after an edit of a running task, or an upgrade."""
     if count := Sources(open_service()).approve(name):
         say(f"Approved {count:,} of the tasks of {name!r}. Each runs once it is due.")
     else:

@@ -8,7 +8,7 @@ from lowtide.dispatcher.todos.sources import github as github_source
 from lowtide.dispatcher.todos.sources import github_api
 from lowtide.dispatcher.todos.sources.source import SourceError
 from tests.dispatcher.conftest import Desk
-from tests.support.fake_github import EVE, TOKEN, FakeGitHub
+from tests.support.fake_github import ADA, EVE, TOKEN, FakeGitHub
 
 
 @pytest.fixture
@@ -106,7 +106,7 @@ def test_a_strangers_edit_after_the_label_holds_the_task(desk, github):
     for issue in github.issues.values():
         issue["body"] = "and more"
     assert desk.run_all() == ["Ada's\n\nand more\n\nlink/2"]
-    assert "has changed since the label" in reasons(desk)[0]
+    assert "may have changed since the label" in reasons(desk)[0]
     github.relabel(1)
     assert desk.run_all() == ["Eve's\n\nand more\n\nlink/1"]
 
@@ -246,3 +246,24 @@ def test_an_odd_issue_is_held_and_the_others_run(desk, github):
     github.open("Last")
     assert desk.run_all() == ["Last\n\nlink/2"]
     assert desk.verdicts()["Odd one"] == "held"
+
+
+def test_a_sub_issue_is_held_back_with_its_parent(desk, github):
+    def under(number):
+        return {"parent_issue_url": f"{github.url}/repos/Acme/shop/issues/{number}"}
+
+    github.label(manual := github.open("By hand", labeler=None), "manual")
+    dropped = github.open("Dropped", labeler=None, state="closed", state_reason="not_planned")
+    middle = github.open("Middle", labeler=None, **under(manual))
+    for parent in (manual, dropped, middle, github.open("Plain", labeler=None)):
+        github.open(f"Under {parent}", **under(parent))
+    desk.dispatch()
+    assert desk.waiting() == ["Under 4"]
+
+
+def test_a_strangers_edit_between_the_label_and_the_first_poll_is_held(desk, github):
+    for title, author, second in [("As read", EVE, 1), ("Edited", EVE, 20), ("Own", ADA, 20)]:
+        number = github.open(title, author, updated_at=f"2027-01-04T12:00:{second:02}Z")
+        github.events[number][-1]["created_at"] = "2027-01-04T12:00:00Z"
+    desk.dispatch(2)
+    assert (desk.waiting(), desk.verdicts()["Edited"]) == (["As read", "Own"], "held")

@@ -265,3 +265,22 @@ def test_a_throwaway_task_runs_and_is_deleted(dida, api, clock, bodiless_writes)
         assert dida.run_all() == ["self-test"]
         assert source.is_completed(task_id)
     assert api.deleted == {task_id}
+
+
+def test_an_overdue_series_runs_once(dida, api):
+    daily = {"isAllDay": True, "repeatFlag": "RRULE:FREQ=DAILY"}
+    task = api.add("daily", dueDate=midnight(dida, -5), **daily)
+    assert dida.run_all() + dida.run_all() == ["daily"]
+    assert task["dueDate"] == midnight(dida, 1)
+
+
+def test_a_subtask_is_held_back_with_its_parent(dida, api):
+    later = api.add("later", dueDate=midnight(dida, 3))
+    parents = [later, api.add("by hand #manual"), api.add("dropped", status=-1)]
+    for parent in [*parents, api.add("done", status=2), {"id": "gone", "title": "gone"}]:
+        child = api.add(f"under {parent['id']}", parentId=parent["id"])
+        api.add(f"deep under {parent['title'][:4]}", parentId=child["id"])
+    api.add("own date", parentId=later["id"], dueDate=midnight(dida))
+    dida.dispatch()
+    ran = ["deep under done", "deep under gone", "own date", "under gone", "under t4"]
+    assert dida.waiting() == ran
