@@ -1,6 +1,6 @@
 """What to do about each task, given what the ledger remembers. Nothing here reads or writes."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -30,7 +30,9 @@ class Decision:
     reason: str
 
 
-def pair(tasks: Sequence[Task], entries: Iterable[Entry]) -> list[Entry | None]:
+def pair(
+    tasks: Sequence[Task], entries: Iterable[Entry], now: datetime, settings: TodoSettings
+) -> list[Entry | None]:
     """Each task's entry. Where tasks share an id, the surest likeness is matched first."""
     # If there are fewer lines than jobs, it should be a waiting job that is left without one.
     free = {
@@ -40,12 +42,18 @@ def pair(tasks: Sequence[Task], entries: Iterable[Entry]) -> list[Entry | None]:
         )
     }
     paired: list[Entry | None] = [None] * len(tasks)
+    # Subtasks may read alike while only one's parent lets it run. A job is then that one's.
+    twins = {task_id for task_id, count in Counter(t.id for t in tasks).items() if count > 1}
+    in_turn = sorted(
+        enumerate(tasks),
+        key=lambda it: it[1].id in twins and bool(why_not_run(it[1], now, settings)),
+    )
 
     def match(of_task: Callable[[Task], Hashable], of_entry: Callable[[Entry], Hashable]) -> None:
         candidates: defaultdict[Hashable, list[Entry]] = defaultdict(list)
         for entry in reversed(free.values()):
             candidates[entry.task_id, of_entry(entry)].append(entry)
-        for index, task in enumerate(tasks):
+        for index, task in in_turn:
             if not paired[index] and (alike := candidates.get((task.id, of_task(task)))):
                 paired[index] = free.pop(alike.pop().job_id)
 

@@ -85,7 +85,7 @@ class Reconciler:
         self._follow_reading(ledger, listing)
         self._refresh(ledger, {task.id for task in tasks}, now)
         known_jobs = {job for e in ledger.entries.values() for job in (e.job_id, e.noted_job)}
-        cases = list(map(_Case, tasks, pair(tasks, ledger.entries.values())))
+        cases = list(map(_Case, tasks, pair(tasks, ledger.entries.values(), now, self.settings)))
         if not listing.suspiciously_empty:
             self._follow_absent(ledger, cases, now)
         if not self.source.lags:  # A service's tasks have ids, which outlast an edit.

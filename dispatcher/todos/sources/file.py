@@ -16,7 +16,7 @@ from lowtide.dispatcher.settings import FileSettings
 from lowtide.dispatcher.todos.sources.checklist import Checklist, Note
 from lowtide.dispatcher.todos.sources.rewriter import Rewriter, read
 from lowtide.dispatcher.todos.sources.source import Listing, Proposal, SourceError, TaskOutcome
-from lowtide.dispatcher.todos.task import Task
+from lowtide.dispatcher.todos.task import Task, why_not_run
 
 Edit = Callable[[Checklist], str | None]  # the new text, or None if there is nothing to change
 
@@ -26,6 +26,7 @@ class FileSource:
 
     def __init__(self, settings: FileSettings, zone: tzinfo) -> None:
         self.place = f"{socket.gethostname()}:{os.path.realpath(settings.path)}"
+        self._settings = settings
         self._path = settings.path
         self._encoding = settings.encoding
         self._outbox = settings.outbox
@@ -49,7 +50,7 @@ class FileSource:
 
         def note_all(checklist: Checklist) -> str | None:
             notes.clear()  # The edit starts over if the file was saved meanwhile.
-            for index, report in _lines_for(reports, checklist.tasks).items():
+            for index, report in _lines_for(reports, checklist.tasks, self._settings).items():
                 notes[index] = Note(report.text, report.job_id, report.succeeded, report.at)
             return checklist.with_notes(notes) if notes else None
 
@@ -158,7 +159,9 @@ def known_as(
     return known
 
 
-def _lines_for(reports: Sequence[TaskOutcome], tasks: Sequence[Task]) -> dict[int, TaskOutcome]:
+def _lines_for(
+    reports: Sequence[TaskOutcome], tasks: Sequence[Task], settings: FileSettings
+) -> dict[int, TaskOutcome]:
     """Of lines that read alike, each report gets the one that its job most likely came from."""
     free = defaultdict(list)
     for index, task in enumerate(tasks):
@@ -172,7 +175,7 @@ def _lines_for(reports: Sequence[TaskOutcome], tasks: Sequence[Task]) -> dict[in
     ):
         # A ticked line with another job's note is the record of an earlier time.
         candidates = [
-            (_unlikeliness(tasks[index], report), index)
+            (_unlikeliness(tasks[index], report, settings), index)
             for index in free[report.task_id]
             if not tasks[index].closed or tasks[index].noted_job in (None, report.job_id)
         ]
@@ -182,12 +185,13 @@ def _lines_for(reports: Sequence[TaskOutcome], tasks: Sequence[Task]) -> dict[in
     return found
 
 
-def _unlikeliness(task: Task, report: TaskOutcome) -> tuple[bool, ...]:
+def _unlikeliness(task: Task, report: TaskOutcome, settings: FileSettings) -> tuple[bool, ...]:
     return (
         task.noted_job != report.job_id,
         task.closed is not None,
         task.fingerprint != report.fingerprint,
         task.noted_failure,
+        bool(report.at and why_not_run(task, report.at, settings)),  # Its parent may hold it.
     )
 
 

@@ -56,3 +56,15 @@ def test_a_parent_plays_no_part_in_what_the_ledger_knows_a_subtask_by(todo):
     assert todo.run_all() == ["It will fail"]
     todo.write(todo.read().replace("#work due:2027-01-01", "due:2027-01-02"))
     assert todo.run_all() == []
+
+
+@pytest.mark.parametrize("mark", ["#manual", "due:2099-01-01"])
+def test_of_subtasks_that_read_alike_only_the_free_one_runs_and_is_ticked(todo, mark):
+    held = f"- [ ] One {mark}\n  - [ ] Test it\n"
+    todo.write(held + "- [x] Two\n  - [ ] Test it\n")
+    todo.dispatch(2)
+    (claim,) = todo.claim()
+    todo.dispatch()
+    todo.settle(claim)
+    assert todo.run_all() + todo.run_all() == []
+    assert todo.read().startswith(held + "- [x] Two\n  - [x] Test it\n")
