@@ -94,7 +94,7 @@ def _host(blocker: Blocker, _: Scope) -> _Words:
 def _hold(blocker: Blocker, scope: Scope) -> _Words:
     cause = blocker["cause"].replace("_", " ")
     if blocker["cause"] == "repeated_error":
-        cause = "three agents in a row failed alike, before any work"
+        cause = "three jobs in a row failed alike, before any work"
     said = (blocker.get("reason") or "").removeprefix(f"{cause}: ")
     reason = f" ({said})" if said not in ("", cause) else ""
     return f"{scope.label} is on hold: {cause}{reason}", scope.resume_command

@@ -8,7 +8,10 @@ from lowtide.base.names import check_name
 
 @dataclass(frozen=True, order=True)
 class Scope:
-    """As text it is "global", "provider:P", "account:P:A" or "tenant:T"."""
+    """As text it is "global", "provider:P", "account:P:A" or "tenant:T".
+
+    Only a hold applies to "worker:P:W", one worker's jobs of one provider.
+    """
 
     kind: str
     name: str = ""
@@ -48,7 +51,7 @@ class Scope:
     @property
     def label(self) -> str:
         """For a sentence."""
-        if self.kind in ("account", "model"):
+        if self.kind in ("account", "model", "worker"):
             provider, _, name = self.name.partition(":")
             return f"{self.kind} {name} of {provider}"
         return "everything" if self.kind == "global" else f"{self.kind} {self.name}"
@@ -59,6 +62,7 @@ class Scope:
         arguments = {
             "provider": f" {provider}",
             "account": f" {provider} --account {account}",
+            "worker": f" {provider}",
             "tenant": f" --tenant {self.name}",
         }
         return f"lowtide resume{arguments.get(self.kind, '')}"

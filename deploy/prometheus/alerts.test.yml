@@ -189,6 +189,21 @@ tests:
       - {alertname: LowtideHoldNeedsPerson, eval_time: 4m, exp_alerts: *held_for_person}
       - {alertname: LowtideHoldNeedsPerson, eval_time: 11m}
 
+  - name: a provider stays down between tries, beside one that is soon back
+    interval: 1m
+    input_series:
+      - {series: 'lowtide_outage{scope="provider", name="p"}', values: 1x5 0 1x10}
+      - {series: 'lowtide_outage{scope="provider", name="q"}', values: 1x5 0x11}
+    alert_rule_test:
+      - {alertname: LowtideProviderDown, eval_time: 14m}
+      - alertname: LowtideProviderDown
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, scope: provider, name: p}
+            exp_annotations:
+              summary: Provider p has been down for 15 minutes. Its jobs wait.
+              runbook: docs/runbook.md#lowtideproviderdown
+
   - name: a breaker stays open, beside one that closes by itself
     interval: 1m
     input_series:

@@ -104,6 +104,15 @@ groups:
           summary: "{{ $labels.scope }} {{ $labels.name }} turns jobs away until someone mends its key or credit."
           runbook: docs/runbook.md#lowtideholdneedsperson
 
+      # The hold ends now and then, for a few jobs to try.
+      - alert: LowtideProviderDown
+        expr: max without (instance) (max_over_time(lowtide_outage[3m])) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Provider {{ $labels.name }} has been down for 15 minutes. Its jobs wait."
+          runbook: docs/runbook.md#lowtideproviderdown
+
       - alert: LowtideBreakerOpen
         expr: max without (instance) (lowtide_breaker_open) == 1
         for: 10m

@@ -138,7 +138,9 @@ local function claim()
   local is_lined_up = may_start and rejudge.step(MOST_REVIEWED) and promote()
   local asked = {}
   for _, provider in ipairs(request.providers or providers.to_ask()) do
-    if not request.skip[provider] then
+    local is_sidelined = not absent[KEY.HOLDS]
+      and hold.find(workers.scope(request.worker, provider))
+    if not (request.skip[provider] or is_sidelined) then
       asked[#asked + 1] = provider
       local stock, paused = rq.key("queue", provider), pause.key("provider:" .. provider)
       look_for(stock, paused, polls.key(provider), lines.rare_keys(provider))

@@ -5,6 +5,7 @@
 -- include jobs/records/record
 -- include jobs/running/reservations
 -- include jobs/running/workers
+-- include jobs/waiting/lines
 
 local function find_maintenance(worker)
   local owed = { ended = call("SRANDMEMBER", KEY.RQ_MAINTENANCE, 50), due = {}, ready = {} }
@@ -15,6 +16,17 @@ local function find_maintenance(worker)
     end
   end
   return owed
+end
+
+-- A worker that has just started may have a newer key than the one that was refused.
+local function welcome(worker)
+  for _, provider in ipairs(worker.queues) do
+    local scope = "provider:" .. provider
+    if (hold.find(scope) or {}).cause == "bad_credentials" and not worker.unable[provider] then
+      hold.lift(scope, "worker " .. worker.name)
+      lines.open(scope)
+    end
+  end
 end
 
 return reply(function()
@@ -43,7 +55,7 @@ return reply(function()
     workers.remove(worker)
     call("PEXPIRE", KEY.CLAIMED .. worker.name, 60000)
   else
-    workers.save(worker)
+    if workers.save(worker) then welcome(worker) end
     rq.save_worker(worker.name, worker.queues, request.rq_record, policy.lease_ms)
   end
   return { stop = stop, maintenance = find_maintenance(worker), lease_ms = policy.lease_ms }

@@ -40,6 +40,11 @@ local function lift_holds(lifted)
     -- A job that names no account is told to resume its provider.
     is_lifted = hold.lift("account:" .. name .. ":default", request.by) or is_lifted
     lines.open("account:" .. name .. ":default")
+    for _, worker in ipairs((workers.read())) do
+      local sidelined = workers.scope(worker.name, name)
+      troubles.forget(sidelined)
+      is_lifted = hold.lift(sidelined, request.by) or is_lifted
+    end
     if breaker.close(name, request.by) then table.insert(lifted, "breaker") end
   end
   if is_lifted then table.insert(lifted, "hold") end

@@ -350,6 +350,6 @@ def _queue_of(call: PaidCall) -> object:
 def _is_long(blocker: Blocker, call: PaidCall) -> bool:
     if blocker.get("is_brief") or (blocker["code"] == "no_policy" and call.payer.job):
         return False
-    if blocker["code"] == "hold" and blocker["cause"] != "rate_limited":
+    if blocker.get("is_for_person"):
         return True
     return bool(blocker.get("wait_us", math.inf) > LONGEST_WAIT_S * 1e6)

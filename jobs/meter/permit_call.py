@@ -10,7 +10,7 @@ from lowtide.admission.usage import Usage
 from lowtide.base.errors import UsageError
 from lowtide.base.units import parse_money
 from lowtide.jobs.in_job.permit import CapReached, PermitEnd, Wanted
-from lowtide.jobs.in_job.reporting import TURNED_AWAY, parse_count, parse_model
+from lowtide.jobs.in_job.reporting import TURNED_AWAY, RateLimited, parse_count, parse_model
 from lowtide.jobs.meter.admitter import Admitter
 from lowtide.jobs.meter.call import (
     CallEnd,
@@ -77,7 +77,7 @@ class PermitCall:
         if isinstance(self._admitter, JobMeter) and isinstance(error, Refused):
             self._admitter.note_refusal(error)
         if isinstance(error, Refused) and error.hold:
-            error = TURNED_AWAY[error.hold.kind](str(error), retry_after=0)
+            error = TURNED_AWAY.get(error.hold.kind, RateLimited)(str(error), retry_after=0)
         elif isinstance(error, Refused) and error.blocker["cause"] == "no_price":
             error = UsageError(f"Give the permit a cost: {error}.")
         elif isinstance(error, Refused):

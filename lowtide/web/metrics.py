@@ -139,18 +139,17 @@ def _providers(status: Status) -> Iterator[Metric]:
         "1 while a provider's breaker is open or probing.",
         lambda p: p.breaker != "closed" if p.breaker else None,
     )
-    held = {Scope.parse(hold.scope) for hold in status.holds if hold.scope}
-    yield _by_scope(
-        "held",
-        "1 while a provider or account that turned a job away is left alone.",
-        dict.fromkeys(_provider_scopes(status), False) | dict.fromkeys(held, True),
-    )
-    for_person = {Scope.parse(hold.scope) for hold in status.holds_for_person if hold.scope}
-    yield _by_scope(
-        "hold_needs_person",
-        "1 while a hold is for bad credentials, no credit, or an error that agents repeat.",
-        dict.fromkeys(_provider_scopes(status), False) | dict.fromkeys(for_person, True),
-    )
+    for name, holds, text in [
+        ("held", status.holds, "while a provider, account or worker is left alone after a refusal"),
+        (
+            "hold_needs_person",
+            status.holds_for_person,
+            "while a hold is for bad credentials, no credit, or an error that jobs repeat",
+        ),
+        ("outage", status.outages, "while a provider is held because it is down"),
+    ]:
+        held = {Scope.parse(hold.scope): True for hold in holds if hold.scope}
+        yield _by_scope(name, f"1 {text}.", dict.fromkeys(_provider_scopes(status), False) | held)
 
 
 def _pauses(status: Status) -> Iterator[Metric]:

@@ -91,6 +91,12 @@ def is_about_limit(refusal: Reply) -> bool:
     return refusal.status in (400, 402) and bool(_ABOUT_LIMIT.search(refusal.body))
 
 
+def is_unknown(refusal: Reply) -> bool:
+    """Of one that calls for no hold: whether it may yet be the same for every request."""
+    said = refusal.body[:_LONGEST_ERROR].decode(errors="replace")
+    return not (refusal.status == 413 or is_about_request(said) or is_about_limit(refusal))
+
+
 def behind_200(event: dict[str, Any], headers: Mapping[str, str]) -> Reply:
     """An error that came with the status 200, with the status that it stands for."""
     error = object_at(event, "error")

@@ -167,10 +167,9 @@ on_first_use(calls, function()
   end
 
   local function place_hold(paid, wanted)
-    local who, by = who_of(paid), paid.job and "job " .. paid.job or "a call"
-    local is_account = not wanted.scope and paid.account ~= "default"
-    local scope = is_account and who.account_scope or who.provider_scope
-    troubles.place_hold(scope, wanted, by)
+    local reservation = paid.job and reservations.find(paid.job)
+    local by = paid.job and "job " .. paid.job or "a call"
+    troubles.place_hold(who_of(paid), wanted, by, reservation and reservation.worker)
   end
 
   -- `ended` has the call's id, and what it used as charges.row takes it. It may have a `hold` to

@@ -3,18 +3,11 @@
 -- include jobs/waiting/fitness
 -- include jobs/running/retries
 -- include jobs/running/setback
--- include jobs/running/troubles
+-- include jobs/running/streaks
 
 local settling = {}
 on_first_use(settling, function()
   local MOST_READ_AHEAD = 100
-
-  local function place_hold(job, wanted)
-    local lane = job.lane
-    local is_account = wanted.scope == "account" or (not wanted.scope and lane.account ~= "default")
-    local scope = is_account and lane.account_scope or lane.provider_scope
-    troubles.place_hold(scope, wanted, "job " .. job.id)
-  end
 
   local function conclude(job, outcome)
     local state = outcome.state
@@ -63,8 +56,9 @@ on_first_use(settling, function()
       reservation.lane,
       reservation.is_tracked and "tracking" or "running"
     )
-    troubles.observe(job, outcome)
-    if outcome.hold then place_hold(job, outcome.hold) end
+    streaks.observe(job, outcome)
+    local wanted = outcome.hold
+    if wanted then troubles.place_hold(job.lane, wanted, "job " .. job.id, reservation.worker) end
     if outcome.state == "tracking" or (outcome.state == "put_back" and reservation.is_tracked) then
       record.set(job, { lt_remote = outcome.remote })
       if outcome.state == "tracking" then charge_so_far(job, reservation, outcome) end
@@ -80,8 +74,8 @@ on_first_use(settling, function()
       record.set(job, { lt_tried = fitness.tried_by(job, reservation.worker) })
     end
 
-    local verdict = not (outcome.hold or outcome.is_at_cap)
-      and (outcome.state == "unknown" and "failed" or outcome.state)
+    local verdict = not (wanted or outcome.is_at_cap) and outcome.state
+    if verdict == "unknown" or (wanted and wanted.kind == "outage") then verdict = "failed" end
     local charged = executions.release(job, reservation, outcome, verdict)
     if outcome.state == "unknown" then
       executions.leave_open(job, job.lt_execution or "", charged)
@@ -151,7 +145,7 @@ on_first_use(settling, function()
       local stop = { lt_stop = job.lt_stop, lt_stop_reason = job.lt_stop_reason }
       ending.reopen(job)
       record.set(job, stop)
-      if outcome.hold then place_hold(job, outcome.hold) end
+      if outcome.hold then troubles.place_hold(job.lane, outcome.hold, "job " .. job.id) end
       if is_remote then
         record.set(job, { lt_remote = outcome.remote })
         executions.attach(job, outcome.poll_in_ms)

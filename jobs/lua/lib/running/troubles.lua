@@ -1,47 +1,28 @@
--- What only a person can mend at a provider: its holds are told once, however often they recur.
---
--- Refusals are known by their words. As a net under that, agents that fail with the same error
--- before any work, several in a row, count as turned away too.
+-- Placing the hold that a refusal calls for: on whom, for how long, and whether people are told.
 -- include admission/hold
+-- include jobs/waiting/fitness
 
 local troubles = {}
 on_first_use(troubles, function()
-  local IN_A_ROW, HOLD_MS = 3, 3600000
+  -- Nobody says how long these last, so each hold is twice as long as the last, up to this.
+  local LONGEST_MS = { outage = 300000, repeated_error = 3600000 }
+  local SOON_MS = 60000
   -- A hold that comes back later than this after its end is news again.
   local REMEMBERED_MS = 86400000
 
   local exists, known = once(function(key) return call("EXISTS", key) == 1 end)
+  function troubles.exist() return exists(KEY.TROUBLES) end
 
-  -- Takes note of an outcome, and makes it a refusal if the net catches it.
-  function troubles.observe(job, outcome)
-    local lane = job.lane
-    if outcome.early_error then
-      if not troubles.is_repeated(job, outcome.early_error) then return end
-      outcome.hold = {
-        kind = "repeated_error",
-        scope = "account",
-        duration_ms = HOLD_MS,
-        reason = outcome.error,
-      }
-      outcome.state, outcome.retry_in_ms, outcome.cost, outcome.tokens = "put_back", nil, 0, 0
-    elseif exists(KEY.TROUBLES) then
-      if outcome.has_worked then call("HDEL", KEY.TROUBLES, "errors " .. lane.account_scope) end
-      if outcome.state ~= "succeeded" or outcome.hold then return end
-      for _, scope in ipairs({ lane.provider_scope, lane.account_scope }) do
-        -- A job that began before the hold proves nothing.
-        if not hold.find(scope) then call("HDEL", KEY.TROUBLES, "told " .. scope) end
-      end
-    end
+  function troubles.read(field)
+    local found = cjson.decode(call("HGET", KEY.TROUBLES, field) or "{}")
+    return (found.until_ms or 0) > now_ms and found or {}
   end
+
+  function troubles.forget(scope) call("HDEL", KEY.TROUBLES, "held " .. scope, "streak " .. scope) end
 
   -- An ordinary job needs none of the rest.
   on_first_use(troubles, function()
-    local function read(field)
-      local found = cjson.decode(call("HGET", KEY.TROUBLES, field) or "{}")
-      return (found.until_ms or 0) > now_ms and found or {}
-    end
-
-    local function save(field, trouble, duration_ms)
+    function troubles.save(field, trouble, duration_ms)
       local kept_ms = duration_ms + REMEMBERED_MS
       trouble.until_ms = now_ms + kept_ms
       call("HSET", KEY.TROUBLES, field, cjson.encode(trouble))
@@ -51,34 +32,52 @@ on_first_use(troubles, function()
       known[KEY.TROUBLES] = true
     end
 
-    -- `wanted` has kind, duration_ms and reason.
-    function troubles.place_hold(scope, wanted, by)
-      local is_placed = hold.place(scope, wanted.kind, wanted.duration_ms, by, wanted.reason)
-      if not (is_placed and hold.NEEDS_PERSON[wanted.kind]) then return end
-      local is_news = read("told " .. scope).cause ~= wanted.kind
-      save("told " .. scope, { cause = wanted.kind }, wanted.duration_ms)
-      if not is_news then return end
-      -- An older dispatcher reads any kind that it does not know as a start, which has these.
+    local function length_ms(scope, wanted, last)
+      local longest_ms = LONGEST_MS[wanted.kind]
+      if not longest_ms or last.cause ~= wanted.kind then return wanted.duration_ms end
+      -- Calls that were under way when it began are no news.
+      if hold.find(scope) then return wanted.duration_ms end
+      local is_back_soon = now_ms < last.ends_ms + last.length_ms + SOON_MS
+      local doubled_ms = is_back_soon and math.min(2 * last.length_ms, longest_ms) or 0
+      return math.max(wanted.duration_ms, doubled_ms)
+    end
+
+    -- What only a person can mend is told once, however often it recurs.
+    local function place(scope, wanted, by)
+      local kind, last = wanted.kind, troubles.read("held " .. scope)
+      local duration_ms = length_ms(scope, wanted, last)
+      local is_lengthened = hold.find(scope) and last.cause == kind
+      if not hold.place(scope, kind, duration_ms, by, wanted.reason) then return end
+      if not (hold.NEEDS_PERSON[kind] or LONGEST_MS[kind]) then return end
+      local held = { cause = kind, ends_ms = now_ms + duration_ms }
+      held.length_ms = is_lengthened and last.length_ms or duration_ms
+      troubles.save("held " .. scope, held, duration_ms)
+      if not hold.NEEDS_PERSON[kind] or last.cause == kind then return end
       local event =
         { kind = "held", at = digits(now_ms), id = by, description = scope .. " on hold" }
       event.hold = cjson.encode(hold.find(scope))
       call("XADD", KEY.EVENTS, "*", from_map(event))
     end
 
-    function troubles.forget(scope) call("HDEL", KEY.TROUBLES, "told " .. scope, "errors " .. scope) end
+    -- `who` is what scopes_of gives. `wanted` may name the kind of scope.
+    function troubles.scope_of(who, wanted)
+      local is_account = wanted.scope == "account"
+        or (not wanted.scope and who.account_scope ~= "account:" .. who.provider .. ":default")
+      return is_account and who.account_scope or who.provider_scope
+    end
 
-    -- Whether the job is the third or later in a row to fail with this error.
-    function troubles.is_repeated(job, error)
-      local field = "errors " .. job.lane.account_scope
-      local streak = read(field)
-      if streak.error ~= error then streak = { error = error, jobs = {} } end
-      local is_counted = #streak.jobs >= IN_A_ROW
-      for _, id in ipairs(streak.jobs) do
-        is_counted = is_counted or id == job.id
+    -- `wanted` has kind, duration_ms and reason. `worker` is the one that was turned away, if any.
+    function troubles.place_hold(who, wanted, by, worker)
+      if wanted.duration_ms <= 0 then return end
+      local scope = troubles.scope_of(who, wanted)
+      if wanted.kind == "bad_credentials" and scope == who.provider_scope then
+        -- A key is in one process's environment, and the other workers may have a newer one.
+        if fitness.has_other(who.provider, worker) then
+          return worker and place(workers.scope(worker, who.provider), wanted, by)
+        end
+        if worker then wanted.reason = "on worker " .. worker .. ": " .. (wanted.reason or "") end
       end
-      if not is_counted then table.insert(streak.jobs, job.id) end
-      save(field, streak, HOLD_MS)
-      return #streak.jobs >= IN_A_ROW
+      place(scope, wanted, by)
     end
   end)
 end)

@@ -28,6 +28,14 @@ on_first_use(fitness, function()
     return living("all")[1] ~= nil
   end
 
+  -- Whether a worker other than this one serves the provider.
+  function fitness.has_other(provider, name)
+    for _, worker in ipairs(living("all")) do
+      if worker.name ~= name and can_run(worker, provider) then return true end
+    end
+    return false
+  end
+
   local function mark_of(name) return redis.sha1hex(name):sub(1, 8) .. " " end
   local function has_tried(job, name) return (job.lt_tried or ""):find(mark_of(name), 1, true) end
 
