@@ -24,6 +24,7 @@ class Tariff:
     prices_searches: bool
     context_window: int | None = None
     left_out: tuple[str, ...] = ()  # of "input" and "output"
+    is_published: bool = False
 
     def times(self, ratio: Decimal) -> "Tariff":
         """A tier changes the price of tokens, but not that of a search."""
@@ -58,7 +59,9 @@ def _standard_tariff(limits: Provider, model: str | None) -> Tariff | None:
         return tariff
     # One price for a whole provider is that of the model which its owner had in mind.
     published = _tariff_at(_list_price(limits.api.preset, model), limits, model)
-    return published if published and published.cost(SAMPLE) > tariff.cost(SAMPLE) else tariff
+    if published and published.cost(SAMPLE) > tariff.cost(SAMPLE):
+        return replace(published, is_published=True)
+    return tariff
 
 
 def _list_price(preset: str, model: str) -> Price:
@@ -77,7 +80,9 @@ def _tariff_at(price: Price, limits: Provider, model: str | None) -> Tariff | No
     if not listing:
         return None
     ratio = ratio or listing.peak_ratio
-    return Tariff(listing.cost, ratio, listing.prices_searches, listing.context_window)
+    return Tariff(
+        listing.cost, ratio, listing.prices_searches, listing.context_window, is_published=True
+    )
 
 
 def _left_out(price: Price) -> tuple[str, ...]:
@@ -97,19 +102,12 @@ def check_prices(policy: Policy) -> None:
 
 def cost_of(usage: Usage, limits: Provider, *, in_peak: bool) -> Decimal | None:
     """As reported, else from the tokens; None leaves the estimate standing."""
-    return usage.cost if usage.cost is not None else cost_of_tokens(usage, limits, in_peak=in_peak)
-
-
-def cost_of_tokens(usage: Usage, limits: Provider, *, in_peak: bool) -> Decimal | None:
-    total = Decimal(0)
-    for share in usage.shares or [usage]:
-        tariff = tariff_of(limits, share.model, share.tier)
-        if share.total_tokens is None or not (tariff and tariff.covers(share)):
-            return None
-        total += cost_by(tariff, share) * (
-            tariff.peak_ratio if in_peak and tariff.peak_ratio else 1
-        )
-    return total
+    if usage.cost is not None:
+        return usage.cost
+    tariff = tariff_of(limits, usage.model, usage.tier)
+    if usage.total_tokens is None or not (tariff and tariff.covers(usage)):
+        return None
+    return cost_by(tariff, usage) * (tariff.peak_ratio if in_peak and tariff.peak_ratio else 1)
 
 
 def cost_by(tariff: Tariff, usage: Usage) -> Decimal:

@@ -2,8 +2,7 @@
 -- Charge what calls and running jobs have used. Sending any of it twice changes nothing.
 --
 -- Request  ended, as calls.settle takes them; renewed, the ids of calls that go on;
---          reports: job, execution, and the totals so far, as reports.take takes them;
---          or else a call and its guess
+--          reports: job, execution, and the totals so far, as reports.take takes them
 -- Reply    lease_ms, now_ms; passed, by execution: the cap that it must stop at
 -- replica awaited
 -- include jobs/money/calls
@@ -18,8 +17,7 @@ return reply(function()
   end
   local passed = {}
   for _, totals in ipairs(request.reports) do
-    if totals.call then calls.raise_guess(totals.call, totals.guess) end
-    local reservation = totals.job and reservations.find(totals.job)
+    local reservation = reservations.find(totals.job)
     if reservation and reservation.fence == totals.execution then
       reports.take(reservation, totals)
       reservations.save(totals.job, reservation)

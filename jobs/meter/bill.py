@@ -21,8 +21,8 @@ from lowtide.jobs.meter.call import (
     totals_of,
 )
 
-# A call whose client has gone is given two seconds to end. One that takes longer is charged an
-# estimate with its job, and corrected when it does end.
+# A call whose client has gone is read to its end. One that outlasts its job by more than this is
+# charged its bound with the job, and corrected when it does end.
 _LAST_CALLS_S = 3.0
 
 

@@ -35,7 +35,7 @@ class Terms(TypedDict, total=False):
     limit: int
     floor: int
     usual: int
-    guess: float
+    guess: float  # its worst case, which it is charged if its end is never heard of
     hint: str
 
 

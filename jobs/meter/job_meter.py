@@ -147,6 +147,9 @@ class JobMeter:
     def note_metered(self) -> None:
         self.bill.note_metered()
 
+    def note_estimate(self, why: str) -> None:
+        self._note(f"a call is charged an estimate: {why}")
+
     def note_refusal(self, error: Exception, *, is_cut: bool = False) -> None:
         self._note(f"a reply was cut short: {error}" if is_cut else f"a call was refused: {error}")
         if not isinstance(error, Refused):

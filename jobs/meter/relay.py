@@ -5,31 +5,31 @@ can.
 """
 
 import asyncio
-from contextlib import suppress
+import logging
 from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
 import aiohttp
 
 from lowtide.admission.policy import Provider
+from lowtide.admission.prices import tariff_of
 from lowtide.base.errors import LowtideError, RedisUnavailable, UsageError
 from lowtide.base.text import one_line
 from lowtide.jobs.meter import pricing
 from lowtide.jobs.meter.admitter import Admitter
 from lowtide.jobs.meter.call import CallEnd, Grant, PaidCall, Payer, Quote, Refused
+from lowtide.jobs.meter.charging import Charge
 from lowtide.jobs.meter.job_meter import JobMeter
+from lowtide.jobs.meter.notes import ModelNotes
 from lowtide.jobs.meter.upstream import NOT_SENT, Envelope, Route, Upstream
-from lowtide.jobs.meter.wire.refusals import OUTAGE, behind_200, hold_for, is_about_limit, retell
+from lowtide.jobs.meter.wire.mending import mend
+from lowtide.jobs.meter.wire.refusals import OUTAGE, behind_200, hold_for, retell
 from lowtide.jobs.meter.wire.reply import Reply, ReplyReader
-from lowtide.jobs.meter.wire.request import ModelRequest
+from lowtide.jobs.meter.wire.request import ModelRequest, Sending
 from lowtide.jobs.model.outcome import Hold
 from lowtide.jobs.model.retries import hold_ms
 
-# How long a reply is read on after its sender has gone, in the hope of its true usage. Reading
-# any longer would pay for output that nobody wants.
-DRAIN_S = 2.0
-# A long stream raises the guess that it would be charged if this process were killed.
-_REVISE_EVERY_BYTES = 3000
+logger = logging.getLogger(__name__)
 
 
 class NoReply(LowtideError):
@@ -58,7 +58,7 @@ class Relay:
     def __init__(self, admitter: Admitter) -> None:
         self._admitter = admitter
         self._upstream = Upstream()
-        self._notes = lru_cache(maxsize=1024)(lambda provider, model: pricing.ModelNotes())
+        self._notes = lru_cache(maxsize=1024)(lambda provider, model: ModelNotes())
 
     async def call(
         self,
@@ -71,7 +71,8 @@ class Relay:
     ) -> Reply | None:
         """The provider's reply, also if that is an error. However it ends, the call is charged.
 
-        The sender completes `gone` to give up, and may then get None. A reply that comes in pieces
+        The sender completes `gone` to give up, and may then get None. A call that has been sent
+        is still read to its end, since only that tells what it cost. A reply that comes in pieces
         goes to the `listener` if there is one, and the body that is returned is the last piece.
 
         Raises Refused if a rule refuses the call, NoReply if the provider fails, and another
@@ -109,7 +110,10 @@ class Relay:
 class _Call:
     """What one call's steps hand on to each other."""
 
-    _route: Route  # by the policy that admits it
+    # These are by the policy that admits it.
+    _route: Route
+    _quoted: Quote
+    _unknown: str | None = None  # why no cap could be kept
 
     def __init__(
         self,
@@ -118,13 +122,13 @@ class _Call:
         sender: Sender,
         envelope: Envelope,
         request: ModelRequest,
-        notes: pricing.ModelNotes,
+        notes: ModelNotes,
     ) -> None:
         self._admitter, self._upstream, self._meter = admitter, upstream, sender.meter
         self._envelope, self._request, self._notes = envelope, request, notes
         self._paid = PaidCall(sender.payer, self._quote, request.model)
         self._grant: Grant | None = None
-        self._limit: int | None = None  # on its output, where that is ours
+        self._sending = Sending()
         self._reader: ReplyReader | None = None  # None while nothing can have been billed
         self._hold: dict[str, Any] | None = None
 
@@ -145,19 +149,25 @@ class _Call:
     async def send(
         self, grant: Grant, gone: asyncio.Future[Any], listener: Listener | None
     ) -> Reply | None:
-        loop = asyncio.get_running_loop()
+        request, notes, limits = self._request, self._notes, grant.limits
+        first = self._sending = Sending(
+            grant.limit,
+            notes.limit_field.value or limits.dialect_of(request.model).limit_field,
+            is_capped=grant.bound > 0,
+            allowed=limits.allow_fields,
+            refused=notes.refused.value,
+        )
         try:
-            async with asyncio.timeout(None) as patience:
-
-                def hurry(_: object) -> None:
-                    with suppress(RuntimeError):  # it is over already
-                        patience.reschedule(loop.time() + DRAIN_S)
-
-                gone.add_done_callback(hurry)
-                self._limit = grant.limit
-                while self._lower_limit(reply := await self._send_once(grant, listener)):
-                    pass
-                return reply
+            reply = await self._send_once(grant, listener)
+            while not self._hold and (mended := mend(request, self._sending, reply)):
+                self._sending = mended
+                reply = await self._send_once(grant, listener)
+            # Only a success shows that the change was needed: an error may quote anything.
+            if reply.status == 200 and self._sending.is_switched:
+                notes.limit_field.keep(self._sending.limit_field)
+            if reply.status == 200 and self._sending.refused != first.refused:
+                notes.refused.keep(self._sending.refused)
+            return reply
         except NOT_SENT as error:
             self._reader, problem = None, f"The provider cannot be reached: {error}"
             self._want_hold(OUTAGE, self._route.mask_text(str(error)))
@@ -171,7 +181,7 @@ class _Call:
         """Also withdraws a call that still waits."""
         grant, reader, ended = self._grant, self._reader, CallEnd(id=self._paid.id)
         if grant and reader:
-            if self._meter and grant.cap and reader.is_at_limit and self._limit == grant.limit:
+            if self._meter and grant.cap and reader.is_at_limit and not self._sending.is_lowered:
                 self._meter.note_refusal(grant.cap, is_cut=True)
             ended = self._cost(grant, reader)
         elif self._hold:
@@ -181,15 +191,24 @@ class _Call:
     def _quote(self, limits: Provider) -> Quote:
         provider = self._paid.payer.provider
         self._route = Route(self._envelope, provider, limits.api, is_guest=not self._meter)
-        return pricing.quote(self._request, self._notes, limits)
+        self._unknown = pricing.unknown_in(self._request, self._notes, limits)
+        self._quoted = pricing.quote(self._request, self._notes, limits)
+        return self._quoted
 
     def _cost(self, grant: Grant, reader: ReplyReader) -> CallEnd:
-        return pricing.charge(self._paid.id, self._request, self._notes, grant, reader)
+        charge = Charge(self._request, self._quoted, grant, reader)
+        charge.teach(self._notes, self._sending.limit or self._request.limit)
+        if excess := charge.excess:
+            logger.warning(excess)
+        ended = charge.as_end(self._paid.id)
+        if self._meter and ended.get("is_estimate"):
+            self._meter.note_estimate(charge.doubts[0])
+        return ended
 
     def _note_refusal(self, error: LowtideError) -> LowtideError:
         if isinstance(error, Refused) and error.blocker.get("cause") == "no_price":
-            model = self._request.model
-            error = UsageError(f"Model {model} has no price, and {error}. Give it a `price`.")
+            no_price = f"Model {self._request.model} has no price, and {error}. Give it a `price`."
+            error = UsageError(self._unknown or no_price)
         if self._meter:
             self._meter.note_refusal(error)
         return error
@@ -197,12 +216,12 @@ class _Call:
     async def _send_once(self, grant: Grant, listener: Listener | None) -> Reply:
         request, route = self._request, self._route
         reader = self._reader = request.new_reader()
-        async with await self._upstream.send(route, request.to_send(self._limit)) as response:
+        async with await self._upstream.send(route, request.to_send(self._sending)) as response:
             status, headers = response.status, route.reply_headers(response.headers.items())
             if status >= 300:
                 self._reader = None
                 return self._turned_away(Reply(status, route.mask(await response.read()), headers))
-            if self._meter and pricing.is_priced(request, grant):
+            if self._meter and tariff_of(grant.limits, request.model):
                 self._meter.note_metered()
             reader.is_stream &= response.content_type != "application/json"
             is_all_here = response.content.is_eof() and not reader.is_stream
@@ -212,7 +231,7 @@ class _Call:
             else:
                 if listener:
                     await listener.begin(Reply(status, b"", headers))
-                body = await self._read_pieces(response.content, grant, reader, listener)
+                body = await self._read_pieces(response.content, reader, listener)
             reply = Reply(status, route.mask(body + reader.feed(b"")), headers)
             if not reader.refusal:
                 return reply
@@ -221,14 +240,10 @@ class _Call:
             return reply if has_begun else refusal
 
     async def _read_pieces(
-        self,
-        pieces: aiohttp.StreamReader,
-        grant: Grant,
-        reader: ReplyReader,
-        listener: Listener | None,
+        self, pieces: aiohttp.StreamReader, reader: ReplyReader, listener: Listener | None
     ) -> bytes:
         """Returns what no listener has taken."""
-        kept, revise_at = [], 4 * _REVISE_EVERY_BYTES
+        kept = []
         async for piece in pieces.iter_any():
             if self._meter:
                 self._meter.note_life()
@@ -237,19 +252,7 @@ class _Call:
                 kept.append(lines)
             elif lines:
                 await listener.write(self._route.mask(lines))
-            if reader.output_bytes > revise_at:
-                revise_at = reader.output_bytes + _REVISE_EVERY_BYTES
-                self._admitter.revise(self._paid, self._cost(grant, reader))
         return b"".join(kept)
-
-    def _lower_limit(self, reply: Reply) -> bool:
-        """Whether to send it again: it was refused unbilled, for a limit that it never named."""
-        if self._hold or not self._limit or self._request.limit is not None:
-            return False
-        if not is_about_limit(reply):
-            return False
-        self._limit = pricing.lower_own_limit(self._notes, self._limit, reply.body)
-        return self._limit is not None
 
     def _turned_away(self, reply: Reply) -> Reply:
         if not (hold := hold_for(reply)):

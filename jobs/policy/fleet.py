@@ -10,6 +10,7 @@ from pydantic import Field, ValidationError, model_validator
 
 from lowtide.admission.entries import Entries, compile_entries, publish
 from lowtide.admission.policy import Policy
+from lowtide.admission.prices import check_prices
 from lowtide.base.errors import UsageError, did_you_mean
 from lowtide.base.model import Name, PositiveDuration, Size
 from lowtide.base.names import DEFAULT, current_user
@@ -101,6 +102,7 @@ def apply(
     store: Store, policy: FleetPolicy, *, by: str | None = None, dry_run: bool = False
 ) -> list[str]:
     """Publish the policy in one step, and return what changes, a line for each setting."""
+    check_prices(policy)
     applied = read_applied(store)
     policy = _with_zone(policy, applied.policy)
     changes = _differences(applied.policy, policy)

@@ -31,7 +31,6 @@ class Reply:
     headers: dict = field(default_factory=dict)
     gate: threading.Event | None = None  # a stream stops after its first word until this is set
     text: str = "Hello"  # of a reply that is not streamed
-    padding: int = 0  # characters that a stream of chat writes before its first word
     drops: bool = False  # the connection, after the first word
 
 
@@ -130,8 +129,6 @@ class BillingProvider:
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
         with suppress(ConnectionError):
             await response.prepare(request)
-        if reply.padding:
-            events.insert(0, {"choices": [{"delta": {"content": "x" * reply.padding}}]})
         for event in events:
             name = f"event: {event['type']}\n" if "type" in event and event != "[DONE]" else ""
             data = event if isinstance(event, str) else json.dumps(event)

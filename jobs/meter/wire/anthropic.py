@@ -5,14 +5,17 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from lowtide.admission.usage import Usage
+from lowtide.jobs.meter.wire.contents import USUAL_SEARCHES, is_search
 from lowtide.jobs.meter.wire.interface import Answer, BuiltRequest, Question, WireFormat, text_of
+from lowtide.jobs.meter.wire.listed import REQUEST
 from lowtide.jobs.meter.wire.reply import (
     Reply,
     ReplyReader,
     count_at,
+    has_words,
+    model_at,
     object_at,
     objects_in,
-    written_bytes,
 )
 from lowtide.jobs.meter.wire.request import ModelRequest
 
@@ -23,9 +26,17 @@ _VERSION = {"anthropic-version": "2023-06-01"}
 class MessagesRequest(ModelRequest):
     limit_fields = ("max_tokens",)
     image_tokens = 8_000
+    shape = REQUEST | dict.fromkeys(["top_k", "compaction"])
 
     def new_reader(self) -> ReplyReader:
         return _MessagesReader(is_stream=self.is_stream)
+
+    def _limit_searches(self) -> dict[str, Any]:
+        def limited(tool: dict[str, Any]) -> dict[str, Any]:
+            return tool | {"max_uses": tool.get("max_uses") or USUAL_SEARCHES}
+
+        tools = self._body.get("tools") or []
+        return {"tools": [limited(tool) if is_search(tool) else tool for tool in tools]}
 
 
 class Anthropic(WireFormat):
@@ -74,25 +85,45 @@ class Anthropic(WireFormat):
 class _MessagesReader(ReplyReader):
     def _read_event(self, event: dict[str, Any]) -> None:
         whole = object_at(event, "message") or event
-        self.output_bytes += written_bytes(event.get("delta"))
+        self.has_output |= "content_block" in event or has_words(event.get("delta"))
         endings = [whole.get("stop_reason"), object_at(event, "delta").get("stop_reason")]
         self._note(event, whole, endings, is_last=False)
 
+    @property
+    def other_attempts(self) -> list[Usage]:
+        """The totals cover the turns of the model that answered.
+
+        They leave out compacting the conversation, advisors, and models that declined.
+        """
+        answering = self._fallback()
+        return [
+            _usage(each)
+            for each in objects_in(self._counts.get("iterations"))
+            if each.get("type") not in ("message", "fallback_message")
+            or (answering and each.get("model") != answering)
+        ]
+
     def _usage(self, counts: dict[str, Any]) -> Usage:
-        # The tokens of compacting the conversation are billed, but left out of the totals.
-        iterations = objects_in(counts.get("iterations"))
-        billed = [counts, *(each for each in iterations if each.get("type") == "compaction")]
+        return _usage(counts | {"model": self._fallback()})
 
-        def total(name: str) -> int:
-            return sum(count_at(part, name) for part in billed)
-
-        written = total("cache_creation_input_tokens")
-        long = min(written, count_at(counts.get("cache_creation"), "ephemeral_1h_input_tokens"))
-        return Usage(
-            input_tokens=total("input_tokens"),
-            cached_tokens=total("cache_read_input_tokens"),
-            output_tokens=total("output_tokens"),
-            cache_write_tokens=written - long,
-            long_cache_write_tokens=long,
-            web_searches=count_at(counts.get("server_tool_use"), "web_search_requests"),
+    def _fallback(self) -> Any:
+        """The model that answered in the place of the one that was asked, if one did."""
+        iterations = objects_in(self._counts.get("iterations"))
+        models = (
+            each.get("model") for each in iterations if each.get("type") == "fallback_message"
         )
+        return next(models, None)
+
+
+def _usage(counts: dict[str, Any]) -> Usage:
+    written = count_at(counts, "cache_creation_input_tokens")
+    long = min(written, count_at(counts.get("cache_creation"), "ephemeral_1h_input_tokens"))
+    return Usage(
+        input_tokens=count_at(counts, "input_tokens"),
+        cached_tokens=count_at(counts, "cache_read_input_tokens"),
+        output_tokens=count_at(counts, "output_tokens"),
+        cache_write_tokens=written - long,
+        long_cache_write_tokens=long,
+        web_searches=count_at(counts.get("server_tool_use"), "web_search_requests"),
+        model=model_at(counts),
+    )

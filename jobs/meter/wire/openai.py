@@ -4,53 +4,65 @@ import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from lowtide.admission.dialects import is_openais
 from lowtide.admission.usage import Usage
+from lowtide.jobs.meter.wire.contents import USUAL_SEARCHES
 from lowtide.jobs.meter.wire.interface import Answer, BuiltRequest, Question, WireFormat, text_of
 from lowtide.jobs.meter.wire.reply import (
+    TIER,
     Reply,
     ReplyReader,
     count_at,
+    has_words,
     object_at,
     objects_in,
-    written_bytes,
 )
-from lowtide.jobs.meter.wire.request import ModelRequest
+from lowtide.jobs.meter.wire.request import ModelRequest, Sending
 
 _CHAT = "/chat/completions"
 _IMAGE_TOKENS = 50_000  # OpenAI's dearest picture takes 48,169
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
 
-class ChatRequest(ModelRequest):
-    limit_fields = ("max_completion_tokens", "max_tokens")
+class _TieredRequest(ModelRequest):
     image_tokens = _IMAGE_TOKENS
+
+    def _wishes(self, sending: Sending) -> dict[str, Any]:
+        # Left open, the tier is the account's choice, which may be several times as dear.
+        is_open = self._body.get(TIER) in (None, "auto") and TIER not in sending.allowed
+        return {TIER: "default"} if sending.is_capped and is_open else {}
+
+
+class ChatRequest(_TieredRequest):
+    limit_fields = ("max_completion_tokens", "max_tokens")
 
     def new_reader(self) -> ReplyReader:
         return _ChatReader(is_stream=self.is_stream, hides_usage=self._needs_usage_chunk())
 
-    def _changes(self, limit: int | None) -> dict[str, Any]:
-        named = tuple(name for name in self.limit_fields if self._body.get(name) is not None)
-        # DeepSeek ignores the newer name without a word, and OpenAI's newer models refuse the old.
-        if _bare_name(self.model).startswith("deepseek") and "max_tokens" not in named:
-            limit, named = limit or self.limit, (*named, "max_tokens")
-        changes = self._lowered(named or (_chat_limit_field(self.model),), limit)
+    def _usual_limit_field(self) -> str:
+        return _chat_limit_field(self.model)
+
+    def _wishes(self, sending: Sending) -> dict[str, Any]:
+        wishes = super()._wishes(sending)
         if self._needs_usage_chunk():
             options = object_at(self._body, "stream_options")
-            changes["stream_options"] = options | {"include_usage": True}
-        return changes
+            wishes["stream_options"] = options | {"include_usage": True}
+        return wishes
 
     def _needs_usage_chunk(self) -> bool:
         """Whether we must ask for the usage of a stream, which the client does not expect."""
         return self.is_stream and not object_at(self._body, "stream_options").get("include_usage")
 
 
-class ResponsesRequest(ModelRequest):
+class ResponsesRequest(_TieredRequest):
     limit_fields = ("max_output_tokens",)
     usual_limit = 32_768  # These models reason first, and so need more.
-    image_tokens = _IMAGE_TOKENS
 
     def new_reader(self) -> ReplyReader:
         return _ResponsesReader(is_stream=self.is_stream)
+
+    def _limit_searches(self) -> dict[str, Any]:
+        return {"max_tool_calls": USUAL_SEARCHES}
 
 
 class EmbeddingsRequest(ModelRequest):
@@ -114,11 +126,12 @@ class _ChatReader(ReplyReader):
         self._hides_usage = hides_usage
 
     def _read_event(self, event: dict[str, Any]) -> None:
-        endings = []
-        for choice in objects_in(event.get("choices")):
-            self.output_bytes += written_bytes(choice.get("delta"))
-            endings.append(choice.get("finish_reason"))
-        self._note(event, event, endings, is_last=event.get("choices") == [])
+        choices = objects_in(event.get("choices"))
+        self.has_output |= any(has_words(choice.get("delta")) for choice in choices)
+        endings = [choice.get("finish_reason") for choice in choices]
+        # Moonshot puts a stream's usage on its last choice.
+        usage = next(filter(None, (part.get("usage") for part in [event, *choices])), None)
+        self._note(event, event | {"usage": usage}, endings, is_last=event.get("choices") == [])
 
     def _is_for_client(self, event: dict[str, Any]) -> bool:
         # Code that reads choices[0] of each chunk would break on the one that we asked for.
@@ -133,11 +146,11 @@ class _ResponsesReader(ReplyReader):
 
     def _read_event(self, event: dict[str, Any]) -> None:
         kind, whole = event.get("type"), object_at(event, "response") or event
-        self.output_bytes += written_bytes(event.get("delta"))
+        self.has_output |= "item" in event or has_words(event.get("delta"))
         self.has_failed |= kind == "response.failed"
         if kind in _LAST_EVENTS or not self.is_stream:
             output = objects_in(whole.get("output"))
-            self._searches = sum(item.get("type") == "web_search_call" for item in output)
+            self._searches = sum(map(_is_paid_search, output))
         ending = object_at(whole, "incomplete_details").get("reason")
         self._note(event, whole, [ending], is_last=kind in _LAST_EVENTS)
 
@@ -145,11 +158,17 @@ class _ResponsesReader(ReplyReader):
         return _usage(counts, searches=self._searches)
 
 
+def _is_paid_search(item: dict[str, Any]) -> bool:
+    is_free = object_at(item, "action").get("type") in ("open_page", "find", "find_in_page")
+    return item.get("type") == "web_search_call" and not is_free
+
+
 def _usage(counts: dict[str, Any], *, searches: int) -> Usage:
     """Chat and Responses name the same counts differently, and providers mix the two."""
     given = count_at(counts, "prompt_tokens") or count_at(counts, "input_tokens")
     details = counts.get("prompt_tokens_details") or counts.get("input_tokens_details")
     cached = count_at(details, "cached_tokens") or count_at(counts, "prompt_cache_hit_tokens")
+    cached = cached or count_at(counts, "cached_tokens")
     written = count_at(details, "cache_write_tokens")
     by_lifetime = object_at(details, "cache_write_tokens_details")
     long = min(written, count_at(by_lifetime, "ttl_12h_tokens"))
@@ -166,13 +185,4 @@ def _usage(counts: dict[str, Any], *, searches: int) -> Usage:
 
 
 def _chat_limit_field(model: str) -> str:
-    return "max_completion_tokens" if _is_openais(model) else "max_tokens"
-
-
-def _is_openais(model: str) -> bool:
-    return bool(re.match(r"gpt-|o\d", _bare_name(model)))
-
-
-def _bare_name(model: str) -> str:
-    """Without the maker, which a gateway puts in front."""
-    return model.lower().rpartition("/")[2]
+    return "max_completion_tokens" if is_openais(model) else "max_tokens"

@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import suppress
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 from lowtide.admission.usage import Usage
 from lowtide.base.errors import UsageError
 from lowtide.base.loose_json import parse_object
+from lowtide.base.units import MOST_MONEY
 from lowtide.jobs.in_job.reporting import MOST_TOKENS, parse_model
 
 # Why a model stopped. A gateway may pass on the word of another format than it speaks.
@@ -20,6 +22,14 @@ BAD_ENDINGS = (
     *("tool_calls", "tool_use", "function_call"),
     *("error", "network_error", "abort", "insufficient_system_resource"),
 )
+
+TIER = "service_tier"
+# The fields of a request or a reply that change the price of tokens, with the values that do not.
+_STANDARD_OPTIONS = {
+    TIER: ("auto", "default", "standard", "standard_only", "on_demand", "scale"),
+    "speed": ("standard",),
+    "inference_geo": ("global", "not_available"),
+}
 
 
 class Reply(NamedTuple):
@@ -41,8 +51,9 @@ class ReplyReader(ABC):
         self.is_final = False  # the usage is the provider's last word
         self.is_at_limit = False
         self.has_failed = False  # an error followed the status 200
-        self.output_bytes = 0  # of what the model has written in a stream so far
+        self.has_output = False  # a stream has shown that the model is at work
         self.model: str | None = None
+        self._tier: str | None = None
         self._error: dict[str, Any] | None = None
         self._counts: dict[str, Any] = {}
         self._partial: list[bytes] = []
@@ -68,13 +79,33 @@ class ReplyReader(ABC):
         return self._usage(self._counts) if self._counts else None
 
     @property
+    def other_attempts(self) -> list[Usage]:
+        """What is billed besides `usage`, each with its model if that is another."""
+        return []
+
+    @property
+    def options(self) -> dict[str, str]:
+        """Those that it was served with, where they change the price."""
+        # Anthropic names a tier among the counts, but its dear one is paid for in advance.
+        return options_in(self._counts | {TIER: self._tier})
+
+    @property
+    def stated_cost(self) -> Decimal | None:
+        cost = _money_at(self._counts, "cost")
+        if cost is None or not self._counts.get("is_byok"):
+            return cost
+        # With the user's own key behind it, OpenRouter's cost is only its fee.
+        upstream = _money_at(object_at(self._counts, "cost_details"), "upstream_inference_cost")
+        return None if upstream is None else cost + upstream
+
+    @property
     def refusal(self) -> dict[str, Any] | None:
         """The error that came in place of a reply, before anything was used."""
-        return None if self._counts or self.output_bytes else self._error
+        return None if self._counts or self.has_output else self._error
 
     @abstractmethod
     def _read_event(self, event: dict[str, Any]) -> None:
-        """Calls `_note`, and adds to `output_bytes`."""
+        """Calls `_note`, and sets `has_output`."""
 
     @abstractmethod
     def _usage(self, counts: dict[str, Any]) -> Usage: ...
@@ -89,9 +120,8 @@ class ReplyReader(ABC):
         if isinstance(usage := whole.get("usage"), dict):
             # The counts are running totals, in which a null leaves the earlier value.
             self._counts |= {name: value for name, value in usage.items() if value is not None}
-        if not self.model:
-            with suppress(UsageError):
-                self.model = parse_model(whole.get("model"))
+        self._tier = whole.get(TIER) or self._tier  # The first events only repeat the request's.
+        self.model = self.model or model_at(whole)
         self.is_at_limit |= any(ending in CUT_ENDINGS for ending in endings)
         self.has_failed |= event.get("type") == "error" or bool(event.get("error"))
         if event.get("error") and not event.get("choices"):
@@ -125,11 +155,31 @@ def count_at(fields: Any, name: str) -> int:
     return int(value) if isinstance(value, int | float) and 0 < value <= MOST_TOKENS else 0
 
 
-def written_bytes(delta: Any) -> int:
-    """How much the model wrote in this piece of a stream."""
-    if isinstance(delta, str):
-        return len(delta.encode(errors="replace"))
+def model_at(fields: dict[str, Any]) -> str | None:
+    with suppress(UsageError):
+        return parse_model(fields.get("model"))
+    return None
+
+
+def has_words(delta: Any) -> bool:
+    """Whether the model wrote anything in this piece of a stream."""
     if isinstance(delta, dict):
-        written = (value for name, value in delta.items() if name not in ("type", "role"))
-        return sum(map(written_bytes, written))
-    return sum(map(written_bytes, delta)) if isinstance(delta, list) else 0
+        return any(value for name, value in delta.items() if name not in ("type", "role"))
+    return bool(delta)
+
+
+def options_in(fields: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        name: str(fields[name])[:40]
+        for name, standard in _STANDARD_OPTIONS.items()
+        if fields.get(name) and fields[name] not in standard
+    }
+
+
+def _money_at(fields: dict[str, Any], name: str) -> Decimal | None:
+    value = fields.get(name)
+    return (
+        Decimal(str(value))
+        if isinstance(value, int | float) and 0 <= value <= float(MOST_MONEY)
+        else None
+    )

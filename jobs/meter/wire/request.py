@@ -2,12 +2,25 @@
 
 import json
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from lowtide.base.errors import UsageError
 from lowtide.jobs.in_job.reporting import parse_model
 from lowtide.jobs.meter.wire.contents import read_contents, whole_number
+from lowtide.jobs.meter.wire.listed import REQUEST, Shape
 from lowtide.jobs.meter.wire.reply import ReplyReader
+
+
+class Sending(NamedTuple):
+    """How the meter changes a request on its way."""
+
+    limit: int | None = None  # on its output, where that is the meter's
+    limit_field: str | None = None  # where the provider takes only one
+    is_capped: bool = False
+    allowed: tuple[str, ...] = ()  # the provider's `allow_fields`
+    refused: frozenset[str] = frozenset()  # of the meter's wishes
+    is_lowered: bool = False  # each of these two tells that a refusal has led to that change
+    is_switched: bool = False
 
 
 class ModelRequest(ABC):
@@ -18,6 +31,7 @@ class ModelRequest(ABC):
     usual_limit: ClassVar[int] = 8192
     # Providers scale a picture down, so its size in bytes says nothing.
     image_tokens: ClassVar[int] = 0
+    shape: ClassVar[Shape] = REQUEST
 
     def __init__(self, data: bytes) -> None:
         self._data = data
@@ -28,7 +42,7 @@ class ModelRequest(ABC):
             self.is_stream = bool(body.get("stream"))
             limits = [whole_number(body, name) for name in self.limit_fields]
             self.limit = max((limit for limit in limits if limit is not None), default=None)
-            self.contents = read_contents(body, data, self.image_tokens)
+            self.contents = read_contents(body, data, self.shape, self.image_tokens)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise UsageError(f"The meter cannot read this request: {cause}") from None
@@ -41,16 +55,40 @@ class ModelRequest(ABC):
     def new_reader(self) -> ReplyReader:
         """For one reply to what `to_send` gives."""
 
-    def to_send(self, limit: int | None) -> bytes:
-        """The very bytes that came, unless `limit` or the format calls for a change."""
-        if not (changes := self._changes(limit)):
-            return self._data
-        return json.dumps(self._body | changes, separators=(",", ":")).encode()
+    def to_send(self, sending: Sending) -> bytes:
+        """The very bytes that came, unless something calls for a change."""
+        limits = self.limits_sent(sending)
+        body = self._body | limits | self.wishes(sending)
+        for name in self.limit_fields:
+            if name not in limits and body.get(name) is not None:
+                del body[name]
+        if sending.is_capped and self.contents.has_open_search:
+            body |= self._limit_searches()
+        return (
+            self._data if body == self._body else json.dumps(body, separators=(",", ":")).encode()
+        )
 
-    def _changes(self, limit: int | None) -> dict[str, Any]:
-        return self._lowered(self.limit_fields, limit)
-
-    def _lowered(self, names: tuple[str, ...], limit: int | None) -> dict[str, Any]:
-        if limit is None:
+    def limits_sent(self, sending: Sending) -> dict[str, int]:
+        """The limit on its output, under each name that it is sent by."""
+        limits = {n: self._body[n] for n in self.limit_fields if self._body.get(n) is not None}
+        if (limit := sending.limit or self.limit) is None or not self.has_output:
             return {}
-        return {name: min(limit, self._body.get(name) or limit) for name in names}
+        if sending.limit_field in self.limit_fields:
+            return {str(sending.limit_field): limit}
+        lowered = {name: min(limit, own) for name, own in limits.items()}
+        return lowered or {self._usual_limit_field(): limit}
+
+    def wishes(self, sending: Sending) -> dict[str, Any]:
+        """Fields that the meter adds for its own sake, unless the provider has refused them."""
+        wishes = self._wishes(sending)
+        return {name: value for name, value in wishes.items() if name not in sending.refused}
+
+    def _wishes(self, sending: Sending) -> dict[str, Any]:
+        return {}
+
+    def _usual_limit_field(self) -> str:
+        return self.limit_fields[0]
+
+    def _limit_searches(self) -> dict[str, Any]:
+        """The fields that hold the provider to the searches which the bound allows for."""
+        return {}

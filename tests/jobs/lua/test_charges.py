@@ -18,7 +18,8 @@ SETTINGS = """
 lease = "2s"
 [providers.p]
 budget.daily = 10
-models = { big.price.input = 3, small.price.input = 1 }
+models.big.price = { input = 3, output = 3 }
+models.small.price = { input = 1, output = 1 }
 [providers.q]
 budget.daily = 1
 [handlers.h]

@@ -9,7 +9,7 @@ import pytest
 
 from lowtide.dispatcher.router.triage.llm import questions, read_answer
 from lowtide.dispatcher.router.triage.settings import LlmSettings
-from lowtide.jobs.meter import relay
+from lowtide.jobs.meter import bill
 from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.jobs.query.records import fetch_with_result
 from lowtide.jobs.submit.enqueue import NewBatch
@@ -113,7 +113,7 @@ def test_a_job_that_is_turned_away_goes_back(fleet, provider, apply, perform):
 
 
 def test_a_cancel_hangs_up(fleet, provider, apply, bench, perform, monkeypatch):
-    monkeypatch.setattr(relay, "DRAIN_S", 0)
+    monkeypatch.setattr(bill, "_LAST_CALLS_S", 0)
     apply()
     provider.usual, claim = Reply(gate=threading.Event()), claim_of(fleet)
     with ThreadPoolExecutor() as pool:

@@ -13,8 +13,10 @@ import pytest
 from lowtide.admission.pause import pause
 from lowtide.admission.policy import Provider
 from lowtide.admission.scope import Scope
-from lowtide.jobs.meter import admitter, relay
-from lowtide.jobs.meter.pricing import ModelNotes, quote
+from lowtide.jobs.meter import admitter
+from lowtide.jobs.meter.notes import ModelNotes
+from lowtide.jobs.meter.pricing import quote
+from lowtide.jobs.meter.proxy.exchange import Exchange
 from lowtide.jobs.meter.wire.openai import ResponsesRequest
 from lowtide.store import keys
 from tests.jobs.meter.conftest import held, spent
@@ -75,7 +77,7 @@ def start(serve, provider, store, monkeypatch):
 
 def test_the_bytes_pass_as_they_are_under_the_real_key(start, provider, store):
     guest = start("budget = { daily = 50 }")
-    raw = b'{ "model":"m",  "max_tokens": 100, "messages": [], "x": "\\u00e9" }'
+    raw = b'{ "model":"m",  "max_tokens": 100, "messages": [], "system": "\\u00e9" }'
     headers = {"anthropic-beta": "b", "x-api-key": TOKENS["acme"], "cookie": "c"}
     reply = guest.http.post(f"{MESSAGES}?beta=true", content=raw, headers=headers)
 
@@ -158,7 +160,7 @@ def test_a_limit_is_not_lowered_under_the_thinking_budget(start, provider):
 
 def test_no_limit_is_added_while_money_is_plentiful(start, provider):
     start("budget = { daily = 100 }").post()
-    assert provider.seen[0].body == {"model": "m", "messages": ASK}
+    assert provider.seen[0].body == {"model": "m", "messages": ASK, "service_tier": "default"}
 
 
 def test_input_that_is_out_of_view_is_bounded_by_the_context_window(start, provider):
@@ -283,18 +285,20 @@ def test_a_stream_that_breaks_off_is_a_marked_estimate_and_no_clean_end(start, p
     assert provider.bill <= guest.books() == Decimal(guest.usage("estimated")) / 10**6
 
 
-def test_a_stream_that_its_client_leaves_is_read_on_for_a_moment(start, provider, monkeypatch):
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_a_call_that_its_client_leaves_is_read_to_its_end(start, provider, monkeypatch, is_stream):
+    watched, watch = [], Exchange.watch_client
+    monkeypatch.setattr(
+        Exchange, "watch_client", lambda it: watched.append(watch(it)) or watched[0]
+    )
+    provider.usual = Reply(output=30_000, gate=threading.Event())
     guest = start("budget = { daily = 5 }")
-    for drain_s, is_estimate in [(30, False), (0, True)]:
-        monkeypatch.setattr(relay, "DRAIN_S", drain_s)
-        provider.usual = Reply(gate=threading.Event())
-        with guest.stream(max_tokens=500) as reply:
-            next(line for line in reply.iter_lines() if '"Hel"' in line)
-        if not is_estimate:
-            provider.usual.gate.set()
-            assert guest.books() == provider.bill
-        guest.books()
-        assert bool(guest.usage("estimated")) == is_estimate
+    body = {"model": "m", "max_tokens": 30_000, "stream": is_stream}
+    with pytest.raises(httpx.ReadTimeout):
+        guest.http.post(CHAT, json=body, timeout=0.3)
+    wait_until(lambda: provider.seen and watched[0].done(), "the meter to notice")
+    provider.usual.gate.set()
+    assert (guest.books(), guest.usage("estimated")) == (provider.bill, 0)
 
 
 @pytest.mark.parametrize(
@@ -427,7 +431,7 @@ def test_a_call_that_names_no_limit_gets_a_generous_one_that_its_model_accepts(s
     too_large = {"message": "max_tokens is too large: 32768. This model supports at most 16384."}
     provider.script = [Reply(status=400, error=too_large)]
     assert [guest.post().status_code for _ in range(2)] == [200, 200]
-    assert [seen.body.get("max_tokens") for seen in provider.seen] == [32_768, 16_384, None]
+    assert [seen.body.get("max_tokens") for seen in provider.seen] == [32_768, 16_384, 32_768]
 
     provider.script = [Reply(status=400, error=too_large)]
     assert guest.post(max_tokens=32_768).status_code == 400, "that limit was the client's own"
@@ -443,10 +447,3 @@ def test_a_price_that_leaves_out_the_output_serves_only_embeddings(start, provid
 def test_short_replies_do_not_wait_for_the_tokens_of_long_ones(start, provider):
     guest = start("tokens_per_minute = 3000")
     assert [guest.post().status_code for _ in range(10)] == [200] * 10
-
-
-def test_a_long_stream_raises_what_it_would_be_charged_if_it_were_lost(start, provider, store):
-    provider.usual = Reply(padding=60_000, gate=threading.Event())
-    with start().stream():
-        wait_until(lambda: json.loads(store.redis.hvals(keys.CALLS)[0])["guess"] > 20_000 * 15)
-        provider.usual.gate.set()

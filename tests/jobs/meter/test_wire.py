@@ -8,6 +8,7 @@ from lowtide.admission.policy import Api
 from lowtide.jobs.kinds.llm import judge
 from lowtide.jobs.meter.wire.formats import FORMATS
 from lowtide.jobs.meter.wire.interface import Question
+from lowtide.jobs.meter.wire.request import Sending
 
 QUESTION = Question("m", "Be brief.", "Say hello.", 500, None, {"temperature": 0})
 each_format = pytest.mark.parametrize("wire", FORMATS.values(), ids=FORMATS)
@@ -26,9 +27,9 @@ def test_the_meter_can_bound_and_lower_what_a_format_builds(wire):
     built = wire.build(QUESTION)
     read_request, data = wire.paid[built.path], json.dumps(built.body).encode()
     request = read_request(data)
-    assert (request.model, request.limit, request.contents.unpriced) == ("m", 500, [])
-    assert request.to_send(None) == data
-    assert read_request(request.to_send(300)).limit == 300
+    assert (request.model, request.limit, request.contents.unlisted) == ("m", 500, [])
+    assert request.to_send(Sending()) == data
+    assert read_request(request.to_send(Sending(300))).limit == 300
 
 
 @each_format
@@ -46,4 +47,4 @@ def test_the_meters_own_refusals_are_read_as_a_providers_are(wire):
 @each_path
 @pytest.mark.parametrize("dear", [{"speed": "fast"}, {"service_tier": "priority"}])
 def test_one_formats_dear_field_is_seen_in_every_request(read_request, dear):
-    assert read_request(json.dumps({"model": "m"} | dear).encode()).contents.unpriced
+    assert read_request(json.dumps({"model": "m"} | dear).encode()).contents.unlisted
