@@ -134,7 +134,7 @@ class WebhookDestination:
             job, result = fetch_with_result(self._store, job_id)
         except NoSuchJob:
             return {"result": None, "has_result": False}
-        return {"result": result, "has_result": job.state == "succeeded"}
+        return {"result": result, "has_result": job.state == "succeeded" and not job.unstored}
 
 
 def _describe(receipt: Receipt) -> dict[str, Any]:

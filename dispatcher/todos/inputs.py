@@ -28,5 +28,5 @@ def _result(store: Store, source_name: str, done: Task) -> str:
         # Anyone who can edit the list can write a note, which must not open other people's jobs.
         if job.receipt and (job.receipt.origin or {}).get("source") == source_name:
             said = job.receipt.summary if result in (None, "") else value_as_text(result)
-            return said.strip() or done.noted_text
+            return job.unstored or said.strip() or done.noted_text
     return done.noted_text

@@ -185,6 +185,12 @@ def complete(awaitable: Awaitable[Any]) -> Any:
             loop.run_until_complete(asyncio.wait(leftovers, timeout=1))
 
 
+def leaves_a_task() -> bool:
+    """One that has ignored its cancel would go on during the next async job."""
+    loop = getattr(_this_thread, "loop", None)
+    return bool(loop and sys.modules["asyncio"].all_tasks(loop))
+
+
 def _serialize(value: Any) -> Answer:
     try:
         document = _encode(value)
@@ -202,7 +208,7 @@ def _serialize(value: Any) -> Answer:
 
 def _unstored(problem: str, text: str) -> Answer:
     error = f"the function ran, but its result {problem}"
-    return Answer(error=error, returned=True, unstored=text[:RESULT_BYTES])
+    return Answer(error=error, returned=True, unstored=text)
 
 
 def as_text(value: Any) -> str:

@@ -10,6 +10,7 @@ import resource
 import signal
 import socket
 import sys
+import threading
 import time
 import warnings
 from collections.abc import Callable
@@ -17,6 +18,9 @@ from contextvars import ContextVar, copy_context
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
+
+from lowtide.jobs.in_job.call import leaves_a_task
+from lowtide.jobs.in_job.leftovers import leaves_a_thread
 
 MOST_GROWTH_BYTES = 256 * 1024 * 1024
 MOST_LEAKED_FILES = 100
@@ -145,6 +149,7 @@ class _Freshness:
         self._saved: list[Any] = []
         self._modules = 0
         self._set_by_imports: dict[ContextVar[Any], Any] = {}
+        self._threads_of_imports: set[threading.Thread] = set()
         self._import = builtins.__import__
         self._is_watching = self._is_importing = False
         self._warmed_up: set[str] = set()
@@ -157,6 +162,7 @@ class _Freshness:
             self._saved[_SETTINGS.index(_ENVIRONMENT)] = _read(_ENVIRONMENT)
         else:
             self._saved = _read_settings()
+            self._threads_of_imports = set(threading.enumerate())
         self._function, self._modules, self.is_spoiled = function, len(sys.modules), False
         if not self._is_watching:
             self._is_watching, self._import = True, builtins.__import__
@@ -169,10 +175,13 @@ class _Freshness:
             return self._import(name, *args, **kwargs)
         self._is_importing, before = True, _read_settings()
         context, is_explained = copy_context(), not self._has_imported()
+        threads = set(threading.enumerate())
         try:
             return self._import(name, *args, **kwargs)
         finally:
             self._is_importing = False
+            if threading.current_thread() is threading.main_thread():
+                self._threads_of_imports |= set(threading.enumerate()) - threads
             for index, after in enumerate(_read_settings()):
                 if after != before[index]:
                     self.is_spoiled |= before[index] != self._saved[index]
@@ -186,6 +195,8 @@ class _Freshness:
     def restore(self, directory: str) -> bool:
         """Undo what the job changed. False if the process is unfit for another."""
         try:
+            if leaves_a_thread(self._threads_of_imports) or leaves_a_task():
+                return False
             os.chdir(directory)
             while self._set_by_imports:
                 ContextVar.set(*self._set_by_imports.popitem())

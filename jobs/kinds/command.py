@@ -8,7 +8,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from lowtide.jobs.in_job.call import RESULT_BYTES
 from lowtide.jobs.in_job.reporting import REPORT_VARIABLE
 from lowtide.jobs.kinds.host import Host
 from lowtide.jobs.kinds.workplace import (
@@ -21,9 +20,10 @@ from lowtide.jobs.meter.reported import USAGE_FIELDS
 from lowtide.jobs.model.outcome import Happened
 from lowtide.jobs.policy.handlers import CommandHandler
 from lowtide.jobs.process.environment import job_variables
-from lowtide.jobs.process.launch import Launch, cut_short, job_input, text_as_result
+from lowtide.jobs.process.launch import Launch, cut_short, job_input
 from lowtide.jobs.process.output import Stream
-from lowtide.jobs.process.supervision import Process, Supervisors
+from lowtide.jobs.process.result_file import ResultFile
+from lowtide.jobs.process.supervision import Process
 from lowtide.jobs.running.job import RunningJob
 from lowtide.jobs.running.reports import Reports
 
@@ -38,14 +38,20 @@ def lacks(handler: CommandHandler, host: Host, is_metered: bool) -> str | None:
 
 def run(handler: CommandHandler, host: Host, job: RunningJob) -> Happened:
     program, *words = handler.argv
-    work = partial(_run_command, [host.program(program), *words], host.supervisors)
+    work = partial(_run_command, [host.program(program), *words], host)
     return in_workplace(handler, host, job, needed_variables(handler.env), work)
 
 
-def _run_command(argv: Sequence[str], supervisors: Supervisors, launch: Launch) -> Happened:
+def _run_command(argv: Sequence[str], host: Host, launch: Launch) -> Happened:
     job, workspace = launch.job, launch.workspace
-    stdout = Stream(job.log.write, launch.secrets, RESULT_BYTES)
-    stderr = Stream(job.log.write, launch.secrets)
+    result = ResultFile(host.workspaces.result_path(job))
+    logged, stderr = (Stream(job.log.write, launch.secrets) for _ in range(2))
+
+    def keep(chunk: bytes) -> None:
+        result.write(chunk)
+        logged.write(chunk)
+
+    stdout = Stream(keep, launch.secrets.in_results)
     environment = {
         **launch.environment,
         **job_variables(job),
@@ -53,19 +59,22 @@ def _run_command(argv: Sequence[str], supervisors: Supervisors, launch: Launch) 
     }
     reports = job.open_reports(launch.secrets)
     report_file = _ReportFile(workspace.scratch, reports, job)
-    with Process(supervisors, argv, environment, workspace.path, stdin=job_input(job)) as process:
+    with Process(
+        host.supervisors, argv, environment, workspace.path, stdin=job_input(job)
+    ) as process:
         ending = process.follow(job, stdout, stderr, meanwhile=report_file.look)
     assert ending
+    logged.close()
 
     output = stdout.excerpt() or stderr.excerpt()
     happened = cut_short(ending, job, argv[0], output)
     if happened is None and ending.status == 0:
-        happened = Happened(
-            "succeeded", result_json=text_as_result(stdout.head, stdout.size), output=output
-        )
+        result.give_to(happened := Happened("succeeded", output=output))
     elif happened is None:
         error = ": ".join(filter(None, [ending.describe_exit(), stderr.last_line()]))
         happened = Happened("failed", output=output, error=error, traceback=stderr.ending())
+    if happened.state != "succeeded":
+        result.discard()
     report_file.finish()
     return happened
 

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from lowtide.jobs.kinds.host import Host
 from lowtide.jobs.model.outcome import Happened
 from lowtide.jobs.policy.handlers import BaseHandler
+from lowtide.jobs.process.result_file import is_too_large, move_to_file
 from lowtide.jobs.process.supervision import NotStarted
 from lowtide.jobs.running.job import RunningJob
 from lowtide.jobs.running.steps import Steps
@@ -32,7 +33,10 @@ def attempt(kind: Kind, handler: BaseHandler, host: Host, job: RunningJob) -> St
     """Never raises."""
     try:
         begun = kind.run(handler, host, job)
-        return begun if isinstance(begun, Happened) else (yield from begun)
+        happened = begun if isinstance(begun, Happened) else (yield from begun)
+        if is_too_large(happened.result_json):
+            move_to_file(happened, host.workspaces.result_path(job))
+        return happened
     except NotStarted as error:
         return host.could_not_start(error)
     except Exception as error:

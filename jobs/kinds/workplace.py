@@ -38,8 +38,8 @@ def needed_variables(names: Sequence[str]) -> dict[str, str]:
 
 
 def secrets_among(variables: Mapping[str, str], job: RunningJob) -> Secrets:
-    variables = {**variables, **real_keys.of(job.claim.policy)}
-    return Secrets(variables) if variables else NO_SECRETS
+    keys = real_keys.of(job.claim.policy).values()
+    return Secrets(variables, keys) if variables or keys else NO_SECRETS
 
 
 def lacks_workplace(handler: LocalHandler, host: Host) -> str | None:

@@ -3,23 +3,58 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Any
 
 MASK = "***"
 _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH", re.IGNORECASE)
+# These go by whole words, so that neither AUTHOR nor MAX_TOKENS is a secret.
+_SECRET_WORD = re.compile(
+    r"(^|_)((API|ACCESS|SECRET|PRIVATE|MASTER)?KEYS?|[A-Z]*(TOKEN|SECRETS?|PASSWORD|PASSWD)"
+    r"|PASS(PHRASE|CODE)?|PWD|CREDENTIALS?|CREDS|AUTH(ORIZATION)?|PAT|COOKIE|WEBHOOK)\d*(_|$)"
+)
+_ONLY_ABOUT_ONE = re.compile(
+    r"_(PREFIX|NAME|USER(NAME)?|FILE|DIR|HOST|DOMAIN|REGION|TYPE|MODE|METHOD|PROVIDER|FIELD|COLUMN"
+    r"|LIMIT|BUDGET|LENGTH|TTL|TIMEOUT|ENABLED|ENDPOINT|(?<!WEBHOOK_)UR[LI])$"
+    r"|(^|_)(SORT|PRIMARY|PARTITION|OBJECT)_KEY$"
+)
+_SECRET_SHAPE = re.compile(
+    r"://[^/@\s]*:[^/@\s]+@|://[^/@\s]{16,}@"  # a URL with a login
+    r"|(?i:(key|token|secret|password|pwd|sig|signature)\"?[=:]\s*[^\s&;]{4})"  # among settings
+    r"|PRIVATE KEY-----|^(Bearer|Basic) \S{16,}$"
+    r"|\b(sk|rk|gh[pousr]|github_pat|glpat|xox[a-z]|hf|whsec)[-_][\w-]{8}|\bAKIA[A-Z0-9]{16}"
+)
+_LONG_WORD = re.compile(r"[A-Za-z0-9]{20,}")
 
 
-def _is_secret(name: str, value: str) -> bool:
+def _may_be_secret(name: str, value: str) -> bool:
     """Masking DEBUG=1 or a folder's name would only garble the output."""
     if os.path.isabs(value) and os.path.exists(value):
         return False
     return len(value) >= (4 if _SECRET_NAME.search(name) else 8)
 
 
+def _is_secret(name: str, value: str) -> bool:
+    name = name.upper()
+    if _SECRET_WORD.search(name) and not _ONLY_ABOUT_ONE.search(name):
+        return value.lower() not in ("true", "false", "none", "null")
+    is_random = not name.endswith("_ID") and any(map(_is_random, _LONG_WORD.findall(value)))
+    return is_random or bool(_SECRET_SHAPE.search(value))
+
+
+def _is_random(word: str) -> bool:
+    return all(any(map(is_kind, word)) for is_kind in (str.islower, str.isupper, str.isdigit))
+
+
 class Secrets:
-    def __init__(self, variables: Mapping[str, str]) -> None:
-        values = {value.strip() for name, value in variables.items() if _is_secret(name, value)}
+    """A log or an error can spare any value that may be a secret. A result cannot."""
+
+    def __init__(self, variables: Mapping[str, str], keys: Iterable[str] = ()) -> None:
+        """`keys` are those of providers, whatever their variables are called."""
+        self._listed = {n: v for n, v in variables.items() if _may_be_secret(n, v)}
+        self._keys = [key for key in keys if _may_be_secret("KEY", key)]
+        values = {value.strip() for value in (*self._listed.values(), *self._keys)}
         forms = {
             form
             for value in filter(None, values)
@@ -31,6 +66,13 @@ class Secrets:
         }
         self._texts = sorted(forms, key=len, reverse=True)  # one may be the start of another
         self._bytes = [os.fsencode(text) for text in self._texts]
+
+    @cached_property
+    def in_results(self) -> "Secrets":
+        """Only those that are secrets by their name or their shape."""
+        listed = {name: value for name, value in self._listed.items() if _is_secret(name, value)}
+        # A local server's key may be a word like "ollama".
+        return Secrets(listed, [key for key in self._keys if len(key) >= 16 or _is_secret("", key)])
 
     def mask(self, text: str) -> str:
         for secret in self._texts:

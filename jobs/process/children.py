@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from lowtide.admission.usage import NOTHING_USED
 from lowtide.jobs.in_job import supervisor
@@ -21,6 +22,7 @@ from lowtide.jobs.running.answers import read_answer
 
 IDLE_S = 300
 MOST_JOBS = 5000
+MOST_IDLE = 16  # beyond these, a new child takes the place of the one that has been idle longest
 _START = """
 import sys
 sys.path[:] = sys.argv[1:]
@@ -28,8 +30,11 @@ from lowtide.jobs.in_job.child import serve
 serve()
 """
 
-_Environment = frozenset[tuple[str, str]]
-_Kind = tuple[_Environment, int]  # with the most jobs that such a child runs
+
+class _Kind(NamedTuple):
+    environment: frozenset[tuple[str, str]]
+    tenant: str
+    most_jobs: int
 
 
 @dataclass(slots=True)
@@ -47,7 +52,7 @@ class _Child:
 
 
 class Children:
-    """A child serves only jobs with its own environment, so no secret passes between handlers."""
+    """A child serves one environment and one tenant, so no secret or data passes between them."""
 
     def __init__(self, supervisors: Supervisors, directory: str) -> None:
         self._supervisors = supervisors
@@ -65,7 +70,8 @@ class Children:
         job, secrets = launch.job, launch.secrets
         stdout, stderr = Stream(job.log.write, secrets), Stream(job.log.write, secrets)
         reports, workspace = job.open_reports(secrets), launch.workspace
-        kind = (frozenset(launch.environment.items()), most_jobs or MOST_JOBS)
+        environment = frozenset(launch.environment.items())
+        kind = _Kind(environment, job.claim.job.lane.tenant, most_jobs or MOST_JOBS)
         child = self._take(kind)
         child.jobs += 1
         answer, reusable = None, False
@@ -94,7 +100,7 @@ class Children:
                     supervisor.send(child.link, request)
                 ending = child.process.follow(job, stdout, stderr, (child.link, listen))
         finally:
-            if reusable and not child.process.stopped and child.jobs < kind[1]:
+            if reusable and not child.process.stopped and child.jobs < kind.most_jobs:
                 child.idle_since = time.monotonic()
                 with self._lock:
                     self._idle.setdefault(kind, []).append(child)
@@ -124,6 +130,7 @@ class Children:
             for children in self._idle.values():
                 while children and children[0].idle_since <= latest:
                     children.pop(0).close()
+            self._idle = {kind: children for kind, children in self._idle.items() if children}
 
     def _take(self, kind: _Kind) -> _Child:
         with self._lock:
@@ -132,7 +139,12 @@ class Children:
                 child = idle.pop()
                 if child.process.is_quiet():
                     return child
-                child.close()  # it died, or a thread of its last job is still at work
+                child.close()  # it died, or a thread of its module is still at work
+            if sum(map(len, self._idle.values())) >= MOST_IDLE:
+                longest = min(
+                    filter(None, self._idle.values()), key=lambda idle: idle[0].idle_since
+                )
+                longest.pop(0).close()
         try:
             ours, theirs = socket.socketpair()
         except OSError as error:
@@ -141,7 +153,7 @@ class Children:
             argv = [sys.executable, "-P", "-X", "utf8", "-c", _START, *filter(None, sys.path)]
             try:
                 process = Process(
-                    self._supervisors, argv, dict(kind[0]), self._directory, link=theirs
+                    self._supervisors, argv, dict(kind.environment), self._directory, link=theirs
                 )
             except BaseException:
                 ours.close()

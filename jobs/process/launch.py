@@ -5,15 +5,11 @@ import json
 from typing import NamedTuple
 
 from lowtide.base.units import format_duration, parse_duration
-from lowtide.jobs.in_job.call import RESULT_BYTES
 from lowtide.jobs.model.outcome import Happened, host_fault, not_started
 from lowtide.jobs.model.secrets import Secrets
 from lowtide.jobs.process.supervision import SHORTAGES, Ending, describe_refusal
 from lowtide.jobs.process.workspace import Workspace
-from lowtide.jobs.query.log import describe_cut
 from lowtide.jobs.running.job import RunningJob
-
-_NOTE_BYTES = 100
 
 
 class Launch(NamedTuple):
@@ -37,17 +33,8 @@ def job_input(job: RunningJob) -> bytes:
     return text.encode(errors="replace")
 
 
-def text_as_result(head: bytes | bytearray, size: int) -> str:
-    """As much of a text of `size` bytes as fits in a result, escapes included."""
-    kept = len(head)
-    while True:
-        text = head[:kept].decode(errors="replace")
-        if kept < size:
-            text += describe_cut(size - kept)
-        document = json.dumps(text, ensure_ascii=False)
-        if (taken := len(document.encode())) <= RESULT_BYTES:
-            return document
-        kept = kept * RESULT_BYTES // taken - _NOTE_BYTES
+def text_as_result(text: bytes, _size: int) -> str:
+    return json.dumps(text.decode(errors="replace"), ensure_ascii=False)
 
 
 def describe_timeout(job: RunningJob) -> str:

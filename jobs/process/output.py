@@ -13,13 +13,10 @@ class Stream:
     size = 0
     _tail = _held_back = b""
 
-    def __init__(
-        self, forward: Callable[[bytes], None], secrets: Secrets, head_bytes: int = EXCERPT_BYTES
-    ) -> None:
+    def __init__(self, forward: Callable[[bytes], None], secrets: Secrets) -> None:
         self.head = bytearray()
         self._forward = forward
         self._secrets = secrets
-        self._head_bytes = head_bytes
 
     def write(self, chunk: bytes) -> None:
         shown, self._held_back = self._secrets.mask_stream(self._held_back + chunk)
@@ -31,7 +28,7 @@ class Stream:
             self._held_back = b""
 
     def excerpt(self) -> str:
-        return self.head[:EXCERPT_BYTES].decode(errors="replace").strip() if self.size else ""
+        return self.head.decode(errors="replace").strip() if self.size else ""
 
     def ending(self) -> str:
         return self._tail.decode(errors="replace").strip()
@@ -42,6 +39,6 @@ class Stream:
     def _keep(self, shown: bytes) -> None:
         if shown:
             self.size += len(shown)
-            self.head += shown[: self._head_bytes - len(self.head)]
+            self.head += shown[: EXCERPT_BYTES - len(self.head)]
             self._tail = (self._tail + shown[-EXCERPT_BYTES:])[-EXCERPT_BYTES:]
             self._forward(shown)

@@ -63,7 +63,7 @@ class Workspaces:
         self._root = os.path.abspath(home / "workspaces")
         self._private_paths = private_paths
         self._in_use: set[str] = set()
-        self._spares: list[str] = []
+        self._spares: dict[str, list[str]] = {}  # by tenant, whose child may still watch the folder
         self._random = random.Random()  # A job in a thread may seed the shared one.
         self._has_failed = False
 
@@ -98,7 +98,7 @@ class Workspaces:
     def enter(
         self, handler: ProcessHandler, job: RunningJob, checkout: Checkout | None = None
     ) -> Iterator[Workspace]:
-        name = f"{job.id[:100]}-{self._random.getrandbits(32):08x}".replace(os.sep, "_")
+        name = self._new_name(job)
         if session := job.session:
             name = os.path.basename(session.scratch).removesuffix(".own")
         path = f"{self._root}{os.sep}{name}"
@@ -113,7 +113,7 @@ class Workspaces:
             elif session:
                 yield from self._again(session, job)
             elif handler.workspace is None:
-                yield from self._fresh(Workspace(path, f"{path}.own", is_fresh=True))
+                yield from self._fresh(Workspace(path, f"{path}.own", is_fresh=True), job)
             else:
                 check_workspace(handler, self._private_paths)
                 self._make(path)  # The job's report and an agent's own files go beside it.
@@ -124,11 +124,16 @@ class Workspaces:
         finally:
             self._in_use.discard(name)
 
+    def result_path(self, job: RunningJob) -> str:
+        """A free name for a file that stays as long as a workspace would."""
+        return f"{self._root}{os.sep}{self._new_name(job)}.result"
+
     def remove_spares(self) -> None:
-        with suppress(IndexError):
-            while path := self._spares.pop():
-                with suppress(OSError):
-                    os.rmdir(path)
+        for spares in list(self._spares.values()):
+            with suppress(IndexError):
+                while path := spares.pop():
+                    with suppress(OSError):
+                        os.rmdir(path)
 
     def tidy(self, is_remembered: IsRemembered) -> None:
         self.remove_spares()
@@ -148,6 +153,9 @@ class Workspaces:
                         os.utime(entry.path, (again_at, again_at), follow_symlinks=False)
                     else:
                         remove(entry.path)
+
+    def _new_name(self, job: RunningJob) -> str:
+        return f"{job.id[:100]}-{self._random.getrandbits(32):08x}".replace(os.sep, "_")
 
     def _latest_job(self, entry: str) -> str:
         name = entry.partition(".")[0]
@@ -184,9 +192,10 @@ class Workspaces:
                         os.rmdir(workspace.path)
                         workspace.kept = False
 
-    def _fresh(self, workspace: Workspace) -> Iterator[Workspace]:
+    def _fresh(self, workspace: Workspace, job: RunningJob) -> Iterator[Workspace]:
+        spares = self._spares.setdefault(job.claim.job.lane.tenant, [])
         try:
-            os.rename(self._spares.pop(), workspace.path)
+            os.rename(spares.pop(), workspace.path)
         except (IndexError, OSError):
             self._make(workspace.path)
         try:
@@ -194,7 +203,7 @@ class Workspaces:
         finally:
             try:
                 if workspace.is_set_aside:
-                    self._spares.append(workspace.path + spare.SUFFIX)
+                    spares.append(workspace.path + spare.SUFFIX)
                 else:
                     os.rmdir(workspace.path)
                 workspace.kept = False

@@ -3,7 +3,7 @@
 import base64
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from decimal import Decimal
 from functools import lru_cache
@@ -15,6 +15,7 @@ from lowtide.base.names import DEFAULT
 from lowtide.base.units import from_micros, from_ms
 from lowtide.jobs.model.receipt import Receipt
 from lowtide.jobs.model.request import only_options
+from lowtide.jobs.model.result import why_unstored
 from lowtide.jobs.query.history import HistoryEntry
 from lowtide.jobs.query.log import unfold
 from lowtide.store import Script, Store, keys
@@ -103,6 +104,7 @@ class JobRecord:
     replies_to: str | None = None
     key: str | None = None  # as it was submitted with
     metadata: dict[str, Any] = field(default_factory=dict)
+    unstored: str | None = None  # if read with its result: why Redis does not have that
 
     @property
     def needs_person(self) -> bool:
@@ -141,10 +143,16 @@ def fetch_many(store: Store, job_ids: Sequence[str]) -> list[JobRecord]:
 def fetch_with_result(store: Store, job_id: str) -> tuple[JobRecord, Any]:
     """The job and its return value."""
     fields = _read_one(store, job_id, with_result=True)
-    return to_record(fields), load_result(fields.get("return_value", ""))
+    job, result = to_record(fields), _decode(fields.get("return_value", ""))
+    return (replace(job, unstored=why), None) if (why := why_unstored(result)) else (job, result)
 
 
 def load_result(stored: str) -> Any:
+    """None if it is kept in a file, which the job's error then names."""
+    return None if why_unstored(result := _decode(stored)) else result
+
+
+def _decode(stored: str) -> Any:
     """A pickled value is never opened, and reads as None."""
     try:
         return json.loads(base64.b64decode(stored))

@@ -4,7 +4,7 @@ import json
 
 from lowtide.admission.usage import NOT_REPORTED, NOTHING_USED
 from lowtide.base.text import one_line
-from lowtide.jobs.in_job.call import Answer
+from lowtide.jobs.in_job.call import RESULT_BYTES, Answer
 from lowtide.jobs.model.outcome import EXCERPT_BYTES, Happened
 from lowtide.jobs.model.secrets import Secrets
 from lowtide.jobs.query.log import Log
@@ -14,14 +14,16 @@ _ERROR_LENGTH = 500
 
 def read_answer(answer: Answer, printed: str, log: Log, secrets: Secrets) -> Happened:
     if answer.result_json is not None:
-        result_json = secrets.mask_json(answer.result_json)
+        result_json = secrets.in_results.mask_json(answer.result_json)
         return Happened("succeeded", result_json, printed or _as_text(result_json))
-    if answer.unstored:
-        log.note_returned(secrets.mask(answer.unstored))
+    if unstored := secrets.in_results.mask(answer.unstored):
+        log.note_returned(unstored)
     traceback = secrets.mask(answer.traceback).encode(errors="replace")
     log.write(traceback)
     return Happened(
         "failed",
+        # What the log cannot hold whole goes on to a file.
+        json.dumps(unstored) if len(unstored.encode(errors="replace")) >= RESULT_BYTES else None,
         output=printed,
         error=one_line(secrets.mask(answer.error), _ERROR_LENGTH),
         traceback=traceback.decode(),

@@ -194,6 +194,8 @@ def _wait_for_children(outcome: Outcome, turn: Turn) -> None:
 def _set_back(outcome: Outcome, setback: Setback) -> None:
     """It never runs again by itself, since its work is paid for."""
     outcome.error, outcome.state, outcome.traceback = setback
+    if outcome.result_json != "null":
+        outcome.unkept_json = outcome.result_json
     outcome.result_json, outcome.needs_person = None, setback.state == "failed"
 
 

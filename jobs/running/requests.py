@@ -10,6 +10,7 @@ from lowtide.base.text import digest, one_line
 from lowtide.jobs.model import payload
 from lowtide.jobs.model.outcome import NextStep
 from lowtide.jobs.model.request import JobRequest, option_in_force
+from lowtide.jobs.model.result import why_unstored
 from lowtide.jobs.model.tracing import Trace
 from lowtide.jobs.policy.handlers import BaseHandler
 from lowtide.jobs.query.records import JobRecord, fetch_many
@@ -58,8 +59,8 @@ class Requests:
         """Those that it has just waited for: each one's id, record and result."""
         ids: list[str] = list(self._run("children"))
         results: list[Any] = []
-        while page := self._ask_inputs(len(results)):
-            results += page
+        while page := self._inputs(len(results)):
+            results += [why_unstored(result) or result for result in page]
         jobs = {job.id: job for job in fetch_many(self._store, ids)}
         return [(id_, jobs.get(id_), result) for id_, result in zip(ids, results, strict=True)]
 
@@ -120,6 +121,13 @@ class Requests:
         self.next_step = NextStep(step, bool(run_anyway))
 
     def _ask_inputs(self, skipped: int) -> list[Any]:
+        page = self._inputs(skipped)
+        for number, result in enumerate(page, skipped + 1):
+            if why := why_unstored(result):
+                raise UsageError(f"Input {number} cannot be given: {why}")
+        return page
+
+    def _inputs(self, skipped: int) -> list[Any]:
         page = self._run("inputs", **{"from": int(skipped), "count": _INPUTS_A_PAGE})
         return [json.loads(base64.b64decode(stored) or "null") for stored in page]
 

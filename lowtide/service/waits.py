@@ -36,11 +36,12 @@ _GATHER_S = 0.005
 
 
 class JobFailed(LowtideError):
-    """The job ended in another state than succeeded."""
+    """The job ended in another state than succeeded, or its result is kept in a file."""
 
     def __init__(self, receipt: Receipt) -> None:
         cause = receipt.error or receipt.summary
-        super().__init__(f"Job {receipt.job_id} ended as {receipt.state}{cause and f': {cause}'}")
+        ending = "succeeded, but" if receipt.state == "succeeded" else f"ended as {receipt.state}:"
+        super().__init__(f"Job {receipt.job_id} {ending} {cause}".removesuffix(": "))
         self.receipt = receipt
 
 
@@ -57,7 +58,7 @@ def check_timeout(timeout_s: float | None) -> float | None:
 
 def result_of(job: JobRecord, result: Any, waited_s: float | None) -> Any:
     """What a wait gives. Raises JobFailed, or TimeoutError if the job has not ended."""
-    if job.state == "succeeded":
+    if job.state == "succeeded" and not job.unstored:
         return result
     if job.receipt:
         raise JobFailed(job.receipt)

@@ -35,7 +35,8 @@ def follow(
         _warn_of_deadline(service, job)
     if wait:
         try:
-            view |= _await(service, job.id, explained, quietly=as_json)
+            ended, has_failed = _await(service, job.id, explained, quietly=as_json)
+            view |= ended
         except KeyboardInterrupt:
             # Whoever takes Ctrl-C for a cancel would add the job again, and pay twice.
             complain(
@@ -45,7 +46,7 @@ def follow(
             raise
     if as_json:
         print_json(view)
-    if wait and view["state"] != "succeeded":
+    if wait and has_failed:
         raise typer.Exit(1)
 
 
@@ -63,9 +64,9 @@ def await_all(service: Service, jobs: list[Enqueued], *, as_json: bool) -> None:
             _explain_wait(service, jobs[0].id, explained)
         with json_array(is_wanted=as_json) as print_item:
             for job in jobs:
-                view = added_view(job) | _await(service, job.id, explained, quietly=as_json)
-                has_failures |= view["state"] != "succeeded"
-                print_item(view)
+                ended, has_failed = _await(service, job.id, explained, quietly=as_json)
+                has_failures |= has_failed
+                print_item(added_view(job) | ended)
     except KeyboardInterrupt:
         name = jobs[0].batch
         complain(
@@ -102,9 +103,6 @@ def _result_of(service: Service, job_id: str, explained: set[str]) -> Any:
     while True:
         try:
             return service.jobs.wait(job_id, _EXPLAIN_EVERY_S)
-        except JobFailed as failure:
-            complain(str(failure))
-            return None
         except TimeoutError:
             pass
         except RedisUnavailable:
@@ -112,10 +110,17 @@ def _result_of(service: Service, job_id: str, explained: set[str]) -> Any:
         _explain_wait(service, job_id, explained)
 
 
-def _await(service: Service, job_id: str, explained: set[str], *, quietly: bool) -> dict[str, Any]:
-    result = _result_of(service, job_id, explained)
+def _await(
+    service: Service, job_id: str, explained: set[str], *, quietly: bool
+) -> tuple[dict[str, Any], bool]:
+    """The ended job with its result, and whether it failed to give one."""
+    try:
+        result, has_failed = _result_of(service, job_id, explained), False
+    except JobFailed as failure:
+        complain(str(failure))
+        result, has_failed = None, True
     if not quietly and isinstance(result, str):
         say(result.removesuffix("\n"))
     elif not quietly and result is not None:
         print_json(result)
-    return job_view(service.jobs.read(job_id)) | {"result": result}
+    return job_view(service.jobs.read(job_id)) | {"result": result}, has_failed

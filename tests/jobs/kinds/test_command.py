@@ -98,8 +98,17 @@ def test_a_flood_of_bytes_leaves_memory_flat(runner):
     finally:
         tracemalloc.stop()
     assert peak < 30 * 2**20
-    assert 2**19 < len(outcome.result_json.encode()) <= 2**20
-    assert json.loads(outcome.result_json).endswith("bytes left out]")
+    (kept,) = Path("home/workspaces").glob("*.result")
+    assert (outcome.state, kept.stat().st_size) == ("succeeded", 100 * 2**20)
+    kept.unlink()
+
+
+def test_a_plain_setting_stays_in_the_result_and_its_summary(runner, monkeypatch):
+    monkeypatch.setenv("APP_ENV", "production")
+    monkeypatch.setenv("APP_KEY", "hunter22")
+    handler = shell("echo Steel $APP_ENV fell $APP_KEY", env=["APP_ENV", "APP_KEY"])
+    outcome = runner.run(handler, execution())
+    assert json.loads(outcome.result_json).strip() == outcome.output == "Steel production fell ***"
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import json
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -38,3 +39,37 @@ def test_switches_and_folders_are_not_secrets(tmp_path):
 def test_a_masked_result_is_still_json():
     masked = Secrets({"PIN_KEY": "1234"}).mask_json('{"pin": 1234, "n": 5, "text": "is 1234"}')
     assert json.loads(masked) == {"pin": "***", "n": 5, "text": "is ***"}
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        *("APP_ENV=production", "AWS_REGION=us-east-1", "S3_BUCKET=acme-uploads"),
+        *("APP_DOMAIN=example.com", "MAX_TOKENS=4096", "AUTHOR=Ada Lovelace", "USE_AUTH=true"),
+        *("S3_KEY_PREFIX=uploads/", "AUTH_URL=https://login.example.com", "SORT_KEY=name"),
+        *("MODEL=claude-sonnet-4-5-20250929", "SHEET_ID=1BxiMVs0XRA5nFMdKvBdBZjgmUUqptlb"),
+        "GIT_SHA=" + "c6d383c0" * 5,
+    ],
+)
+def test_a_result_keeps_a_plain_setting(setting):
+    name, value = setting.split("=", 1)
+    assert Secrets({name: value}).in_results.mask(value) == value
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        *("API_KEY=hunter22", "PGPASSWORD=hunter", "github_token=hunter", "OPENAI_KEY_2=hunter"),
+        *("DATABASE_URL=postgres://u:p@db/x", "DB=Server=db;Password=hunter", "LLM=sk-1234567890"),
+        *("SLACK_WEBHOOK_URL=https://hooks.example/abc", "FEED=https://x.example/?token=abcd"),
+        *("ODD=aB3dE5gH7jK9mN1pQ3sT5v", "CERT=-----BEGIN PRIVATE KEY-----"),
+    ],
+)
+def test_a_result_loses_a_secret_by_name_or_shape(setting):
+    name, value = setting.split("=", 1)
+    assert Secrets({name: value}).in_results.mask(value) == "***"
+
+
+def test_a_providers_key_is_a_secret_unless_it_is_a_placeholder():
+    secrets = Secrets({}, ["0123456789abcdef", "ollama"]).in_results
+    assert secrets.mask("ollama 0123456789abcdef") == "ollama ***"

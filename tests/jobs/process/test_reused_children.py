@@ -10,11 +10,13 @@ from lowtide.jobs.policy.handlers import FunctionHandler
 from tests.support.executions import Runner, execution
 
 WORK = """
-import asyncio, contextvars, decimal, logging, os, signal, socket, sys, time, warnings
+import asyncio, contextvars, decimal, logging, os, signal, socket, sys, threading, time, warnings
+from concurrent.futures import ThreadPoolExecutor
 
 os.environ["FROM_IMPORT"] = "kept"
 tenant = contextvars.ContextVar("tenant", default=None)
-kept, loops = [], []
+kept, loops, pool = [], [], ThreadPoolExecutor()
+threading.Thread(target=time.sleep, args=[600], daemon=True).start()
 
 def look():
     os.umask(mask := os.umask(0))
@@ -47,6 +49,16 @@ def do(code="pass"):
 async def use_client():
     loops.append(asyncio.get_running_loop())
     assert not loops[0].is_closed()
+    return os.getpid()
+
+async def leave_task():
+    async def stubborn():
+        try:
+            await asyncio.sleep(60)
+        finally:
+            await asyncio.sleep(60)
+    kept.append(asyncio.create_task(stubborn()))
+    await asyncio.sleep(0)
     return os.getpid()
 
 def use_client_in_own_loop():
@@ -94,6 +106,8 @@ def test_what_an_import_inside_a_job_sets_up_is_there_for_the_next(call, tmp_pat
         "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (1, 1))",
         "kept.extend(open(os.devnull) for _ in range(101))",
         "kept.append(b'x' * 300 * 2**20)",
+        "threading.Thread(target=time.sleep, args=[60]).start()",
+        "pool.submit(time.sleep, 60)",
     ],
 )
 def test_a_child_that_may_be_broken_or_leaks_is_replaced(call, code):
@@ -101,6 +115,14 @@ def test_a_child_that_may_be_broken_or_leaks_is_replaced(call, code):
     assert call("do") == first
     call("do", code)
     assert isinstance(after := call("do"), int) and after != first
+
+
+def test_idle_pools_and_the_threads_of_imports_do_not_cost_a_child(call):
+    assert call("do", "pool.submit(int).result()") == call("do")
+
+
+def test_a_task_that_ignores_its_cancel_never_meets_the_next_job(call):
+    assert call("leave_task") != call("use_client")
 
 
 def test_a_context_that_a_late_import_pushes_stays(call, tmp_path):
