@@ -2,7 +2,7 @@
 
 import re
 from contextlib import suppress
-from datetime import datetime, timedelta, tzinfo
+from datetime import date, datetime, time, timedelta, tzinfo
 from typing import Annotated, TypedDict, get_type_hints
 
 from lowtide.base.errors import UsageError, did_you_mean, quoted
@@ -55,8 +55,17 @@ def check_selectors(store: Store, caller: Caller, given: Selectors) -> Selection
     return wanted if state is None else wanted.within(state)
 
 
+def first_of_last_days(text: str, today: date) -> date | None:
+    """Spending is kept by the day, so everywhere "7d" is today and the six days before it."""
+    if not re.fullmatch(r"\s*[1-9][0-9]*\s*(d|days?|w|weeks?)\s*", text.lower()):
+        return None
+    return today - parse_duration(text) + timedelta(days=1)
+
+
 def parse_since(text: str, zone: tzinfo, now: datetime) -> datetime:
     """A duration back from now, or a time. A time of day means its last occurrence."""
+    if first := first_of_last_days(text, now.astimezone(zone).date()):
+        return datetime.combine(first, time(), zone)
     with suppress(UsageError):
         if not re.fullmatch(r"20\d{6}", text.strip()):  # That is a day, and no count of seconds.
             return now - parse_duration(text)

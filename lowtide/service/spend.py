@@ -14,6 +14,7 @@ from lowtide.base.units import parse_duration, parse_moment
 from lowtide.jobs.policy.fleet import FleetPolicy, read_applied
 from lowtide.jobs.upkeep.sweep import sweep_if_nobody_does
 from lowtide.service.caller import Caller, Forbidden
+from lowtide.service.selectors import first_of_last_days
 from lowtide.store import Store
 
 GROUPINGS: tuple[str, ...] = get_args(Grouping)
@@ -73,6 +74,8 @@ def _period(since: Day | None, until: Day | None, now: datetime) -> tuple[date, 
     oldest = today - timedelta(days=KEPT_DAYS - 1)
     last = today if until is None else min(_days_of(until, now)[1], today)
     first = last.replace(day=1) if since is None else _days_of(since, now)[0]
+    if isinstance(since, str):
+        first = first_of_last_days(since, today) or first
     if first > today:
         raise UsageError(f"{first} is still to come: in the policy's zone it is {today}.")
     if first > last:

@@ -302,6 +302,12 @@ def test_spending_is_drawn_by_the_day_against_the_budget(ana, read, fleet, clock
     assert "dearest day cost 8.00; the line is the present budget, 16.00" in read(path, "groups")
     assert 'y="50.00%" height="50.00%"><title>4 Jan, t0' in ana.get(path).text
     assert "9.00 spent since 5 Jan" in read("/spending?days=1")
+    assert "35.00 spent since 30 Dec" in read("/spending?since=7d")
+    assert "26.00 spent from 2 Jan to 4 Jan" in read("/spending?since=2027-01-02&until=2027-01-04")
+    assert "is no day" in read("/spending?since=ever", status=400)
+    clock.advance(days=6)  # 4 Jan is the eighth day back, though not yet 7 times 24 hours ago.
+    assert "9.00 spent since 5 Jan" in read("/spending?since=7d")
+    assert "9.00 spent" in read("/?since=7d")
 
 
 def test_the_audit_log_pages_from_the_newest(read, store):

@@ -1,14 +1,14 @@
 """Spending by the day, as charts."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date, timedelta
 from decimal import Decimal
 from typing import Annotated, Literal, get_args
 
 from fastapi import APIRouter, Query, Response
 
-from lowtide.admission.spending import Group, Used
+from lowtide.admission.spending import KEPT_DAYS, Group, Used
 from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.web.pages.visit import Visiting
 
@@ -31,10 +31,14 @@ class Series:
 
 @router.get("/spending")
 def spending_page(
-    visit: Visiting, by: By = "provider", days: Annotated[int, Query(ge=1, le=92)] = 30
+    visit: Visiting,
+    by: By = "provider",
+    days: Annotated[int, Query(ge=1, le=KEPT_DAYS)] = 30,
+    since: str = "",
+    until: str = "",
 ) -> Response:
     spend = visit.service.spend
-    whole = spend.read(f"{days - 1}d" if days > 1 else "today", None, by, None)
+    whole = spend.read(since or (None if until else f"{days}d"), until or None, by, None)
     dates = [whole.first + timedelta(days=n) for n in range((whole.last - whole.first).days + 1)]
     costs = defaultdict[Group, dict[date, Decimal]](dict)
     for day in map(str, spend.read(whole.first, whole.last, "day", None).groups):
@@ -60,7 +64,9 @@ def spending_page(
         "spending.html",
         by=by,
         groupings=get_args(By),
-        days=days,
+        undated=replace(visit, query={"by": by}),
+        days=None if until else len(dates),
+        ends_today=whole.last == visit.now.astimezone(visit.zone).date(),
         dates=dates,
         series=series,
         most_rows=_MOST_ROWS,
