@@ -83,8 +83,7 @@ class Preparer:
         fields = present(store_options(options))
         choose_repo(defaults, fields.get("lt_repo"))
         estimate = option_in_force("cost", fields, defaults)
-        cap = option_in_force("max_cost", fields, defaults)
-        estimate = self._check_budgets(provider, tenant, estimate, cap, budget)
+        estimate = self._check_budgets(provider, tenant, estimate, budget)
         if "batch" in options:
             check_name(options["batch"], "batch")
         timeout: timedelta = option_in_force("timeout", fields, defaults)
@@ -157,18 +156,11 @@ class Preparer:
         return name
 
     def _check_budgets(
-        self,
-        provider: str,
-        tenant: str,
-        estimate: Decimal | None,
-        cap: Decimal | None,
-        of_batch: Decimal | None,
+        self, provider: str, tenant: str, estimate: Decimal | None, of_batch: Decimal | None
     ) -> Decimal | None:
         """Returns the estimate that admission will go by."""
         limits = self._providers.get(provider) or self._policy.provider(provider)
         estimate = limits.default_cost if estimate is None else estimate
-        if estimate is not None and cap is not None:
-            estimate = min(estimate, cap)
         budgets = [(f"provider {provider}", limits.budget.smallest), ("its batch", of_batch)]
         if self._policy.tenants:
             budgets.append((f"tenant {tenant}", self._policy.tenant(tenant).budget.smallest))

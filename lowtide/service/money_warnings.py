@@ -9,6 +9,7 @@ from lowtide.base.errors import missing_extra
 from lowtide.base.text import first_few
 from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.jobs.policy.handlers import Handler
+from lowtide.jobs.policy.stray_keys import stray_keys
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,13 @@ def money_warnings(policy: FleetPolicy) -> Iterator[MoneyWarning]:
         budget = "its budget" if provider.budget.smallest is not None else budget
         for detail, fix in [
             *_without_price(provider, handlers, budget),
-            *_without_meter(provider, handlers, budget),
+            *_without_meter(provider),
             *_of_prices(provider),
         ]:
             yield MoneyWarning(f"provider {name}", detail, fix)
+
+    for name, detail, fix in stray_keys(policy, policy.handlers):
+        yield MoneyWarning(f"handler {name}", detail, fix)
 
     limited = [name for name, tenant in policy.tenants.items() if tenant.requests_per_minute]
     if limited and not any(provider.api for provider in policy.providers.values()):
@@ -63,18 +67,9 @@ def _without_price(
     yield detail, 'Set price = "published", or a table like { input = 0.15, output = 0.60 }.'
 
 
-def _without_meter(
-    provider: Provider, handlers: dict[str, Handler], budget: str | None
-) -> Iterator[tuple[str, str]]:
+def _without_meter(provider: Provider) -> Iterator[tuple[str, str]]:
     if provider.api:
         return
-    # A remote job spends at its provider, where neither the meter nor a cap could stop it.
-    uncapped = [n for n, h in handlers.items() if h.max_cost is None and not h.is_remote]
-    if budget and uncapped:
-        yield (
-            f"Nothing stops a running job of {_named('handler', uncapped)} at {budget}.",
-            "Give the provider an `api`, or each handler a `max_cost`.",
-        )
     if provider.requests_per_minute or any(m.requests_per_minute for m in provider.models.values()):
         yield (
             "Only permits obey `requests_per_minute`, since it is not metered.",

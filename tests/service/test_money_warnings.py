@@ -32,8 +32,8 @@ def warnings(settings):
         (API + AGENT + CAP, ["refuses every call under the `max_cost` of handler a"]),
         (API + BUDGET + "[providers.p.models.m]\n" + PRICE, []),
         (API + BUDGET + PRICE + RATE + AGENT, []),
-        (BUDGET + PRICE + AGENT, ["Nothing stops a running job of handler a at its budget"]),
-        (BUDGET + PRICE + AGENT + CAP + REMOTE, []),
+        (BUDGET + PRICE + AGENT + REMOTE, []),
+        (API + AGENT.replace('provider = "p"', ""), ["handler a: It needs DEEPSEEK_API_KEY"]),
         (ANTHROPIC + PRICE, []),
         (RATE, ["provider p: Only permits obey"]),
         ("[providers.p.models.m]\n" + RATE, ["provider p: Only permits obey"]),
@@ -60,14 +60,14 @@ def test_apply_and_doctor_say_the_same_and_doctor_looks_for_the_key(project):
     (expected,) = warnings(settings)
     assert project.run("apply").stderr == f"Warning: {expected}\n"
 
-    def findings():
-        found = project.json("doctor", status=1)  # this server keeps nothing on disk
+    def findings(status):
+        found = project.json("doctor", status=status)
         return [(f["level"], f["detail"]) for f in found if f["check"] == "provider p"]
 
-    (_, warned), (level, detail) = findings()
+    (_, warned), (level, detail) = findings(1)
     assert warned in expected and level == "problem" and "lacks P_KEY" in detail
     project.env["P_KEY"] = "secret"
-    assert findings()[1] == ("ok", "P_KEY is set.")
+    assert findings(0)[1] == ("ok", "P_KEY is set.")
 
 
 def test_the_readmes_settings_measure_real_money():
