@@ -23,7 +23,7 @@ from lowtide.jobs.meter.job_meter import JobMeter
 from lowtide.jobs.meter.notes import ModelNotes
 from lowtide.jobs.meter.upstream import NOT_SENT, Envelope, Route, Upstream
 from lowtide.jobs.meter.wire.mending import mend
-from lowtide.jobs.meter.wire.refusals import OUTAGE, behind_200, hold_for, retell
+from lowtide.jobs.meter.wire.refusals import OUTAGE, behind_200, hold_for, is_unknown, retell
 from lowtide.jobs.meter.wire.reply import Reply, ReplyReader
 from lowtide.jobs.meter.wire.request import ModelRequest, Sending
 from lowtide.jobs.model.outcome import Hold
@@ -256,6 +256,8 @@ class _Call:
 
     def _turned_away(self, reply: Reply) -> Reply:
         if not (hold := hold_for(reply)):
+            if self._meter and is_unknown(reply):
+                self._meter.note_unknown_refusal()
             return reply
         reason = f"HTTP {reply.status}"
         if hold.kind != "bad_credentials":  # Its body quotes part of the key, and this is stored.

@@ -139,18 +139,27 @@ def _give_way_to_hold(outcome: Outcome, heard: Heard, is_idempotent: bool) -> No
     """A job that was turned away goes back in line, unless that would repeat paid work."""
     hold, refusals = heard.hold, heard.refusals
     # The job may have taken the meter's own refusal for the provider's.
-    if refusals.problem or (refusals.hold and outcome.state == "failed"):
+    if refusals.problem or (refusals.hold and outcome.state in ("failed", "succeeded")):
         hold = refusals.hold
     if not hold:
+        if refusals.is_unknown and not heard.has_spent:
+            outcome.has_worked = False  # so that it counts towards a streak of such refusals
         return
     outcome.hold = hold
-    if outcome.state in _OUT_OF_OUR_HANDS or (heard.has_spent and outcome.state == "succeeded"):
+    has_finished = heard.has_spent and outcome.state == "succeeded"
+    if outcome.state in _OUT_OF_OUR_HANDS or (has_finished and not refusals.hold):
         return
     error = _in_words(hold, outcome.error)
     if not heard.has_spent:
         outcome.state, outcome.error, outcome.usage = "put_back", error, NOTHING_USED
+    elif has_finished:
+        outcome.error = f"it went on without its last call, so check its result: {error}"
+        outcome.state, outcome.needs_person = "failed", True
+        outcome.unkept_json = outcome.result_json
     elif is_idempotent:
         outcome.state, outcome.error = "put_back", error
+    elif hold.kind == "outage":  # which is what its `retries` are for
+        outcome.error = error
     else:
         outcome.error = (
             f"stopped halfway, and not started again since it is not idempotent; {error}"

@@ -18,6 +18,7 @@ from lowtide.jobs.kinds.agent.resets import seconds_until
 from lowtide.jobs.kinds.agent.tools import SERVER
 from lowtide.jobs.kinds.agent.verdict import read_verdict
 from lowtide.jobs.kinds.agent.windows import FIVE_HOURS, WEEK, Window
+from lowtide.jobs.meter.wire.refusals import SERVER_ERROR
 from lowtide.jobs.model.outcome import Hold
 from lowtide.jobs.model.session import Session
 from lowtide.jobs.running.reports import Reports
@@ -198,7 +199,9 @@ class Claude(Agent):
         return self.error
 
     def _hold_for(self, status: int) -> Hold | None:
-        hold = None if status >= 500 else recognize_refusal(f"{status} {self.error}", self._refusal)
+        if status >= 500:
+            return SERVER_ERROR
+        hold = recognize_refusal(f"{status} {self.error}", self._refusal)
         left_s = seconds_until(self._resets_at, time.time())
         return replace(hold, seconds=left_s) if hold and left_s and status != 401 else hold
 

@@ -8,7 +8,8 @@ from lowtide.jobs.kinds.agent.refusals import recognize_refusal
 from lowtide.jobs.kinds.llm import judge
 from lowtide.jobs.meter.wire.formats import FORMATS
 from lowtide.jobs.meter.wire.interface import Question
-from lowtide.jobs.meter.wire.refusals import hold_for
+from lowtide.jobs.meter.wire.openai import ChatRequest
+from lowtide.jobs.meter.wire.refusals import behind_200, hold_for
 from lowtide.jobs.meter.wire.reply import Reply
 from lowtide.jobs.model.outcome import Hold
 from tests.support.recorded_replies import ANSWERS, REFUSALS, chat, error
@@ -50,3 +51,12 @@ def test_json_may_follow_thinking():
 )
 def test_a_bad_ending_or_only_thinking_is_no_answer(body):
     assert "no whole answer" in verdict_on(body).error
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_an_error_behind_a_200_is_a_refusal(is_stream):
+    body = b'{"error": {"code": 429, "message": "Provider returned error"}}'
+    reader = ChatRequest(b'{"model": "m", "stream": %d}' % is_stream).new_reader()
+    reader.feed(b"data: " * is_stream + body + b"\n\n")
+    reader.feed(b"")
+    assert hold_for(behind_200(reader.refusal, {})).kind == "rate_limited"

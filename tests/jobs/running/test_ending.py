@@ -55,6 +55,25 @@ TABLE = [
         heard=Heard(USED, ["Call Ann"]),
         then={"usage": USED, "details": {"follow_ups": ["Call Ann"]}},
     ),
+    row(
+        "a job that caught an outage and spent nothing waits",
+        DONE,
+        heard=Heard(refusals=Refusals(hold=Hold("outage", 0))),
+        then={"state": "put_back"},
+    ),
+    row(
+        "one that had spent needs a person",
+        DONE,
+        heard=Heard(has_spent=True, refusals=Refusals(hold=Hold("outage", 0))),
+        then={"state": "failed", "needs_person": True, "unkept_json": DONE.result_json},
+    ),
+    row(
+        "one that fails halfway in an outage has its retries",
+        FAILED,
+        heard=Heard(has_spent=True, refusals=Refusals(hold=Hold("outage", 0))),
+        retry_in_ms=5,
+        then={"state": "failed", "retry_in_ms": 5},
+    ),
     # Caps
     row(
         "reports past a cap are no cancel, and are not retried",

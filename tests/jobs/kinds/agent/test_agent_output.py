@@ -212,7 +212,9 @@ def test_a_monthly_limit_holds_until_its_date(monkeypatch):
     assert (outcome.state, outcome.hold) == ("put_back", Hold("out_of_credit", 37 * 86_400))
 
 
-@pytest.mark.parametrize(("status", "hold"), [(500, None), (429, Hold("rate_limited"))])
+@pytest.mark.parametrize(
+    ("status", "hold"), [(500, Hold("outage", 0)), (429, Hold("rate_limited"))]
+)
 def test_an_error_on_extra_usage_does_not_wait_for_the_window(monkeypatch, status, hold):
     limit, *_, result = recorded("claude-extra-usage")
     monkeypatch.setattr("time.time", lambda: limit["rate_limit_info"]["resetsAt"] - 5 * 86_400)
