@@ -9,6 +9,7 @@ from lowtide.jobs.kinds.workplace import (
     lacks_workplace,
     needed_variables,
     secrets_among,
+    with_matches,
 )
 from lowtide.jobs.model.outcome import Happened
 from lowtide.jobs.policy.handlers import FunctionHandler
@@ -25,7 +26,8 @@ def lacks(handler: FunctionHandler, host: Host, is_metered: bool) -> str | None:
 def run(handler: FunctionHandler, host: Host, job: RunningJob) -> Happened | Steps[Happened]:
     variables = needed_variables(handler.env)
     if host.threads and _fits_thread(handler) and _can_be_limited_in_thread(handler, job):
-        return host.threads.steps(handler.function, job, secrets_among(variables, job))
+        secrets = secrets_among(with_matches(variables, host, job), job)
+        return host.threads.steps(handler.function, job, secrets)
     in_child = partial(host.children.run, handler.function, most_jobs=handler.jobs_per_process)
     return in_workplace(handler, host, job, variables, in_child)
 

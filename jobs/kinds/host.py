@@ -1,7 +1,7 @@
 """What a worker keeps on its host for the jobs of every kind."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -23,6 +23,7 @@ class Host:
 
     Programs and functions are found from the directory that was current when it was made.
     `private_paths` are lowtide's own files, which no workspace may hold and no agent should see.
+    `own_variables` hold its secrets, which no pattern in a handler's `env` matches.
     """
 
     def __init__(
@@ -31,10 +32,12 @@ class Host:
         home: Path,
         isolation: Literal["process", "thread"] = "process",
         private_paths: Sequence[Path] = (),
+        own_variables: Collection[str] = (),
     ) -> None:
         self.directory = os.getcwd()
         self.environment = minimal_environment()
         self.private_paths = [path.absolute() for path in (home, *private_paths)]
+        self.own_variables = own_variables
         self.workspaces = Workspaces(home, self.private_paths)
         self.supervisors = Supervisors()
         self.worktrees = Worktrees(home)

@@ -92,8 +92,7 @@ def judge(question: Question, wire: WireFormat, reply: Reply) -> Verdict:
         return Verdict(answer.text, error=error)
     if question.schema:
         return _judge_json(answer.text, question.schema)
-    encoded = answer.text.encode(errors="replace")
-    return Verdict(answer.text, text_as_result(encoded, len(encoded)))
+    return Verdict(answer.text, text_as_result(answer.text))
 
 
 def _tell(verdict: Verdict, job: RunningJob) -> Happened:

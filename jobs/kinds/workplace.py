@@ -15,6 +15,7 @@ from lowtide.jobs.model.secrets import NO_SECRETS, Secrets
 from lowtide.jobs.policy.handlers import LocalHandler
 from lowtide.jobs.process.environment import read_variables, through_meter
 from lowtide.jobs.process.launch import Launch
+from lowtide.jobs.process.patterns import is_pattern, matched_variables
 from lowtide.jobs.process.supervision import SHORTAGES, HostFault, NotStarted, describe_shortage
 from lowtide.jobs.process.workspace import Checkout
 from lowtide.jobs.running.job import RunningJob
@@ -24,7 +25,7 @@ Work = Callable[[Launch], Happened]
 
 def lacks_variables(names: Sequence[str]) -> str | None:
     found = read_variables(names)
-    missing = [name for name in names if name not in found]
+    missing = [name for name in names if name not in found and not is_pattern(name)]
     return f"the worker's environment lacks {', '.join(missing)}" if missing else None
 
 
@@ -35,6 +36,13 @@ def needed_variables(names: Sequence[str]) -> dict[str, str]:
     if lack := lacks_variables(names):
         raise NotStarted(lack)
     return read_variables(names)
+
+
+def with_matches(variables: Mapping[str, str], host: Host, job: RunningJob) -> Mapping[str, str]:
+    """And those that the patterns in its handler's `env` give."""
+    if not (listed := job.handler.variables):
+        return variables
+    return {**matched_variables(listed, host.own_variables, job.claim.policy.handlers), **variables}
 
 
 def secrets_among(variables: Mapping[str, str], job: RunningJob) -> Secrets:
@@ -73,6 +81,7 @@ def _in_folder(
     work: Work,
     checkout: Checkout | None = None,
 ) -> Happened:
+    variables = with_matches(variables, host, job)
     secrets, workspace = secrets_among(variables, job), None
     variables = real_keys.without(variables, job.claim.policy)
     if job.is_metered and job.meter:

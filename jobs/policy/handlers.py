@@ -18,7 +18,15 @@ from pydantic import (
 )
 
 from lowtide.base.errors import UsageError, did_you_mean
-from lowtide.base.model import Model, Money, Name, PositiveDuration, Variable, kind_among
+from lowtide.base.model import (
+    Model,
+    Money,
+    Name,
+    PositiveDuration,
+    Variable,
+    VariableOrPattern,
+    kind_among,
+)
 from lowtide.base.names import DEFAULT, dotted_path
 
 
@@ -145,7 +153,7 @@ class BaseHandler(Model):
 class ProcessHandler(BaseHandler):
     """A handler that starts a process."""
 
-    env: Variables = ()
+    env: Annotated[tuple[VariableOrPattern, ...], BeforeValidator(_check_list)] = ()
     spawns: Annotated[tuple[Name, ...], BeforeValidator(_check_list)] = ()
     workspace: Word | None = None  # None: a fresh folder for each job
 

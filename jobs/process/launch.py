@@ -33,8 +33,9 @@ def job_input(job: RunningJob) -> bytes:
     return text.encode(errors="replace")
 
 
-def text_as_result(text: bytes, _size: int) -> str:
-    return json.dumps(text.decode(errors="replace"), ensure_ascii=False)
+def text_as_result(text: str) -> str:
+    """Half a surrogate pair, which a model may send, keeps its JSON escape."""
+    return json.dumps(text, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
 
 def describe_timeout(job: RunningJob) -> str:

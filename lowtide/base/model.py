@@ -59,6 +59,13 @@ def _check_variable(name: str) -> str:
     return name
 
 
+def _check_pattern(pattern: str) -> str:
+    if not pattern.strip("*"):
+        raise UsageError('a pattern needs a part of the name, like "APP_*".')
+    _check_variable(pattern.replace("*", "_"))
+    return pattern
+
+
 def readable_by(parse: Callable[[str], object]) -> AfterValidator:
     """For a setting that is checked at once, but kept as it was written."""
 
@@ -89,6 +96,7 @@ ONE_OR_MANY = BeforeValidator(
 
 Name = Annotated[str, AfterValidator(check_name)]
 Variable = Annotated[str, AfterValidator(_check_variable)]
+VariableOrPattern = Annotated[str, AfterValidator(_check_pattern)]
 Url = Annotated[str, StringConstraints(pattern=r"^https?://")]
 Priority = Annotated[int, Field(ge=-1000, le=1000)]
 ZoneName = Annotated[str, AfterValidator(_check_zone)]

@@ -275,8 +275,11 @@ def _explain(problem: ErrorDetails, given: Mapping[str, Any], file: Path | None)
     """One line that names the file or variable, the key and the cause."""
     keys, value = list[str](), given
     # The location also names layers and members of unions, which the user never wrote.
+    kind_seen_in = None
     for part in problem["loc"]:
-        if isinstance(value, dict) and part in value:
+        if isinstance(value, dict) and value is not kind_seen_in and part == value.get("kind"):
+            kind_seen_in = value  # A handler of the kind "function" also has a key of that name.
+        elif isinstance(value, dict) and part in value:
             keys.append(str(part))
             value = value[str(part)]
 

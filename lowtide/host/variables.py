@@ -14,6 +14,7 @@ from lowtide.dispatcher.receipts.settings import VARIABLE
 from lowtide.host.settings import Settings
 from lowtide.jobs.kinds.agent.turns import AGENTS
 from lowtide.jobs.policy.handlers import agents_among
+from lowtide.jobs.process.patterns import is_pattern, matching
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _USUAL = (
@@ -32,11 +33,9 @@ def gather_variables(
     if not all(map(_NAME.fullmatch, also)):
         # Not echoed: what stands here by mistake is often the key itself.
         raise UsageError("--env takes a variable's name alone. Export its value first.")
-    named = {*also, *_named_in(settings)}
-    receipts = settings.dispatcher.receipts
-    for url in [*receipts.notify, *(webhook.url for webhook in receipts.webhook)]:
-        named.update(VARIABLE.findall(url))
-    wanted = {*named, *kept, *_USUAL, *(n for n in os.environ if n.startswith("LOWTIDE_"))}
+    listed = [name for handler in settings.policy.handlers.values() for name in handler.variables]
+    named = {*also, *own_variables(settings), *(name for name in listed if not is_pattern(name))}
+    wanted = {*named, *kept, *_USUAL, *matching([*listed, "LOWTIDE_*"], os.environ)}
     for handler in agents_among(settings.policy.handlers).values():
         wanted.update(AGENTS[handler.agent].variables)
     available = {**kept, **os.environ}
@@ -50,6 +49,13 @@ def gather_variables(
     if "LOWTIDE_HOME" in found:  # It may be relative to this shell's folder.
         found["LOWTIDE_HOME"] = str(settings.home)
     return dict(sorted(found.items()))
+
+
+def own_variables(settings: Settings) -> set[str]:
+    """Those that the settings name for lowtide's own use, and not for jobs."""
+    receipts = settings.dispatcher.receipts
+    urls = [*receipts.notify, *(webhook.url for webhook in receipts.webhook)]
+    return {*_named_in(settings), *(name for url in urls for name in VARIABLE.findall(url))}
 
 
 def write_variables(file: Path, variables: Mapping[str, str]) -> None:
@@ -71,10 +77,10 @@ def read_variables(file: Path) -> dict[str, str]:
 
 
 def _named_in(value: object) -> Iterator[str]:
-    """A setting names variables if it is called `env` or ends in `_env`."""
+    """A setting names variables if it ends in `_env`."""
     if isinstance(value, BaseModel):
         for key, item in value:
-            if key == "env" or key.endswith("_env"):
+            if key.endswith("_env"):
                 yield from [item] if isinstance(item, str) else item or ()
             else:
                 yield from _named_in(item)

@@ -9,6 +9,7 @@ from typing import Literal
 from lowtide.base.errors import LowtideError
 from lowtide.host.home import make_home
 from lowtide.host.settings import Settings
+from lowtide.host.variables import own_variables
 from lowtide.jobs.kinds.host import Host
 from lowtide.jobs.stock.run import StockOptions, in_children
 from lowtide.jobs.worker.engine import Engine
@@ -28,7 +29,12 @@ def make_engine(
     with suppress(LowtideError):  # jobs that need the folder will say so
         make_home(settings.home)
     private_paths = [*settings.private_paths, *filter(None, [store.socket_path])]
-    host = Host(home=settings.home, isolation=isolation, private_paths=private_paths)
+    host = Host(
+        home=settings.home,
+        isolation=isolation,
+        private_paths=private_paths,
+        own_variables=own_variables(settings),
+    )
     return Engine(
         store,
         host,

@@ -171,8 +171,7 @@ def judge(
     complaint: str = "",
 ) -> Happened:
     """Success takes a turn that ended normally and a DONE. The exit status can only veto it."""
-    verdict, reports = read_verdict(secrets.mask(agent.answer)), agent.reports
-    report = verdict.report.encode(errors="replace")
+    verdict, reports = read_verdict(secrets.in_results.mask(agent.answer)), agent.reports
     output = first_bytes(verdict.report, EXCERPT_BYTES)
 
     def failed(error: str, *, needs_person: bool = True, **details: str) -> Happened:
@@ -194,7 +193,7 @@ def judge(
         return failed(f"blocked: {verdict.blocked}", question=question)
     if not verdict.done:
         return failed("the agent gave no verdict (DONE or BLOCKED); check its work")
-    return Happened("succeeded", text_as_result(report, len(report)), output)
+    return Happened("succeeded", text_as_result(verdict.report), output)
 
 
 def _setup(agent: Agent, handler: AgentHandler, launch: Launch) -> Setup:
