@@ -136,7 +136,7 @@ class _Run:
             self._job.log.note(_CANNOT_STOP)
 
     def _keep_late(self, value: Any) -> None:
-        self._job.log.note_returned(self._secrets.mask(as_text(value)))
+        self._job.log.note_returned(self._secrets.in_results.mask(as_text(value)))
 
     def _conclude(self, answer: Answer | Happened, *, is_plain: bool = False) -> Happened:
         printed = self._thread_job.end()
