@@ -17,6 +17,7 @@ from lowtide.base.names import DEFAULT, current_user
 from lowtide.base.units import from_ms, to_micros, to_ms
 from lowtide.jobs.policy.handler_changes import describe_touched, follow, note_places
 from lowtide.jobs.policy.handlers import Handler
+from lowtide.jobs.policy.stray_keys import stray_keys
 from lowtide.store import Script, Store
 
 _READ_POLICY = Script("admission/read_policy")
@@ -107,6 +108,8 @@ def apply(
     policy = _with_zone(policy, applied.policy)
     changes = _differences(applied.policy, policy)
     if not dry_run:
+        for name, problem, fix in stray_keys(policy, policy.handlers):
+            raise UsageError(f"handlers.{name}: {problem} {fix}")
         summary = "; ".join(changes)[:2000]
         entries = _compile(policy, applied.now)
         by = by or current_user()

@@ -76,6 +76,7 @@ class ProviderStatus:
     wait_time: Histogram
     run_time: Histogram
     used: Used  # ever; a correction adds to it, and takes nothing away
+    refunded: Used  # what corrections have taken back of that
 
     @property
     def waiting(self) -> int:
@@ -233,6 +234,7 @@ def _provider(found: Reply, workers: Sequence[WorkerInfo], reply: Reply) -> Prov
         wait_time=_histogram(stats, "wait", reply["bounds_s"]),
         run_time=_histogram(stats, "run", reply["bounds_s"]),
         used=Used.from_counts(stats, "used:"),
+        refunded=Used.from_counts(stats, "refunded:"),
     )
 
 

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from lowtide.base.errors import UsageError
 from lowtide.jobs.meter import real_keys
 from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.jobs.policy.stray_keys import stray_keys
@@ -73,3 +74,20 @@ def test_a_handler_that_counts_on_it_is_told_what_to_do(handler, fix):
     policy = policy_with(f"[handlers.h]\n{handler}")
     found = [fix in told for _, _, told in stray_keys(policy, policy.handlers)]
     assert found == ([True] if fix else [])
+
+
+def test_apply_refuses_such_a_handler_and_a_moved_job_does_not_start(
+    fleet, store, tmp_path, monkeypatch
+):
+    (tmp_path / "dsh").symlink_to("/bin/false")
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    agent = '[handlers.h]\nkind = "agent"\nagent = "dsh"\n'
+    with pytest.raises(UsageError, match='Give it provider = "m"'):
+        fleet.apply(METERED + agent)
+
+    fleet.apply(f'{METERED}{agent}provider = "m"')
+    fleet.add(target="h", args=["Tidy up"], provider="default")
+    with closing(Bench(store, tmp_path)) as bench:
+        settlement = bench.perform(*fleet.claim())
+    assert (settlement["state"], settlement["cost"]) == ("failed", 0)
+    assert "no job gets the key of metered m" in settlement["error"]
