@@ -107,6 +107,7 @@ def what_waits() -> list:
         "{{name}} paused": fleet(f"paused{{{SCOPE}}}"),
         "{{provider}} peak": fleet(f"peak{{{PROVIDER}}}"),
         "{{name}} hold": fleet(f"held{{{SCOPE}}}"),
+        "{{name}} outage": fleet(f"outage{{{SCOPE}}}"),
         "{{name}} needs a person": fleet(f"hold_needs_person{{{SCOPE}}}"),
         "{{provider}} breaker": fleet(f"breaker_open{{{PROVIDER}}}"),
     }
@@ -156,12 +157,14 @@ def what_it_costs() -> list:
 
     used = f"({fleet('spent')} + {fleet('reserved')}) / {fleet('budget > 0')}"
 
-    def an_hour(counter: str) -> str:
-        return f"3600 * {per_second(f'{counter}{{{PROVIDER}}}')}"
+    def an_hour(*counters: str) -> str:
+        """The first of them, less the others."""
+        rates = (per_second(f"{name}_total{{{PROVIDER}}}") for name in counters)
+        return f"3600 * ({' - '.join(rates)})"
 
     cost = {
-        "{{provider}}": an_hour("cost_total"),
-        "{{provider}} by estimate": an_hour("estimated_cost_total"),
+        "{{provider}}": an_hour("cost", "refunded"),
+        "{{provider}} by estimate": an_hour("estimated_cost", "estimated_refunded"),
     }
     calls = {
         f"{{{{provider}}}} {name}": f"60 * {per_second(f'{name}_total{{{PROVIDER}}}')}"
@@ -173,7 +176,7 @@ def what_it_costs() -> list:
         chart("This month", spending("monthly")),
         chart("Share of each budget used", {"{{scope}} {{name}} {{period}}": used}, "percentunit"),
         chart("Cost an hour", cost),
-        chart("Saved an hour by waiting", {"{{provider}}": an_hour("saved_total")}),
+        chart("Saved an hour by waiting", {"{{provider}}": an_hour("saved")}),
         chart("Calls and tokens a minute", calls).override_by_query("B", tokens_apart),
     ]
 

@@ -148,6 +148,9 @@ tests:
       - {series: 'lowtide_cost_total{provider="p",instance="a"}', values: 100x70 102+2x19 140x70}
       - {series: 'lowtide_cost_total{provider="p",instance="b"}', values: 100x70 102+2x19 140x70}
       - {series: 'lowtide_cost_total{provider="q",instance="a"}', values: 100+0.05x160}
+      - {series: 'lowtide_refunded_total{provider="p",instance="a"}', values: 0x160}
+      - {series: 'lowtide_refunded_total{provider="p",instance="b"}', values: 0x160}
+      - {series: 'lowtide_refunded_total{provider="q",instance="a"}', values: 0x160}
     alert_rule_test:
       - {alertname: LowtideSpendingFast, eval_time: 77m}
       - alertname: LowtideSpendingFast
@@ -159,11 +162,21 @@ tests:
               runbook: docs/runbook.md#lowtidespendingfast
       - {alertname: LowtideSpendingFast, eval_time: 155m}
 
+  - name: an estimate that is taken back is no spending
+    interval: 1m
+    input_series:
+      - {series: 'lowtide_cost_total{provider="p"}', values: 0x70 13x30}
+      - {series: 'lowtide_refunded_total{provider="p"}', values: 0x72 12.48x28}
+    alert_rule_test:
+      - {alertname: LowtideSpendingFast, eval_time: 80m}
+
   - name: a burst like yesterday's is usual, and one of four times its size is not
     interval: 1m
     input_series:
       - {series: 'lowtide_cost_total{provider="p"}', values: 100x70 101+1x19 120x1500 124+4x19 200x20}
       - {series: 'lowtide_cost_total{provider="q"}', values: 100x70 101+1x19 120x1500 122+2x19 160x20}
+      - {series: 'lowtide_refunded_total{provider="p"}', values: 0x1640}
+      - {series: 'lowtide_refunded_total{provider="q"}', values: 0x1640}
     alert_rule_test:
       - alertname: LowtideSpendingFast
         eval_time: 1625m

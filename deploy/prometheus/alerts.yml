@@ -81,7 +81,10 @@ groups:
           runbook: docs/runbook.md#lowtidebudgetnearlyspent
 
       - record: provider:lowtide_cost:increase1h
-        expr: max without (instance) (increase(lowtide_cost_total[1h]))
+        expr: |
+          max without (instance) (
+            increase(lowtide_cost_total[1h]) - increase(lowtide_refunded_total[1h])
+          )
 
       # It needs no budget. A fleet spends in bursts, when the cheap hours begin, so the measure is
       # its dearest hour. The last day is left out, or a runaway would soon count as usual.

@@ -148,8 +148,10 @@ def _providers(status: Status) -> Iterator[Metric]:
         ),
         ("outage", status.outages, "while a provider is held because it is down"),
     ]:
-        held = {Scope.parse(hold.scope): True for hold in holds if hold.scope}
-        yield _by_scope(name, f"1 {text}.", dict.fromkeys(_provider_scopes(status), False) | held)
+        held: dict[Scope, Value] = {Scope.parse(hold.scope): True for hold in holds if hold.scope}
+        yield _by_scope(
+            name, f"1 {text}.", {**dict.fromkeys(_provider_scopes(status), False), **held}
+        )
 
 
 def _pauses(status: Status) -> Iterator[Metric]:
@@ -186,14 +188,16 @@ def _money(status: Status) -> Iterator[Metric]:
 
 
 def _used(status: Status) -> Iterator[Metric]:
-    for name, measure, text in [
-        ("cost_total", "cost", "Money charged, in the policy's currency."),
-        ("estimated_cost_total", "estimated", "The part of the cost that nothing measured."),
-        ("saved_total", "saved", "Money saved by waiting for the cheap hours."),
-        ("tokens_total", "tokens", "Tokens that were metered or reported."),
-        ("calls_total", "calls", "Calls that passed the meter or had a permit."),
+    for name, amount, text in [
+        ("cost_total", "used.cost", "Money charged, in the policy's currency."),
+        ("estimated_cost_total", "used.estimated", "The part of the cost that nothing measured."),
+        ("refunded_total", "refunded.cost", "Money that corrections have taken back."),
+        ("estimated_refunded_total", "refunded.estimated", "Estimates that were taken back."),
+        ("saved_total", "used.saved", "Money saved by waiting for the cheap hours."),
+        ("tokens_total", "used.tokens", "Tokens that were metered or reported."),
+        ("calls_total", "used.calls", "Calls that passed the meter or had a permit."),
     ]:
-        yield _by_provider(status, name, text, attrgetter(f"used.{measure}"))
+        yield _by_provider(status, name, text, attrgetter(amount))
 
 
 def _workers(status: Status) -> Iterator[Metric]:

@@ -150,3 +150,15 @@ def test_paused_tenants_are_listed_up_to_a_bound(fleet, store):
     found = scrape(store)
     assert sum(name.startswith("paused t") for name in found) == MOST_SCOPES
     assert found["paused p provider"] == 1
+
+
+def test_a_late_report_refunds_the_estimate_that_it_replaces(fleet, store):
+    fleet.apply('lease = "2s"\n[providers.p]')
+    fleet.add(cost="1")
+    (claim,) = fleet.claim()
+    fleet.pass_time(4)
+    fleet.settle(claim, cost="0.75")
+
+    found = scrape(store)
+    assert found["cost_total p"] - found["refunded_total p"] == 0.75
+    assert found["estimated_cost_total p"] == found["estimated_refunded_total p"] == 1
