@@ -7,6 +7,7 @@
 -- replica awaited
 -- include jobs/relatives/dependencies
 -- include jobs/money/corrections
+-- include jobs/records/dropping
 -- include jobs/waiting/editing
 -- include jobs/relatives/family
 
@@ -143,7 +144,7 @@ end
 return reply(function()
   if request.summary then audit_summary() end
   local job = record.load(request.id)
-  if not job then return false end
+  if not job or dropping.is_left_over(job) then return false end
   if job.lt_token == request.token or history.has_decision(job, request.token) then
     return { job = export(job), is_done = true }
   end
@@ -152,9 +153,9 @@ return reply(function()
     return { job = export(job), is_done = false, is_stale = true }
   end
   local is_done = actions[request.action](job)
-  if is_done and call("EXISTS", rq.key("job", job.id)) == 1 then
-    record.set(job, { lt_token = request.token })
-  end
+  if is_done then record.set(job, { lt_token = request.token }) end
   local has_chores = dependencies.work()
+  -- A retry that came to nothing, since the job waits for a canceled one, is not counted.
+  if request.is_one_of_many and request.action == "retry" and job.lt_ended then is_done = false end
   return { job = export(job), is_done = is_done, has_chores = has_chores }
 end)

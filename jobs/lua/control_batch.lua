@@ -3,7 +3,10 @@
 -- Request  name and by; budget, with note; or else nothing, to delete it
 -- Reply    "done", "more", "busy" or "unnamed"; false if there is no such batch
 -- replica awaited
+-- include admission/audit
+-- include admission/shares
 -- include jobs/relatives/batch_upkeep
+-- include jobs/waiting/waiting
 
 local function set_budget(scope)
   if not shares.exists(scope) then return "unnamed" end
@@ -20,7 +23,6 @@ return reply(function()
   local flags, scope = batches.find(request.name), batches.scope(request.name)
   if not flags then return false end
   if request.budget then return set_budget(scope) end
-  if not flags.is_named then return "unnamed" end
   local had_begun, outcome = flags.is_deleted, batch_upkeep.delete(request.name)
   if not had_begun and outcome ~= "busy" then audit("delete", scope, request.by) end
   return outcome

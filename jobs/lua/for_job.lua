@@ -19,9 +19,9 @@ function actions.write_board(job)
     return { problem = "a board may have " .. MOST_NAMES .. " names" }
   end
   call("HSET", key, request.name, request.json)
-  -- It is kept for as long as the family's first job is, or else as an ended job would be.
+  -- It goes with the family's first job, unless that one's record was lost.
   if first and not first.lt_has_board then record.set(first, { lt_has_board = 1 }) end
-  if not first or first.lt_ended then call("PEXPIRE", key, digits(record.RETENTION_MS)) end
+  if not first then call("PEXPIRE", key, digits(record.RETENTION_MS)) end
   return {}
 end
 

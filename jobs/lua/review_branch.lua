@@ -7,11 +7,6 @@
 
 local ACTION = { kept = "keep", dropped = "drop" }
 
-local function answer_for(job)
-  if job.state ~= "failed" or not job.lt_needs_person then return ending.stop_keeping(job) end
-  ending.mark_answered(job)
-end
-
 return reply(function()
   local job = record.load(request.id)
   local name = job and branches.place(job).branch
@@ -23,7 +18,7 @@ return reply(function()
   branches.open(job)
   local jobs, handler = branches.close(name, request.decision)
   for _, each in ipairs(jobs) do
-    answer_for(each)
+    if each.state == "failed" and each.lt_needs_person then ending.mark_answered(each) end
   end
   local what = request.commit and name .. " at " .. request.commit or name
   audit(ACTION[request.decision], "job:" .. job.id, request.by, what)

@@ -22,7 +22,6 @@ local BATCH = 20
 local MOST_LANES, MOST_LANES_IF_BEHIND = 40, 8
 local MOST_PAUSES = request.is_urgent and 100 or 500
 local MOST_PROVIDERS = 20
-local ENDED = { "succeeded", "failed", "canceled", "expired" }
 local MOST_ENDED = policy.global.max_ended_jobs or 100000
 
 local state = to_map(call("HGETALL", KEY.SWEEP))
@@ -45,35 +44,15 @@ local function expire_jobs()
   did(#ids)
 end
 
--- Records expire by themselves. This drops their index entries, and the oldest of too many.
-local function forget_ended_jobs()
-  local kept_from_us = digits(now_us - record.RETENTION_MS * 1000)
-  for _, ended in ipairs(ENDED) do
-    local index = record.index(ended)
-    local old = call("ZCOUNT", index, "-inf", kept_from_us)
-    local excess, cursor = math.max(old, call("ZCARD", index) - MOST_ENDED), ended .. "_cursor"
-    -- Jobs whose work waits for a person stay at the front, so each lap has to get past them.
-    local kept = (tonumber(state[cursor]) or 0) < excess and tonumber(state[cursor]) or 0
-    local count, forgotten = math.min(BATCH, excess - kept), 0
-    for _, id in ipairs(count > 0 and call("ZRANGE", index, kept, kept + count - 1) or {}) do
-      local job = record.load(id)
-      if job and job.state == ended and branches.awaits_person(job) then
-        kept = kept + 1
-      else
-        forgotten = forgotten + call("ZREM", index, id)
-        if job and job.state == ended and not job.lane.is_stock then
-          ending.delete(job)
-        elseif not job or job.state == ended then
-          call("ZREM", KEY.NEEDS_PERSON, id)
-          sizes.forget(id)
-        end
-      end
-    end
-    state[cursor] = (kept > 0 or state[cursor]) and kept or nil
-    if forgotten > 0 then did(count) end
-  end
-  did(byte_cap.enforce(state, BATCH))
+-- Returns whether work is left.
+local function drop_what_is_old()
   events.trim(2 * MOST_ENDED)
+  -- Until its chore is done, nothing says that a job needs those that it is to wait for.
+  if chores.exist() then return true end
+  local is_behind = batch_upkeep.step()
+  is_behind = dropping.enforce(MOST_ENDED, BATCH) or is_behind
+  is_behind = byte_cap.enforce(BATCH) or is_behind
+  return dropping.review_spared(BATCH) or is_behind
 end
 
 local function follow_pauses(some_providers)
@@ -255,10 +234,9 @@ return reply(function()
     local some_providers = call("SRANDMEMBER", KEY.PROVIDERS, MOST_PROVIDERS)
     if not rejudge.step(MOST_LANES) then answer.is_behind = true end
     did(waiting.promote(BATCH))
-    forget_ended_jobs()
+    if drop_what_is_old() then answer.is_behind = true end
     did(hosts.give_up_on_absent(BATCH))
     if index_upkeep.step(state) then answer.is_behind = true end
-    if batch_upkeep.step() then answer.is_behind = true end
     follow_pauses(some_providers)
     tend_lanes()
     recall_jobs_set_aside()

@@ -80,12 +80,7 @@ class RowResult:
 
 def read_batch(store: Store, name: str) -> BatchStatus:
     found = _read(store, name)
-    states, spent = Counter[str](found["states"]), int(found.get("spent", 0))
-    first_waiting = found.get("waiting")
-    for job in _borrowed_jobs(store, name, found):
-        states[job["lt_state"]] += 1
-        spent += int(float(job.get("lt_spent", 0)))
-        first_waiting = first_waiting or (job["id"] if job["lt_state"] == "waiting" else None)
+    states, spent = Counter[str](found["states"]), max(0, int(found.get("spent", 0)))
     left = sum(states[state] for state in STATES if state not in ENDED)
     cost = spent + found.get("running_cost", 0)
     each = _cost_of_each(found, states, spent) if left else 0
@@ -102,7 +97,7 @@ def read_batch(store: Store, name: str) -> BatchStatus:
         unpriced=int(found.get("unpriced", 0)),
         time_left=_time_left(found, left),
         columns=json.loads(found.get("columns", "[]")),
-        first_waiting=first_waiting,
+        first_waiting=found.get("waiting"),
     )
 
 
@@ -153,8 +148,6 @@ def delete_batch(store: Store, name: str, by: str) -> None:
         raise NoSuchBatch(name)
     while outcome == "more":
         outcome = store.run(_CONTROL, {"name": name, "by": by})
-    if outcome == "unnamed":
-        raise LowtideError(f"Batch {name} has no name, so it goes by itself, with its last job.")
     if outcome == "busy":
         raise LowtideError(
             f"Batch {name} has jobs that have not ended, or are unknown. Cancel or resolve them."
@@ -175,18 +168,11 @@ def _rows(store: Store, name: str, skip: int = 0, **request: Any) -> Iterator[Fi
         yield from page["rows"]
 
 
-def _borrowed_jobs(store: Store, name: str, found: Fields) -> Iterator[Fields]:
-    """The jobs of rows whose key was known already. They are in another batch's indexes."""
-    seen = set[str]()
-    for row in _rows(store, name) if "borrowed" in found else ():
-        if "lt_state" in row and row.get("group_id") != name and row["id"] not in seen:
-            seen.add(row["id"])
-            yield row
-
-
 def _cost_of_each(found: Fields, states: Counter[str], spent: int) -> float | None:
     """The mean cost of the jobs that have run. Before any has, their mean estimate."""
-    if spent and (ran := states["succeeded"] + states["failed"] + states["unknown"]):
+    ran = states["succeeded"] + states["failed"] + states["unknown"]
+    # A borrowed job that had ended already has cost the batch nothing.
+    if spent and (ran := ran - int(found.get("ended_before", 0))) > 0:
         return spent / ran
     priced = int(found.get("priced", 0))
     return int(found.get("estimate", 0)) / priced if priced else None

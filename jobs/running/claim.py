@@ -50,7 +50,7 @@ class ClaimedJob(NamedTuple):
             row=fields.get("lt_row"),
             next_step=fields.get("lt_then"),
             session=fields.get("lt_session") if "lt_resumes" in fields else None,
-            has_new_children=int(fields.get("lt_children", 0)) > int(fields.get("lt_stage_to", 0)),
+            has_new_children="lt_spawned" in fields,
             is_child="lt_parent" in fields,
         )
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from operator import itemgetter
 from typing import Any, Literal
 
 from lowtide.base.errors import UsageError
@@ -17,6 +18,8 @@ from lowtide.jobs.upkeep.sweep import sweep_if_nobody_does
 from lowtide.service.caller import Caller
 from lowtide.service.selectors import Selectors, check_selectors
 from lowtide.store import Store, present
+
+_Turn = tuple[int | str, ...]
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class Change:
         self, *, dry_run: bool = False, on_progress: Callable[[int], None] | None = None
     ) -> Changed:
         changed = 0
-        jobs = ({"id": id_, self._condition: seen} for id_, seen in reversed(self._found))
+        jobs = ({"id": id_, self._condition: seen} for id_, seen in self._found)
         steps = control.act_on_many(self._store, jobs, self._request, self._note)
         for tried, done in () if dry_run else steps:
             changed += done
@@ -125,10 +128,11 @@ class Changes:
         # changed since. A cancel goes ahead even if the job has started, unless `state` was given.
         is_of_outcome = action in ("retry", "resolve")
         state = selectors.get("state")
-        found, states = list[tuple[str, str | None]](), Counter[str]()
+        found, states = list[tuple[_Turn, str, str | None]](), Counter[str]()
         for job, _ in select(self._store, wanted):
             if applies(job) and not self._is_unseen(job):
-                found.append((job["id"], job["version"] if is_of_outcome else state))
+                turn = _turn_of_retry(job) if action == "retry" else ()
+                found.append((turn, job["id"], job["version"] if is_of_outcome else state))
                 states[job["state"]] += 1
         if wanted.batch and not found and self._caller.is_operator:
             # Whoever mistypes the name in a cancel must not think that nothing is left to pay for.
@@ -137,10 +141,20 @@ class Changes:
         note = one_line(f"{count_of(len(found), 'job')} of {words}")
         request = request | {"action": action, "by": self._caller.signature}
         condition = "if_version" if is_of_outcome else "if_state"
-        return Change(dict(states), self._store, request, found, condition, note)
+        found.reverse()  # Among equals, the first to change goes first.
+        in_turn = [(id_, seen) for _, id_, seen in sorted(found, key=itemgetter(0))]
+        return Change(dict(states), self._store, request, in_turn, condition, note)
 
     def _is_unseen(self, fields: Fields) -> bool:
         if not self._as_of:
             return False
         job = to_record(fields)
         return (job.receipt.issued_at if job.receipt else job.created_at) > self._as_of
+
+
+def _turn_of_retry(job: Fields) -> _Turn:
+    """A job comes after all that it may wait for, or it would find them canceled or failed.
+
+    Those are its children, the jobs that were added before it, and the replies to either.
+    """
+    return -int(job.get("lt_depth", 0)), "lt_replies_to" not in job, job.get("created_at", "")

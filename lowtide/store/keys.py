@@ -1,6 +1,7 @@
 """The name of every Redis key of ours. They are a stored format: a change needs a migration.
 
 A name that ends in a colon is a prefix. Scripts know these as KEY.NAME, and RQ's in lib/rq/rq.lua.
+Those that die with a job are listed in jobs/lua/lib/records/job_keys.lua.
 """
 
 FORMAT = "lowtide:format"  # string: the number of the storage format
@@ -72,6 +73,7 @@ INPUTS = "lowtide:inputs:"  # + job id; hash: a job that it waited for -> its re
 CHILDREN = "lowtide:children:"  # + job id; list: their ids, as they were spawned
 BOARD = "lowtide:board:"  # + the id of a family's first job; hash: name -> JSON
 SHARED = "lowtide:shared:"  # + "family:ID" or "batch:NAME"; hash: a cap that several jobs share
+KEEPERS = "lowtide:keepers:"  # + job id; set: its children and reply that are not past the limits
 CHORES = "lowtide:chores"  # hash: "KIND ID" -> how far that work on a job's relatives has got
 
 # Jobs under way, and the workers.
@@ -93,6 +95,9 @@ NEEDS_PERSON = "lowtide:needs_person"  # sorted set: job ids
 BRANCHES = "lowtide:branches"  # hash: a branch that waits for a review -> its handler and jobs
 UNREVIEWED = "lowtide:unreviewed:"  # + handler; set: those branches
 LOG = "lowtide:log:"  # + job id; string: its output
+DROP_ORDER = "lowtide:drop_order:"  # + state; sorted set: jobs within the limits, by their end
+SPARED = "lowtide:spared"  # sorted set: jobs past the limits that are needed, by the next look
+LARGE_LOGS = "lowtide:large_logs"  # sorted set: ended jobs with one, by their end
 SIZES = "lowtide:sizes"  # hash: a large ended job -> its bytes; and their total
 SCRATCH = "lowtide:scratch"  # exists only within a script
 IDEMPOTENCY = "lowtide:key:"  # + digest of a key; hash: its job, arguments and state

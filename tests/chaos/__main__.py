@@ -23,6 +23,7 @@ from tests.chaos.judge import Violation
 from tests.chaos.network import Network, isolate
 from tests.chaos.processes import Stuck, adopt_orphans, wait_for
 from tests.chaos.servers import UnderSentinel, WithoutWaiting
+from tests.chaos.squeezed import run_squeezed
 from tests.chaos.steady import run_steady
 from tests.chaos.stock import run_stock_rq
 from tests.chaos.storm import Storm
@@ -135,6 +136,11 @@ def varied(run: Run) -> Findings:
     return run_trial(run.network, run.folder, run.seed, rounds, jobs_per_s=8, make_job=varied_job)
 
 
+def squeezed(run: Run) -> Findings:
+    """Families, chains, batches and a person's changes, while hardly any ended job may be kept."""
+    return run_squeezed(run.network, run.folder, run.seed, rounds=3 if run.is_short else 12)
+
+
 def muddled(run: Run) -> Findings:
     """A control: a build with mistakes in following the policy, in families and in schedules."""
     run.tamper("jobs/worker/claims.py", "self.policy, self._revision = policy,", _KEEPS_ITS_POLICY)
@@ -244,7 +250,7 @@ def steady(run: Run) -> Findings:
 TRIALS: dict[str, Callable[[Run], Findings]] = {
     trial.__name__: trial
     for trial in (
-        *(single, dense, sentinel, billed, tangled, varied),
+        *(single, dense, sentinel, billed, tangled, varied, squeezed),
         *(muddled, careless, miscounted, unfenced, unreplicated, stock, steady),
     )
 }
@@ -281,7 +287,7 @@ MUST_CATCH = {
     "unreplicated": {"started twice"},
     "stock": {"lost"},
 }
-SHORT = ["single", "sentinel", "varied", "miscounted", "unfenced", "stock"]
+SHORT = ["single", "sentinel", "varied", "squeezed", "miscounted", "unfenced", "stock"]
 
 
 def report(name: str, findings: Findings) -> bool:

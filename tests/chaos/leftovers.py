@@ -25,12 +25,13 @@ _LASTING = (
     *(f"lowtide:jobs:{state}" for state in ("succeeded", "failed", "canceled", "expired")),
     *("lowtide:jobs:unknown", "lowtide:source", "lowtide:destination"),
     *("lowtide:index", "lowtide:batch", "lowtide:rows:", "lowtide:shared:batch:", "rq:group"),
-    *("lowtide:branches", "lowtide:unreviewed:"),
+    *("lowtide:branches", "lowtide:unreviewed:", "lowtide:drop_order:", "lowtide:large_logs"),
     *("rq:queues", "rq:finished:", "rq:failed:", "rq:canceled:"),
 )
 _HOLDING_MONEY = (RESERVATIONS, RESERVED, IN_FLIGHT, CALLS, CALL_LEASES)
 _OF_A_JOB = ("rq:job:", "rq:results:", "lowtide:log:")
 _OF_A_JOB += ("lowtide:children:", "lowtide:inputs:", "lowtide:waiters:")
+_OF_A_JOB += ("lowtide:keepers:", "lowtide:shared:family:")
 
 
 def leftovers(fleet: Fleet, history: History) -> Iterator[Violation]:
@@ -40,16 +41,9 @@ def leftovers(fleet: Fleet, history: History) -> Iterator[Violation]:
         yield Violation("process left", command[:200])
 
     redis: Any = fleet.store.redis
-    kept = {job_id.decode() for job_id in redis.zrange("lowtide:jobs:unknown", 0, -1)}
-    # Also kept are a named batch's jobs, and those whose workspace or branch waits for a person.
-    kept |= {
-        job.id
-        for job in list_jobs(fleet.store)
-        if job.batch
-        or job.review == "open"
-        or job.reply
-        or (job.receipt and job.receipt.needs_person and "workspace" in job.receipt.details)
-    }
+    kept = {
+        job.id for job in list_jobs(fleet.store)
+    }  # The sweep finds these, and drops their keys.
     keys = [key.decode() for key in redis.scan_iter(count=5000)]
     keys = [key for key in keys if not key.startswith(_LASTING)]
     # A damaged record no longer says that it is listed there. The hourly check drops it.

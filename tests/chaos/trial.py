@@ -32,7 +32,7 @@ from tests.chaos.storm import Storm
 from tests.chaos.workload import Producer, mixed_job
 
 _WARM_UP_S = 3  # so that the first fault finds jobs running
-_UNENDED = [f"lowtide:jobs:{state}" for state in ("waiting", "running", "tracking")]
+UNENDED = [f"lowtide:jobs:{state}" for state in ("waiting", "running", "tracking")]
 
 
 @dataclass
@@ -56,8 +56,8 @@ def run_trial(
         storm = Storm(fleet, history, Random(f"faults {seed}"))
         producer = Producer(fleet, history, Random(f"jobs {seed}"), make_job)
         try:
-            with _beside(history.watch_for_stalls):
-                with _beside(lambda stop: producer.run(jobs_per_s, stop)), fleet.with_guest():
+            with beside(history.watch_for_stalls):
+                with beside(lambda stop: producer.run(jobs_per_s, stop)), fleet.with_guest():
                     time.sleep(_WARM_UP_S)
                     rounds(storm, history)
                 storm.lift_pauses()
@@ -65,7 +65,7 @@ def run_trial(
                 wait_for(lambda: is_idle() and _is_calm(fleet, history), "every job to end")
                 history.scheduled[1] = time.time()
                 fleet.stop(fleet.dispatchers)
-                wait_for(lambda: not fleet.store.redis.exists(*_UNENDED), "the schedule's last job")
+                wait_for(lambda: not fleet.store.redis.exists(*UNENDED), "the schedule's last job")
                 _wait_for_a_sweep(fleet)
         except Stuck as error:
             findings.violations.append(Violation("stuck", str(error)))
@@ -114,7 +114,7 @@ def running_fleet(
 
 
 @contextmanager
-def _beside(work: Callable[[threading.Event], None]) -> Iterator[None]:
+def beside(work: Callable[[threading.Event], None]) -> Iterator[None]:
     stop = threading.Event()
     with ThreadPoolExecutor(1) as pool:
         future = pool.submit(work, stop)
@@ -141,7 +141,7 @@ def _is_calm(fleet: Fleet, history: History) -> bool:
         bool(todo.last_success and todo.last_success.timestamp() > last_written + 2)
         and todo.counts.keys() <= {"closed", "failed", "unknown"}
         and not health.undelivered
-        and not fleet.store.redis.exists(*_UNENDED, keys.CALL_LEASES)
+        and not fleet.store.redis.exists(*UNENDED, keys.CALL_LEASES)
         # A worker that was killed under a damaged policy is remembered for the default lease.
         and fleet.store.redis.hlen("lowtide:workers") == len(fleet.workers)
     )

@@ -221,7 +221,7 @@ def test_a_piece_that_is_sent_twice_adds_its_rows_once(service, store, add, monk
     assert column(service, add(range(40)), "n") == list(range(40))
 
 
-def test_only_a_named_batch_outlives_max_ended_jobs(service, fleet, store, add):
+def test_a_batch_outlives_max_ended_jobs(service, fleet, store, add):
     fleet.apply("max_ended_jobs = 5\n[providers.p]")
     add(range(50), batch="kept", keyed=True)
     for numbers in ([1, 2], range(8)):
@@ -232,8 +232,8 @@ def test_only_a_named_batch_outlives_max_ended_jobs(service, fleet, store, add):
     fleet.sweeper.catch_up()
     assert column(service, "kept", "result") == [7] * 50
     assert len(service.jobs.page({"batch": "kept"}, None).jobs) == 50
-    assert column(service, name, "state") == ["gone"] * 3 + ["succeeded"] * 5
-    assert {it.name: it.total for it in service.batches.latest(9)} == {"kept": 50, name: 8}
+    assert column(service, name, "state") == ["succeeded"] * 8
+    assert sorted(it.total for it in service.batches.latest(9)) == [2, 8, 50]
     assert check_books(store).strays == []
     fleet.clock.advance(days=8)
     fleet.sweeper.catch_up()

@@ -223,7 +223,6 @@ def test_a_branch_whose_job_was_deleted_holds_nothing_back(night, fleet):
 
 def test_unreviewed_work_outlasts_retention_until_it_is_reviewed(night, fleet):
     unreviewed, plain = night.run("touch a"), night.run("true")
-    assert fleet.store.redis.ttl(f"rq:job:{unreviewed}") == -1
     night.pass_days(30)
     with pytest.raises(NoSuchJob):
         fleet.job(plain)

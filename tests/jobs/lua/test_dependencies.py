@@ -75,7 +75,6 @@ def test_a_job_waits_for_all_and_gets_their_results_in_order(fleet, store):
     assert asker(fleet, claim)("inputs", skipped=0) == [[2], "one"]
     fleet.settle(claim)
     assert fleet.leaks() == []
-    assert all(store.redis.ttl(key) > 0 for key in store.redis.keys(f"*{last}*"))
 
 
 def test_a_released_job_takes_the_place_that_it_was_added_at(fleet):

@@ -72,25 +72,43 @@ def test_any_folded_log_unfolds_to_itself(seed):
     assert unfold(fold(bytes(log), result).encode(), result) == log
 
 
-def test_the_oldest_jobs_go_when_all_take_too_many_bytes(fleet, store):
-    fleet.apply('max_ended_bytes = "1MB"\n[providers.p]')
+@pytest.mark.parametrize("setting", ['max_ended_bytes = "4MB"', ""], ids=["set", "by default"])
+def test_logs_and_then_the_oldest_jobs_go_when_all_take_too_many_bytes(fleet, store, setting):
+    def end(count, **outcome):
+        for _ in range(count):
+            jobs.append(fleet.add())
+            run(fleet, noise(700_000), **outcome)
+            fleet.clock.advance(seconds=1)
+
+    def sweep_under_a_limit():
+        store.redis.config_set("maxmemory", 0 if setting else 8_000_000)
+        try:
+            fleet.sweeper.catch_up()
+        finally:
+            store.redis.config_set("maxmemory", 0)
+        return [store.redis.strlen(keys.LOG + job) > 1000 for job in jobs]
+
+    fleet.apply(f"{setting}\n[providers.p]")
     jobs = []
-    for number in range(6):
-        jobs.append(fleet.add())
-        run(fleet, noise(300_000), state="failed", needs_person=number == 0)
-        fleet.clock.advance(seconds=1)
-    fleet.sweeper.catch_up()
-    assert all(fleet.job(job) for job in jobs)  # nobody may have read them yet
+    end(1, state="failed", needs_person=True)
+    end(6, result=b"small")
+    assert all(sweep_under_a_limit())  # nobody may have read them yet
     fleet.clock.advance(minutes=1)
-    fleet.sweeper.catch_up()
-    assert [bool(store.redis.keys(f"*{job}")) for job in jobs] == [1, 0, 0, 0, 1, 1]
+    assert sweep_under_a_limit() == [1, 0, 0, 1, 1, 1, 1]
+    assert fetch_with_result(store, jobs[1])[1] == "small"
+    assert b"max_ended_bytes" in store.redis.get(keys.LOG + jobs[1])
+
+    end(6, result=noise(600_000)[::-1])
+    fleet.clock.advance(minutes=1)
+    sweep_under_a_limit()
+    assert [bool(store.redis.keys(f"*{job}")) for job in jobs] == [1] + [0] * 8 + [1] * 4
     with pytest.raises(NoSuchJob):
         fleet.job(jobs[1])
     assert check_books(store).miscounts == check_books(store).strays == []
 
     fleet.clock.advance(days=8)
     fleet.sweeper.catch_up()
-    assert not store.redis.exists(keys.SIZES)
+    assert not store.redis.exists(keys.SIZES, keys.LARGE_LOGS)
 
 
 def test_a_cap_that_would_keep_nothing_is_refused(fleet):

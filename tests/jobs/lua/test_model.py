@@ -14,9 +14,11 @@ from lowtide.admission.usage import NOTHING_USED
 from lowtide.jobs.control import control
 from lowtide.jobs.control.resume import resume
 from lowtide.jobs.model.outcome import Hold
+from lowtide.jobs.query.events import Ended, read_events
 from lowtide.jobs.query.status import read_status
 from lowtide.jobs.upkeep.repair import Checked, check_books
 from lowtide.jobs.worker.settlement import settle_call
+from lowtide.store import keys
 from tests.support.lines import read_lines
 
 POLICY = """
@@ -49,6 +51,7 @@ workspace = "/srv/one"
 # A pool of two remote handlers, of which one comes and goes.
 POOL = '[handlers.pool]\nkind = "pool"\nstrategy = "least_active"\nmembers = {}\n'
 MEMBER = '[handlers.at_{0}]\nkind = "remote"\nremote = "a.B"\nprovider = "{0}"\naccount = "r"\n'
+TINY_LIMITS = 'retention = "3s"\nmax_ended_jobs = 1\nmax_ended_bytes = "1MB"\n'
 SCOPES = ["global", "provider:p", "provider:q", "account:p:x", "tenant:a", "tenant:c"]
 
 
@@ -220,7 +223,8 @@ class Model:
 
 
 class Run:
-    def __init__(self, fleet, seed):
+    def __init__(self, fleet, seed, limits):
+        self.limits = limits
         self.fleet, self.store, self.model = fleet, fleet.store, Model(fleet.clock)
         self.random = random.Random(seed)
         self.seen = Counter()
@@ -293,7 +297,8 @@ class Run:
         self.model.home = home = home or self.random.choice(["p", "p", "q", "q", None])
         self.model.members = members = self.random.choice([["at_p"], *[["at_p", "at_q"]] * 2])
         pool = POOL.format(members) + "".join(MEMBER.format(member[-1]) for member in members)
-        self.fleet.apply(POLICY + LOCKING + pool + (MOVING.format(home) if home else ""))
+        moving = MOVING.format(home) if home else ""
+        self.fleet.apply(self.limits + POLICY + LOCKING + pool + moving)
         self.model.follow()
 
     def settle(self):
@@ -383,9 +388,10 @@ class Run:
         assert (jobs["running"], jobs["tracking"]) == (len(self.model.running) - tracked, tracked)
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_the_scripts_agree_with_the_model(fleet, seed):
-    run = Run(fleet, seed)
+@pytest.mark.parametrize(("seed", "limits"), [(0, ""), (1, ""), (2, TINY_LIMITS)])
+def test_the_scripts_agree_with_the_model(fleet, seed, limits):
+    run = Run(fleet, seed, limits)
+    fleet.store.redis.hset(keys.CURSORS, "the test", "0-0")  # so that every event is kept
     run.change_policy("p")
     steps = [
         run.submit,
@@ -409,7 +415,8 @@ def test_the_scripts_agree_with_the_model(fleet, seed):
         run.claim()
         run.settle()
         run.cancel()
-    assert {job_id: fleet.job(job_id).state for job_id in run.model.ended} == run.model.ended
+    ends = (e.receipt for e in read_events(fleet.store, count=9999) if isinstance(e, Ended))
+    assert {receipt.job_id: receipt.state for receipt in ends} == run.model.ended
     assert (
         fleet.provider().spending[0].spent == run.model.spent["provider:p", fleet.clock.now.date()]
     )

@@ -287,21 +287,19 @@ def test_a_host_keeps_its_name_with_its_folder(tmp_path, monkeypatch):
 
 
 def test_earlier_jobs_are_kept_until_the_last_reply_has_ended(fleet, jobs):
-    def expire():
-        return [fleet.store.redis.ttl(f"rq:job:{each}") > 0 for each in (job, first)]
+    def kept_after_a_month():
+        fleet.clock.advance(days=30)
+        fleet.pass_time(2)
+        return fleet.store.redis.exists(f"rq:job:{job}", f"rq:job:{first}")
 
     job = ask(fleet)
     first = jobs.reply(job, "Blue").id
     fleet.settle(*fleet.claim(), session=SESSION)
-    assert expire() == [True, True]
-
     jobs.reply(job, "No, red")
     park(fleet)
-    fleet.clock.advance(days=30)
-    fleet.pass_time(2)
-    assert (expire(), fleet.job(job).reply) == ([False, False], first)
+    assert (kept_after_a_month(), fleet.job(job).reply) == (2, first)
     fleet.settle(*fleet.claim(), session=SESSION)
-    assert expire() == [True, True]
+    assert kept_after_a_month() == 0
     assert fleet.leaks() == []
 
 

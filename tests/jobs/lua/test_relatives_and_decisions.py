@@ -42,10 +42,11 @@ def test_a_failure_that_holds_up_others_needs_a_person_who_can_let_them_go_on(fl
     assert store.redis.zcard(keys.NEEDS_PERSON) == 0
 
 
-def test_a_failure_that_a_person_has_confirmed_does_not_ask_again(fleet, store):
+def test_a_confirmed_failure_needs_a_person_for_as_long_as_a_job_waits_for_it(fleet, store):
     failed, waiter = failed_with_a_waiter(fleet)
+    assert control.resolve(store, failed, "failed").receipt.needs_person
+    control.cancel(store, waiter)
     assert not control.resolve(store, failed, "failed").receipt.needs_person
-    assert fleet.job(waiter).state == "waiting"
 
 
 def test_canceling_a_failed_job_cancels_those_that_wait_for_it(fleet, store):

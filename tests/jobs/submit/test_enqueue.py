@@ -88,7 +88,6 @@ def test_a_key_outlives_the_result_by_weeks(fleet, store, clock):
     fleet.apply()
     job = fleet.add(key="k")
     fleet.drain()
-    assert 6 * 86_400 < store.redis.ttl(f"rq:job:{job}") <= 7 * 86_400
     assert 29 * 86_400 < store.redis.ttl(store.redis.keys("lowtide:key:*")[0]) <= 30 * 86_400
 
     clock.advance(days=8)

@@ -3,6 +3,7 @@
 import pytest
 from rq import Queue
 
+from lowtide.jobs.control import control
 from lowtide.jobs.query.batches import Tally
 from lowtide.jobs.query.events import Ended, read_events
 from lowtide.jobs.query.records import fetch_with_result, read_log
@@ -84,8 +85,10 @@ def test_damage_in_a_chain_strands_no_job(fleet, store, victim):
         assert all(fleet.job(job).receipt for job in chain), damage
         assert fleet.job(chain[-1]).state == "succeeded", damage
         assert fleet.leaks() == [], damage
-        kept = [key for job in chain for key in store.redis.keys(f"*{job}*")]
-        assert [key for key in kept if store.redis.ttl(key) < 0] == [], damage
+        control.resolve(store, chain[victim], "failed")
+        fleet.clock.advance(days=8)
+        fleet.sweeper.catch_up()
+        assert [key for job in chain for key in store.redis.keys(f"*{job}*")] == [], damage
 
 
 def test_what_is_left_of_a_damaged_record_still_leads_its_receipt_home(fleet, store):
@@ -99,6 +102,7 @@ def test_what_is_left_of_a_damaged_record_still_leads_its_receipt_home(fleet, st
     assert (receipt.state, receipt.title, receipt.origin) == ("failed", "bad", {"source": "todo"})
     (tally,) = (event for event in read_events(store) if isinstance(event, Tally))
     assert tally.counts == {"failed": 1, "succeeded": 1}
+    control.resolve(store, bad.id, "failed")
     (key,) = store.redis.keys("lowtide:key:*")
     assert store.redis.ttl(key) > 0
 

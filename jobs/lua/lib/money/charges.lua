@@ -123,7 +123,7 @@ on_first_use(charges, function()
   end
 
   local function add_to_job(job, used, kept)
-    if job.batch then batches.charge(job, used.cost) end
+    if job.batch or job.lt_borrowers then batches.charge(job, used.cost) end
     local fields = charges.totals_with(job, used)
     fields.lt_charges = kept and kept_with(job, kept)
     record.set(job, fields)

@@ -1,51 +1,62 @@
--- Drops the oldest ended jobs while all of them take more than `max_ended_bytes`.
--- A job that waits for a person stays, and so does one whose result may not have been read yet.
--- include jobs/running/ending
+-- Makes room while the ended jobs take more than `max_ended_bytes`: first by their logs, the oldest
+-- first, and then by the jobs themselves. Those of the last minute may not have been read yet.
+-- include jobs/records/dropping
 
 local byte_cap = {}
 on_first_use(byte_cap, function()
-  local ENDED = { "succeeded", "failed", "canceled", "expired" }
   local YOUNGEST_MS = 60000
+  local LEAST_BYTES, WITHOUT_MAXMEMORY_BYTES = 1e6, 500e6
+  local IN_PLACE_OF_A_LOG = "[This log was dropped to stay within max_ended_bytes.]\n"
 
   local function taken()
     local bytes = counts.get(KEY.SIZES, sizes.TOTAL)
-    for _, ended in ipairs(ENDED) do
-      bytes = bytes + sizes.PLAIN_BYTES * call("ZCARD", record.index(ended))
+    for _, state in ipairs(dropping.STATES) do
+      bytes = bytes + sizes.PLAIN_BYTES * call("ZCARD", KEY.DROP_ORDER .. state)
     end
     return bytes
   end
 
-  local function oldest(from_us)
-    local found, to_us = nil, digits(now_us - YOUNGEST_MS * 1000)
-    for _, ended in ipairs(ENDED) do
-      local index = record.index(ended)
-      local page = call("ZRANGE", index, from_us, to_us, "BYSCORE", "LIMIT", 0, 1, "WITHSCORES")
-      if page[1] and (not found or tonumber(page[2]) < tonumber(found)) then found = page[2] end
-    end
-    return found
+  -- Half of what Redis may take, since its allocator and the jobs that wait need room too.
+  local function default_limit()
+    local info = redis.pcall("INFO", "memory")
+    local most = type(info) == "string" and tonumber(info:match("\nmaxmemory:(%d+)")) or 0
+    return most > 0 and most / 2 or WITHOUT_MAXMEMORY_BYTES
   end
 
-  -- `state` keeps the place past the jobs that stay. Returns how many jobs were looked at.
-  function byte_cap.enforce(state, most)
-    local limit, seen = policy.global.max_ended_bytes, 0
-    while limit and seen < most and taken() > limit do
-      local at_us = oldest(state.kept_cursor or "-inf")
-      if not at_us then break end
-      -- Jobs that ended in one script share a score, so they go together.
-      for _, ended in ipairs(ENDED) do
-        local index = record.index(ended)
-        for _, id in ipairs(call("ZRANGE", index, at_us, at_us, "BYSCORE")) do
-          local job = record.load(id)
-          seen = seen + 1
-          if not (job and (job.lt_needs_person or branches.awaits_person(job))) then
-            call("ZREM", index, id)
-            sizes.forget(id)
-            if job and job.state == ended and not job.lane.is_stock then ending.delete(job) end
-          end
-        end
+  local function oldest_of(key)
+    local to_us = digits(now_us - YOUNGEST_MS * 1000)
+    return unpack(call("ZRANGE", key, "-inf", to_us, "BYSCORE", "LIMIT", 0, 1, "WITHSCORES"))
+  end
+
+  -- These two return whether there was one to take.
+  local function drop_a_log()
+    local id = oldest_of(KEY.LARGE_LOGS)
+    if not id then return false end
+    call("ZREM", KEY.LARGE_LOGS, id)
+    local job = record.load(id)
+    if job and not keeping.is_for_person(job) then sizes.replace_log(id, IN_PLACE_OF_A_LOG) end
+    return true
+  end
+
+  local function let_go_of_a_job()
+    local oldest
+    for _, state in ipairs(dropping.STATES) do
+      local id, at_us = oldest_of(KEY.DROP_ORDER .. state)
+      if id and (not oldest or tonumber(at_us) < oldest.at_us) then
+        oldest = { id = id, state = state, at_us = tonumber(at_us) }
       end
-      state.kept_cursor = "(" .. at_us
     end
-    return seen
+    if oldest then dropping.let_go_of(oldest.id, oldest.state) end
+    return oldest
+  end
+
+  -- Returns whether more may have to go.
+  function byte_cap.enforce(most)
+    if taken() <= LEAST_BYTES then return false end
+    local limit = policy.global.max_ended_bytes or default_limit()
+    for _ = 1, most do
+      if taken() <= limit or not (drop_a_log() or let_go_of_a_job()) then return false end
+    end
+    return true
   end
 end)

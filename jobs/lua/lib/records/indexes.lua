@@ -3,7 +3,7 @@
 --
 --   work PROVIDER HANDLER KIND   every job; KIND is "default" if that is its tenant, else "named"
 --   tenant NAME                  the jobs of a named tenant
---   batch NAME                   the jobs of a batch
+--   batch NAME                   the jobs of a batch, with those that it has borrowed
 --
 -- So a plain job costs one entry. Running jobs are no more than the fleet has slots, so they are
 -- indexed only by batch. Indexes only say where to look; the record decides.
@@ -25,13 +25,22 @@ local indexes = {
 do
   function indexes.key(state, facet) return KEY.INDEX .. state .. " " .. facet end
 
-  local function facets_of(state, lane, handler, batch)
-    if state == "running" then return { batch and "batch " .. batch } end
-    local is_named = lane.tenant ~= "default"
-    local kind = is_named and " named" or " default"
-    local facets = { "work " .. lane.provider .. " " .. (handler or ".") .. kind }
-    facets[2] = is_named and "tenant " .. lane.tenant or nil
-    facets[#facets + 1] = batch and "batch " .. batch
+  -- The names of a job's own batch and of those that have borrowed it, between spaces; or nil.
+  function indexes.batches_of(job)
+    return job.lt_borrowers and (job.batch or "") .. " " .. job.lt_borrowers or job.batch
+  end
+
+  local function facets_of(state, lane, handler, batches)
+    local facets = {}
+    if state ~= "running" then
+      local is_named = lane.tenant ~= "default"
+      local kind = is_named and " named" or " default"
+      facets[1] = "work " .. lane.provider .. " " .. (handler or ".") .. kind
+      facets[2] = is_named and "tenant " .. lane.tenant or nil
+    end
+    for name in (batches or ""):gmatch("%S+") do
+      facets[#facets + 1] = "batch " .. name
+    end
     return facets
   end
 
@@ -59,7 +68,7 @@ do
 
   function indexes.add(job, state, score)
     indexes.note(job)
-    local keys = keys_of(state, job.lane, job.lt_handler, job.batch)
+    local keys = keys_of(state, job.lane, job.lt_handler, indexes.batches_of(job))
     for i = 1, #keys do
       gathered.write("ZADD", keys[i], score, job.id)
       if keys.unregistered then call("ZADD", KEY.INDEXES, "0", keys.unregistered[i]) end
@@ -67,10 +76,9 @@ do
     keys.unregistered = nil
   end
 
-  -- A batch counts its jobs by its indexes, so one that is only forgotten stays in those.
-  function indexes.remove(job, state, is_forgotten)
-    local batch = not is_forgotten and job.batch or nil
-    local keys = keys_of(state, job.indexed_lane or job.lane, job.indexed_handler, batch)
+  function indexes.remove(job, state)
+    local lane = job.indexed_lane or job.lane
+    local keys = keys_of(state, lane, job.indexed_handler, indexes.batches_of(job))
     for i = 1, #keys do
       gathered.write("ZREM", keys[i], job.id)
     end

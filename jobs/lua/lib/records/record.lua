@@ -36,6 +36,7 @@ do
     lt_needs = true,
     lt_not_before = true,
     lt_children = true,
+    lt_spawned = true,
     lt_descendants = true,
     lt_depth = true,
     lt_stage = true,
@@ -136,7 +137,7 @@ do
   -- Growing a list takes longer than filling it, so these serve every write.
   local written, deleted = {}, {}
 
-  -- Writes fields; false deletes one.
+  -- Writes fields; false deletes one. A write must not bring back a record that was deleted.
   function record.set(job, fields)
     local writes, deletions = 0, 0
     for field, value in pairs(fields) do
@@ -149,6 +150,7 @@ do
         deleted[deletions], job[field] = field, nil
       end
     end
+    if job.is_deleted then return end
     local key = rq.key("job", job.id)
     if writes > 0 then call("HSET", key, unpack(written, 1, writes)) end
     if deletions > 0 then call("HDEL", key, unpack(deleted, 1, deletions)) end
@@ -193,6 +195,8 @@ do
       "lt_place",
       "lt_review",
       "lt_replies_to",
+      "lt_parent",
+      "lt_borrowers",
       "lt_attempts",
       "lt_spent",
       "lt_history",
@@ -201,12 +205,10 @@ do
     for _, field in ipairs(SALVAGED) do
       fields[field] = found[field] or fields[field]
     end
-    -- Its relatives must still hear how it ends, and what is kept for them must end with it.
+    -- Its relatives must still hear how it ends.
     local children = call("LLEN", KEY.CHILDREN .. id)
     fields.lt_children = children > 0 and children or nil
     fields.lt_has_waiters = call("EXISTS", KEY.WAITERS .. id) == 1 and 1 or nil
-    fields.lt_has_board = call("EXISTS", KEY.BOARD .. id) == 1 and 1 or nil
-    fields.dependency_ids = call("EXISTS", rq.dependencies_key(id)) == 1 and "[]" or nil
     call("DEL", rq.key("job", id))
     local job = record.create(id, lane_name)
     record.set(job, fields)

@@ -30,7 +30,6 @@ do
 
   -- Each choice is a list of facets, whose indexes together hold every job that matches.
   local function choices(wanted)
-    -- Only these hold the jobs that a named batch keeps past `max_ended_jobs`.
     if wanted.batch then return { { "batch " .. wanted.batch } }, true end
     local found = {}
     if wanted.provider or wanted.handler or wanted.tenant then found[1] = work_facets(wanted) end
@@ -104,19 +103,22 @@ do
     return best
   end
 
-  local FIELDS = { "origin", "lt_handler", "group_id", "lt_needs_person" }
+  local FIELDS = { "origin", "lt_handler", "group_id", "lt_needs_person", "lt_borrowers" }
 
   local function matches(id, wanted)
     local is_narrowed = wanted.provider or wanted.tenant or wanted.handler or wanted.batch
     if not (is_narrowed or wanted.needs_person) then return true end
-    local origin, handler, batch, needs_person =
+    local origin, handler, batch, needs_person, borrowers =
       unpack(redis.pcall("HMGET", rq.key("job", id), unpack(FIELDS)))
     local lane = origin and record.lane(origin)
+    local is_borrowed = borrowers
+      and wanted.batch
+      and (" " .. borrowers .. " "):find(" " .. wanted.batch .. " ", 1, true)
     return lane
       and (wanted.provider or lane.provider) == lane.provider
       and (wanted.tenant or lane.tenant) == lane.tenant
       and (wanted.handler or handler) == handler
-      and (not wanted.batch or (wanted.batch == batch and not lane.is_stock))
+      and (not wanted.batch or is_borrowed or (wanted.batch == batch and not lane.is_stock))
       and (needs_person or not wanted.needs_person)
   end
 

@@ -23,19 +23,30 @@ on_first_use(sizes, function()
     local is_ours = not job.lane.is_stock
     if outcome.folded_log and is_ours then fold_log(job, outcome.folded_log) end
     local size = tonumber(redis.pcall("STRLEN", KEY.LOG .. job.id)) or 0
-    if size > LEAST_COUNTED and not job.lt_folded then rq.shrink(KEY.LOG .. job.id) end
+    local has_large_log = size > LEAST_COUNTED and not job.lt_folded
+    if has_large_log then rq.shrink(KEY.LOG .. job.id) end
     size = size + #(job.data or "") + #(job.lt_history or "")
     size = size + #(outcome.return_value or "") + #(outcome.exc_string or "")
     if size < LEAST_COUNTED or not is_ours then return end
     sizes.forget(job.id)
     call("HSET", KEY.SIZES, job.id, size)
     counts.add(KEY.SIZES, sizes.TOTAL, size)
+    if has_large_log then call("ZADD", KEY.LARGE_LOGS, digits(now_us), job.id) end
+  end
+
+  function sizes.replace_log(id, text)
+    local size = tonumber(call("HGET", KEY.SIZES, id)) or 0
+    local freed = math.min(size, tonumber(redis.pcall("STRLEN", KEY.LOG .. id)) or 0)
+    call("SET", KEY.LOG .. id, text)
+    call("HSET", KEY.SIZES, id, size - freed + #text)
+    counts.add(KEY.SIZES, sizes.TOTAL, #text - freed)
   end
 
   function sizes.forget(id)
     local size = tonumber(call("HGET", KEY.SIZES, id))
     if not size then return end
     call("HDEL", KEY.SIZES, id)
+    call("ZREM", KEY.LARGE_LOGS, id)
     counts.add(KEY.SIZES, sizes.TOTAL, -size)
   end
 end)

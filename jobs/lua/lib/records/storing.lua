@@ -1,6 +1,7 @@
 -- Storing the jobs of a request, as jobs/enqueue describes it.
 -- include jobs/relatives/batch_filling
 -- include jobs/relatives/family
+-- include jobs/records/keeping
 -- include jobs/relatives/tallies
 -- include jobs/waiting/waiting
 
@@ -83,9 +84,9 @@ local function store_all(answering)
         job and job.state or known.state or "unknown",
         id ~= wanted.id or wanted.is_named or false,
       }
-      if batch then
-        batch_filling.borrow(batch, id, job and job.batch == batch, wanted.repeats, wanted.row)
-      end
+      if batch then batch_filling.borrow(batch, id, wanted.repeats, wanted.row) end
+      local refusal = request.parent and family.adopt_again(request.parent, id)
+      if refusal then return { no_child = refusal } end
     else
       local refusal = request.parent and family.adopt(request.parent, wanted.id, wanted.fields)
       if refusal then return { no_child = refusal } end
@@ -98,6 +99,7 @@ local function store_all(answering)
       if batch then batch_filling.add_row(batch, wanted.id, wanted.row) end
       job = store(wanted, ARGV[3 + i])
       if wanted.replies_to then answering.note_stored(job) end
+      if job.lt_parent or job.lt_replies_to then keeping.hold_head(job) end
       answers[i], stored = { wanted.id, "waiting", false }, stored + 1
     end
   end

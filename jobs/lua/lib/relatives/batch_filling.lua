@@ -2,6 +2,7 @@
 -- include admission/shares
 -- include store/counts
 -- include jobs/relatives/batches
+-- include jobs/records/record
 
 local batch_filling = {}
 on_first_use(batch_filling, function()
@@ -33,7 +34,6 @@ on_first_use(batch_filling, function()
   function batch_filling.open(wanted)
     local key, scope = batches.key(wanted.name), batches.scope(wanted.name)
     if call("HSETNX", key, "created", now_ms) == 1 then
-      if wanted.is_named then call("HSET", key, "is_named", 1) end
       -- Its jobs share this from the start, so that it can be given a budget later.
       if wanted.is_named or wanted.budget then shares.open(scope, { batch = wanted.name }) end
     end
@@ -61,13 +61,31 @@ on_first_use(batch_filling, function()
     call("RPUSH", KEY.ROWS .. name, row and id .. " " .. row or id)
   end
 
-  -- A row whose key has a job already is answered by that job. Each such row is added once,
-  -- however often it is sent: `repeats` says how often its key came before in the same input.
-  function batch_filling.borrow(name, id, is_own, repeats, row)
-    if is_own and not repeats then return end
+  local function with(words, word) return words and words .. " " .. word or word end
+
+  -- Makes a job that is stored already one of this batch's too. From now on the batch counts it,
+  -- keeps it, and holds it to its budget.
+  function batch_filling.lend(job, name)
+    if job.lane.is_stock or call("SADD", batches.members_key(name), job.id) == 0 then return end
+    local scope = batches.scope(name)
+    record.set(job, {
+      lt_borrowers = with(job.lt_borrowers, name),
+      lt_shares = shares.exists(scope) and with(job.lt_shares, scope) or nil,
+    })
+    list_group(name)
+    indexes.add(job, job.state, call("ZSCORE", record.index(job.state), job.id) or digits(now_us))
+    if job.lt_ended then counts.add(batches.key(name), "ended_before", 1) end
+  end
+
+  -- A row whose key has a job already is answered by that job, unless it was dropped. Each such row
+  -- is added once, however often it is sent: `repeats` says how often its key came before in the
+  -- same input.
+  function batch_filling.borrow(name, id, repeats, row)
+    local job = record.load(id)
+    if job and job.batch == name and not repeats then return end
     if call("HSETNX", KEY.BORROWED .. name, id .. " " .. (repeats or 0), 1) == 0 then return end
     batch_filling.add_row(name, id, row)
-    if not is_own and not repeats then counts.add(batches.key(name), "borrowed", 1) end
+    if job then batch_filling.lend(job, name) end
   end
 
   function batch_filling.close(name, has_new_jobs)

@@ -10,7 +10,7 @@ on_first_use(batches, function()
   function batches.members_key(name) return rq.key("group", name) end
   function batches.scope(name) return "batch:" .. name end
 
-  local FLAGS = { "created", "is_named", "notify_once", "is_deleted" }
+  local FLAGS = { "created", "notify_once", "is_deleted" }
 
   -- Its flags; false if there is no such batch.
   batches.find = once(function(name)
@@ -23,8 +23,18 @@ on_first_use(batches, function()
 
   local function flag_of(job, flag) return job.batch and (batches.find(job.batch) or {})[flag] end
 
-  -- A named batch keeps its ended jobs for as long as it is kept itself.
-  function batches.keeps(job) return flag_of(job, "is_named") and not flag_of(job, "is_deleted") end
+  -- Each batch that a job is in, as its own or borrowed, unless that is being deleted.
+  local function names_of(job)
+    local names = {}
+    for name in (indexes.batches_of(job) or ""):gmatch("%S+") do
+      local flags = batches.find(name)
+      names[#names + 1] = flags and not flags.is_deleted and name or nil
+    end
+    return names
+  end
+
+  -- A batch keeps its ended jobs for as long as it is kept itself.
+  function batches.keep(job) return names_of(job)[1] ~= nil end
   function batches.takes_relatives_of(job)
     return flag_of(job, "created") and not flag_of(job, "is_deleted")
   end
@@ -59,10 +69,11 @@ on_first_use(batches, function()
   end
 
   function batches.note_end(job)
-    if not flag_of(job, "created") or flag_of(job, "is_deleted") then return end
-    at_end["batch " .. job.batch] = function()
-      call("ZADD", KEY.BATCHES, "XX", now_ms, job.batch)
-      batches.tally(job.batch)
+    for _, name in ipairs(names_of(job)) do
+      at_end["batch " .. name] = function()
+        call("ZADD", KEY.BATCHES, "XX", now_ms, name)
+        batches.tally(name)
+      end
     end
   end
 
@@ -76,8 +87,9 @@ on_first_use(batches, function()
   end
 
   function batches.charge(job, cost)
-    if not (cost and flag_of(job, "created")) then return end
-    call("HINCRBY", batches.key(job.batch), "spent", digits(cost))
+    for _, name in ipairs(cost and names_of(job) or {}) do
+      call("HINCRBY", batches.key(name), "spent", digits(cost))
+    end
   end
 
   -- All but its jobs.
@@ -89,14 +101,5 @@ on_first_use(batches, function()
     call("UNLINK", KEY.SHARED .. batches.scope(name), unpack(keys))
     call("SREM", batches.ALL_GROUPS, name)
     call("ZREM", KEY.BATCHES, name)
-  end
-
-  -- For a job that is deleted. A batch without a name goes with the last of its jobs.
-  function batches.leave(job)
-    local members = job.batch and batches.members_key(job.batch)
-    if not members or call("SREM", members, job.id) == 0 or flag_of(job, "is_named") then return end
-    if call("EXISTS", members) == 0 and not batches.is_filling(job.batch) then
-      batches.remove(job.batch)
-    end
   end
 end)

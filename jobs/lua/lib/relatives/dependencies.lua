@@ -1,8 +1,8 @@
 -- Jobs that wait for others: for those that `after` names, or for their own children.
 --
 -- Such a job is `deferred`, in RQ's registry. It stays out of the `:dependents` sets, on which
--- RQ's own code would act. Each result is copied to the job that waits for it, so that no
--- retention can take it away before that job has run.
+-- RQ's own code would act. Each result is copied to the job that waits for it, so the job that
+-- it came from is needed only until then.
 -- include jobs/running/executions
 
 local dependencies = {}
@@ -52,7 +52,11 @@ on_first_use(dependencies, function()
   local function consider(job, id)
     local other = load(id)
     local last = sessions.outcome_of(other)
-    local state = last and last.state or "failed"
+    if not last then
+      local error = "job " .. id .. ", which it waited for, is no longer kept; add this one anew"
+      return ending.finish_waiting(job, "failed", error, true)
+    end
+    local state = last.state
     if state == "canceled" then
       cancel(job, "job " .. id .. ", which it waited for, was canceled")
     elseif state == "succeeded" or (HAS_FAILED[state] and job.lt_run_anyway == "1") then
@@ -64,12 +68,18 @@ on_first_use(dependencies, function()
       local is_troubled = HAS_FAILED[state] or state == "unknown"
       call("ZADD", KEY.AWAITED .. job.id, is_troubled and 0 or 1, id)
       -- Nothing but a decision about it lets `job` go on.
-      if other and is_troubled and not (other.lt_needs_person or other.lt_resolved) then
+      if is_troubled and not other.lt_needs_person then
         record.set(other, { lt_needs_person = 1 })
         call("ZADD", KEY.NEEDS_PERSON, now_us, id)
       end
       return other
     end
+  end
+
+  -- An empty input may stand for a failure, and that job may have been retried since.
+  local function has_input(job, id)
+    local key = KEY.INPUTS .. job.id
+    return call("HSTRLEN", key, id) > 0 or (call("HEXISTS", key, id) == 1 and not load(id))
   end
 
   -- Each takes the job and its cursor, and returns the next cursor, or nil when it is done.
@@ -82,14 +92,11 @@ on_first_use(dependencies, function()
       if steps_left <= 0 then return done end
       done, steps_left = done + 1, steps_left - 1
       rq.add_dependency(job.id, id)
-      local other = call("HEXISTS", KEY.INPUTS .. job.id, id) == 0 and consider(job, id)
+      local other = not has_input(job, id) and consider(job, id)
       if not job.lt_deferred then return nil end
       if other then
         call("ZADD", KEY.WAITERS .. id, 0, job.id)
         if not other.lt_has_waiters then record.set(other, { lt_has_waiters = 1 }) end
-        -- It may have failed already, and then this must not outlast it.
-        local left_ms = call("PTTL", rq.key("job", id))
-        if left_ms > 0 then call("PEXPIRE", KEY.WAITERS .. id, left_ms) end
       end
     end
     return #ids == most and done or nil

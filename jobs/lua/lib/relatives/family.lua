@@ -1,4 +1,7 @@
 -- A running job's children.
+--
+-- The last `lt_spawned` in the list of a job's children are those that its present run has asked
+-- for, in that order. They alone are what it waits for.
 -- include admission/shares
 -- include jobs/money/reserving
 -- include jobs/records/record
@@ -8,12 +11,17 @@ local family = {}
 on_first_use(family, function()
   local MOST_DEEP, MOST_JOBS = 5, 20000
 
-  -- From now on the parent's max_cost is for its children too.
+  -- From now on the parent's max_cost is for its children too. Their cost is counted even if it
+  -- has none, since a person may give it one later.
   local function share_max_cost(parent, reservation)
     local scope, demand = "family:" .. parent.id, reservation.demand
-    if not reservation.max_cost or (parent.lt_shares or ""):find(scope, 1, true) then return end
+    if (parent.lt_shares or ""):find(scope, 1, true) then
+      return reservation.max_cost and shares.set_limit(scope, reservation.max_cost)
+    end
+    reservation.spent_before = record.spent_since_asked(parent)
     local money = reserving.describe(reservation)
     shares.open(scope, {
+      job = parent.id,
       limit = reservation.max_cost,
       spent = money.spent,
       reserved = money.reserved,
@@ -38,13 +46,38 @@ on_first_use(family, function()
     end
   end
 
+  local IS_OVER = "the job is over, or is being canceled"
+
+  local function find_parent(asker)
+    local reservation, parent = reservations.find(asker.job), record.load(asker.job)
+    local is_running = parent and reservation and reservation.fence == asker.execution
+    return is_running and not parent.lt_stop and parent, reservation
+  end
+
+  local function list_last(parent, id)
+    record.set(parent, {
+      lt_children = call("RPUSH", KEY.CHILDREN .. parent.id, id),
+      lt_spawned = (parent.lt_spawned or 0) + 1,
+    })
+  end
+
+  -- For a child that an earlier run has spawned, or whose request was sent twice. Returns nil, or
+  -- why it may not be.
+  function family.adopt_again(asker, id)
+    local parent, key = find_parent(asker), KEY.CHILDREN .. asker.job
+    if not parent then return IS_OVER end
+    if parent.lt_spawned and call("LPOS", key, id, "RANK", -1, "MAXLEN", parent.lt_spawned) then
+      return nil
+    end
+    call("LREM", key, 1, id)
+    list_last(parent, id)
+  end
+
   -- Makes a job that is about to be stored the child of `asker` {job, execution}, by adding to
   -- its fields. Returns nil, or why it may not be.
   function family.adopt(asker, id, fields)
-    local reservation, parent = reservations.find(asker.job), record.load(asker.job)
-    if not (parent and reservation and reservation.fence == asker.execution) or parent.lt_stop then
-      return "the job is over, or is being canceled"
-    end
+    local parent, reservation = find_parent(asker)
+    if not parent then return IS_OVER end
     local depth, root = (parent.lt_depth or 0) + 1, parent.lt_root or parent.id
     if depth > MOST_DEEP then return "a family may be " .. MOST_DEEP .. " generations deep" end
     local first = record.load(root)
@@ -53,7 +86,7 @@ on_first_use(family, function()
     end
     if first then record.set(first, { lt_descendants = (first.lt_descendants or 0) + 1 }) end
     share_max_cost(parent, reservation)
-    record.set(parent, { lt_children = call("RPUSH", KEY.CHILDREN .. parent.id, id) })
+    list_last(parent, id)
     fields.lt_parent, fields.lt_root, fields.lt_depth = parent.id, root, depth
     fields.lt_shares, fields.lt_batch = parent.lt_shares, parent.lt_batch
     fields.group_id = parent.batch

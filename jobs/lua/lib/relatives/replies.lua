@@ -23,8 +23,5 @@ on_first_use(replies, function()
       fields.lt_origin or job.lt_origin, fields.lt_serial or job.lt_serial
   end
 
-  function replies.note_stored(job)
-    sessions.tie(job)
-    ending.keep_earlier(job)
-  end
+  function replies.note_stored(job) sessions.tie(job) end
 end)

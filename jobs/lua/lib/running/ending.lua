@@ -3,6 +3,8 @@
 -- include jobs/records/branches
 -- include jobs/records/events
 -- include jobs/records/history
+-- include jobs/records/job_keys
+-- include jobs/records/keeping
 -- include jobs/rq/meddling
 -- include jobs/rq/runs
 -- include jobs/running/sessions
@@ -15,24 +17,9 @@ local ending = {}
 on_first_use(ending, function()
   local STOCK_TTL_S = { succeeded = 500, failed = 31536000 }
 
-  local function keys_of(job)
-    local id = job.id
-    local keys = { rq.key("job", id), rq.key("results", id), KEY.LOG .. id }
-    if job.lt_has_waiters then keys[#keys + 1] = KEY.WAITERS .. id end
-    if job.lt_has_board then keys[#keys + 1] = KEY.BOARD .. id end
-    if job.lt_children or (job.dependency_ids and not job.lane.is_stock) then
-      for _, prefix in ipairs({ KEY.CHILDREN, KEY.INPUTS, KEY.SHARED .. "family:" }) do
-        keys[#keys + 1] = prefix .. id
-      end
-      keys[#keys + 1] = rq.dependencies_key(id)
-    end
-    return keys
-  end
-
-  -- How long an ended job is kept; nil is until a person has seen to it.
+  -- How long an ended job is kept; nil is for ever, or until a person has seen to it.
   local function kept_ms(job, outcome)
-    if job.state == "unknown" or branches.awaits_person(job) then return nil end
-    if job.batch and batches.keeps(job) then return nil end
+    if job.state == "unknown" then return nil end
     if not job.lane.is_stock then return record.RETENTION_MS end
     local ttl_s = job.state == "succeeded" and (outcome.result_ttl_s or tonumber(job.result_ttl))
       or job.state ~= "succeeded" and tonumber(job.failure_ttl)
@@ -41,21 +28,12 @@ on_first_use(ending, function()
     return ttl_s >= 0 and ttl_s * 1000 or nil
   end
 
-  function ending.keep_for(job, ms)
-    local keys, argument = keys_of(job), digits(ms)
-    for i = 1, #keys do
-      call("PEXPIRE", keys[i], argument)
+  -- A stock job's keys expire, as they do under RQ. Ours are the affair of jobs/records/keeping.
+  local function expire_stock(job, ms)
+    for _, key in ipairs(job_keys.of_stock(job)) do
+      call("PEXPIRE", key, digits(ms))
     end
-  end
-
-  local function expire_if_free(job)
-    local ms = job.lt_ended and kept_ms(job, {})
-    if not ms then return end
-    ending.keep_for(job, ms)
-    rq.register(job.lane.name, job.id, job.state, ms)
-    if job.lt_key then
-      call("PEXPIRE", KEY.IDEMPOTENCY .. job.lt_key, digits(record.KEY_RETENTION_MS))
-    end
+    job.is_deleted = ms == 0
   end
 
   -- Leaves a note for RQ's own code, if other jobs wait for this one or for its RQ rate limit.
@@ -105,13 +83,12 @@ on_first_use(ending, function()
     stats.count(job.lane.provider, "ended:" .. state)
     events.publish("ended", job)
     if batch then tallies.count_end(batch, job) end
-    if job.batch and not outcome.corrects then batches.note_end(job) end
+    if (job.batch or job.lt_borrowers) and not outcome.corrects then batches.note_end(job) end
     if job.lt_resumes then sessions.unwatch(job.id) end
     -- Those that wait for a job that was answered hear of the reply's end.
     if job.lt_has_waiters then chores.add("tell", job.id) end
     for _, earlier in ipairs(job.lt_replies_to and sessions.earlier(job) or {}) do
       if earlier.lt_has_waiters then chores.add("tell", earlier.id) end
-      expire_if_free(earlier)
     end
     if job.lt_children and state == "canceled" then chores.add("cancel", job.id) end
 
@@ -126,45 +103,30 @@ on_first_use(ending, function()
       return record.move(job, "waiting", { lt_failures = false, lt_put_backs = false })
     end
     if ms ~= 0 then rq.register(job.lane.name, job.id, outcome.rq_registry or state, ms) end
-    if ms then ending.keep_for(job, ms) end
+    if state ~= "unknown" then keeping.note_end(job) end
+    if ms and job.lane.is_stock then expire_stock(job, ms) end
     if job.lt_key then
       local key = KEY.IDEMPOTENCY .. job.lt_key
       call("HSET", key, "state", state)
-      if ms then call("PEXPIRE", key, digits(record.KEY_RETENTION_MS)) end
+      if not keeping.is_needed(job) then call("PEXPIRE", key, digits(record.KEY_RETENTION_MS)) end
     end
   end
 
   -- An ordinary job needs none of the rest.
   on_first_use(ending, function()
-    function ending.persist(job)
-      for _, key in ipairs(keys_of(job)) do
-        call("PERSIST", key)
-      end
-    end
-
-    -- For an ended job that may have waited for a person, and now does not.
-    function ending.stop_keeping(job)
-      expire_if_free(job)
-      for _, earlier in ipairs(sessions.earlier(job)) do
-        expire_if_free(earlier)
-      end
-    end
-
-    -- For a job that has yet to end, and may be a reply.
-    function ending.keep_earlier(job)
-      for _, earlier in ipairs(sessions.earlier(job)) do
-        ending.persist(earlier)
-      end
-    end
-
     -- Undoes an end, for a job that gets another run or another outcome.
     function ending.reopen(job)
       history.keep(job)
       sizes.forget(job.id)
       rq.unregister(job.lane.name, job.id)
       call("ZREM", KEY.NEEDS_PERSON, job.id)
-      ending.persist(job)
-      ending.keep_earlier(job)
+      for _, key in ipairs(job.lane.is_stock and job_keys.of_stock(job) or {}) do
+        call("PERSIST", key)
+      end
+      if job.lt_ended then
+        keeping.unlist(job.id, job.lt_state or job.state)
+        keeping.hold_head(job)
+      end
       if job.lt_key then call("PERSIST", KEY.IDEMPOTENCY .. job.lt_key) end
       record.set(job, {
         lt_summary = false,
@@ -197,7 +159,8 @@ on_first_use(ending, function()
       end
       record.set(job, { lt_needs_person = false })
       call("ZREM", KEY.NEEDS_PERSON, job.id)
-      ending.stop_keeping(job)
+      -- Unless a reply stands for it, whoever waits for it still needs a decision.
+      if job.lt_has_waiters then chores.add("tell", job.id) end
       if job.lt_origin then events.publish("replied", job) end
     end
 
@@ -232,17 +195,6 @@ on_first_use(ending, function()
         lt_started = false,
         lt_deadline = job.lt_deadline and job.lt_deadline > now_ms and job.lt_deadline or false,
       })
-    end
-
-    -- For a job that has left the index of its state. One that its batch keeps is only unlisted.
-    function ending.delete(job)
-      indexes.remove(job, job.state, true)
-      sizes.forget(job.id)
-      if batches.keeps(job) then return end
-      batches.leave(job)
-      rq.unregister(job.lane.name, job.id)
-      call("ZREM", KEY.NEEDS_PERSON, job.id)
-      call("UNLINK", unpack(keys_of(job)))
     end
   end)
 end)

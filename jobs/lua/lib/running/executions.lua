@@ -46,6 +46,8 @@ on_first_use(executions, function()
     waiting.leave(job)
     -- Stock RQ has had the job: as its producer, or as a worker that found it in our lane.
     if lane.is_stock or job.status ~= "queued" then ending.reopen(job) end
+    -- A run from the top asks for its children anew. One that goes on in a session does not.
+    if job.lt_spawned and not job.lt_resumes then record.set(job, { lt_spawned = false }) end
     rules.admit(lane, demand, job.id)
     local reservation = reserve_for(job, demand, execution, worker)
     reservation.has_waited = has_waited or nil

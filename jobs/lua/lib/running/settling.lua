@@ -12,11 +12,7 @@ on_first_use(settling, function()
   local function conclude(job, outcome)
     local state = outcome.state
     if outcome.session then sessions.keep(job, outcome.session) end
-    if outcome.place or job.lt_place or job.lt_heard then
-      for _, other in ipairs(branches.settle(job, outcome) or {}) do
-        if other ~= job and other.lt_ended then ending.stop_keeping(other) end
-      end
-    end
+    if outcome.place or job.lt_place or job.lt_heard then branches.settle(job, outcome) end
     local goes_on = state == "put_back" or outcome.retry_in_ms or outcome.next_step
     if job.lt_stop and (goes_on or state == "canceled") then
       outcome.error = job.lt_stop_reason .. (outcome.remark or "")
