@@ -4,6 +4,10 @@
 x-redis-url: &redis-url
   LOWTIDE_REDIS_URL: redis://worker:${REDIS_WORKER_PASSWORD:?run ./make-env}@redis:6379/0
 
+x-tokens: &tokens
+  OPERATOR_TOKEN: ${OPERATOR_TOKEN:?run ./make-env}
+  METRICS_TOKEN: ${METRICS_TOKEN:?run ./make-env}
+
 x-lowtide: &lowtide
   build:
     context: ..
@@ -45,6 +49,9 @@ services:
     <<: *lowtide
     command: [apply]
     restart: "no"
+    env_file: jobs.env
+    environment:
+      <<: [*redis-url, *tokens]
 
   worker:
     <<: *lowtide
@@ -52,7 +59,7 @@ services:
     env_file: jobs.env
     # An outcome that Redis could not take waits in this volume, for any worker to deliver.
     volumes: ["./project:/project:ro", "workers:/var/lib/lowtide"]
-    stop_grace_period: 31m  # longer than the longest job
+    stop_grace_period: 720h  # in effect no limit: each job has a timeout of its own
 
   dispatcher:
     <<: *lowtide
@@ -66,14 +73,14 @@ services:
     command: [serve, --listen, "0.0.0.0:8433"]
     env_file: jobs.env
     environment:
-      <<: *redis-url
-      OPERATOR_TOKEN: ${OPERATOR_TOKEN:?run ./make-env}
+      <<: [*redis-url, *tokens]
     ports: ["127.0.0.1:8433:8433"]
 
   prometheus:
     image: prom/prometheus:v3.5.0
     restart: unless-stopped
     volumes: ["./prometheus:/etc/prometheus:ro", "prometheus:/prometheus"]
+    secrets: [metrics_token]
     ports: ["127.0.0.1:9090:9090"]
 
   alertmanager:
@@ -98,6 +105,9 @@ services:
       - ../grafana/dashboards:/etc/grafana/dashboards:ro
       - grafana:/var/lib/grafana
     ports: ["127.0.0.1:3000:3000"]
+
+secrets:
+  metrics_token: {environment: METRICS_TOKEN}
 
 volumes:
   alertmanager:

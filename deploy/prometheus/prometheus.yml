@@ -7,6 +7,8 @@ rule_files: [alerts.yml]
 
 scrape_configs:
   - job_name: lowtide
+    authorization:  # Without a token, the tenants' budgets are left out.
+      credentials_file: /run/secrets/metrics_token
     static_configs:
       - targets: ["web:8433"]
 

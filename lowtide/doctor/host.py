@@ -19,7 +19,7 @@ from lowtide.jobs.kinds.agent.sandbox import why_agents_are_exposed
 from lowtide.jobs.kinds.host import Host
 from lowtide.jobs.meter.meter import lacks
 from lowtide.jobs.policy.fleet import FleetPolicy
-from lowtide.web.tokens import read_configured
+from lowtide.service.tokens import read_configured
 
 
 def check_host(settings: Settings, policy: FleetPolicy) -> Iterator[Finding]:

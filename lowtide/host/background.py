@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -16,6 +17,7 @@ from lowtide.base.errors import LowtideError, UsageError
 from lowtide.base.text import digest, one_line
 
 _RESTART_AFTER_S = 10
+_LAUNCHD_ALLOWS_S = 60  # from SIGTERM to SIGKILL, reportedly even if an agent asks for more
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,6 @@ class Daemon:
     settings: Path
     home: Path
     options: Sequence[str] = ()  # of `lowtide up`
-    drain_s: int = 0  # how long its jobs may take to end
 
     @property
     def name(self) -> str:
@@ -127,7 +128,8 @@ Restart=always
 RestartSec={_RESTART_AFTER_S}
 # Only lowtide gets SIGTERM, so that its jobs finish and Redis outlives them.
 KillMode=mixed
-TimeoutStopSec={self.daemon.drain_s}
+# Each job has a timeout of its own.
+TimeoutStopSec=infinity
 # One job that runs out of memory must not stop the others.
 OOMPolicy=continue
 
@@ -164,7 +166,7 @@ class Launchd:
             "ProgramArguments": self.daemon.command,
             "KeepAlive": True,
             "ThrottleInterval": _RESTART_AFTER_S,
-            "ExitTimeOut": self.daemon.drain_s,
+            "ExitTimeOut": _LAUNCHD_ALLOWS_S,
             "StandardOutPath": str(self._log),
             "StandardErrorPath": str(self._log),
         }
@@ -194,13 +196,24 @@ class Launchd:
         return f"{self._domain}/{self.daemon.name}"
 
     def _unload(self) -> None:
-        # `bootout` may return while jobs still drain, and fails if nothing is loaded.
+        self._drain()
+        # `bootout` may return before the process has ended, and fails if nothing is loaded.
         _try("launchctl", "bootout", self._target)
-        give_up_at = time.monotonic() + self.daemon.drain_s + _RESTART_AFTER_S
+        give_up_at = time.monotonic() + _LAUNCHD_ALLOWS_S + _RESTART_AFTER_S
         while _try("launchctl", "print", self._target).returncode == 0:
             if time.monotonic() > give_up_at:
                 raise LowtideError(f"It does not stop. See `launchctl print {self._target}`.")
             time.sleep(0.5)
+
+    def _drain(self) -> None:
+        """`bootout` would kill long jobs. launchd starts `up` again, but that has none yet."""
+        found = re.search(r"(\d+)\s*$", _try("launchctl", "kickstart", "-p", self._target).stdout)
+        # Unlike a second SIGTERM, SIGHUP never stops the jobs, so this is safe to do again.
+        if found and _try("launchctl", "kill", "SIGHUP", self._target).returncode == 0:
+            with suppress(ProcessLookupError):
+                while True:
+                    os.kill(int(found[1]), 0)
+                    time.sleep(0.05)
 
 
 def _write(file: Path, content: bytes) -> None:

@@ -80,6 +80,8 @@ def _version(path: Path) -> bytes:
 
 
 def _needing_restart(old: Settings, new: Settings) -> list[str]:
+    # `apply` publishes the tokens.
+    new = new.model_copy(update={"web": new.web.model_copy(update={"tokens": old.web.tokens})})
     return [
         name
         for names, before, after in [

@@ -36,7 +36,7 @@ def _check_variable(name: str) -> str:
 
 class TokenSettings(Model):
     token_env: Annotated[str, AfterValidator(_check_variable)]
-    role: Literal["operator", "tenant"]
+    role: Literal["operator", "tenant", "metrics"]
     tenant: Name | None = None  # None: the token's name
     handlers: tuple[Name, ...] = ()
     providers: tuple[Name, ...] = ()  # those that it may call through the meter
@@ -51,6 +51,8 @@ class TokenSettings(Model):
                 "an operator is not limited by `tenant` or `handlers`. "
                 'Leave them out, or use role = "tenant".'
             )
+        if self.role == "metrics" and (self.tenant or self.handlers or self.providers):
+            raise UsageError("this role only reads /metrics, so give it nothing but `token_env`.")
         return self
 
 

@@ -10,12 +10,14 @@ from lowtide.admission.scope import Scope
 from lowtide.base.errors import LowtideError, UsageError, did_you_mean
 from lowtide.base.units import parse_duration
 from lowtide.dispatcher.health import DispatcherHealth, read_health
+from lowtide.host.web_settings import WebSettings
 from lowtide.jobs.control.resume import Resumed, resume
 from lowtide.jobs.policy.fleet import FleetPolicy, apply, consequences_of, read_applied
 from lowtide.jobs.query.status import Status, read_running, read_status
 from lowtide.jobs.upkeep.sweep import sweep_if_nobody_does
 from lowtide.service.caller import Caller
 from lowtide.service.money_warnings import money_warnings
+from lowtide.service.tokens import FileTokens
 from lowtide.store import Store
 from lowtide.store.durability import why_it_forgets
 
@@ -42,14 +44,21 @@ class Fleet:
     def policy(self) -> FleetPolicy | None:
         return read_applied(self._store).policy
 
-    def apply(self, *, dry_run: bool = False) -> tuple[list[str], list[str]]:
-        """Publish this host's policy. Returns what changes, and what its owner should know."""
+    def apply(
+        self, web: WebSettings | None = None, *, dry_run: bool = False
+    ) -> tuple[list[str], list[str]]:
+        """Publish the policy and `web`'s tokens. Returns the changes, and warnings."""
         policy, now = self._local_policy, self._store.now()
         forgets = why_it_forgets(self._store, accept_data_loss=policy.accept_data_loss)
         if forgets and not dry_run:
             raise LowtideError(f"Nothing was applied. {forgets}")
         touched = [*filter(None, [forgets]), *consequences_of(self._store, policy)]
+        tokens = web and FileTokens.plan(self._store, web)
         changes = apply(self._store, policy, by=self._caller.signature, dry_run=dry_run)
+        if tokens:
+            changes, touched = changes + tokens.changes, touched + tokens.warnings
+            if not dry_run:
+                tokens.publish(self._caller.signature)
         return changes, touched + [
             f"provider {name}: {warning}"
             for name, provider in policy.providers.items()

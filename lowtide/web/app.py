@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 
-from fastapi import FastAPI, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
@@ -31,8 +31,11 @@ def create_app(settings: Settings, store: Store, tokens: Tokens) -> FastAPI:
     exporter = Exporter(store)
 
     @app.get("/metrics", include_in_schema=False)
-    def metrics() -> Response:
-        return Response(exporter.scrape(), media_type=CONTENT_TYPE)
+    def metrics(request: Request) -> Response:
+        text = exporter.scrape()
+        if not request.state.sees_tenants:
+            text = _without_tenants(text)
+        return Response(text, media_type=CONTENT_TYPE)
 
     @app.api_route("/healthz", methods=["GET", "HEAD"], include_in_schema=False)
     def healthz() -> Response:
@@ -44,3 +47,9 @@ def create_app(settings: Settings, store: Store, tokens: Tokens) -> FastAPI:
         return json_reply({"redis": "up"})
 
     return app
+
+
+def _without_tenants(scraped: bytes) -> bytes:
+    """Every series of a tenant has this label."""
+    kept = (line for line in scraped.splitlines(keepends=True) if b'scope="tenant"' not in line)
+    return b'# Tenants are shown to a token with role = "metrics".\n' + b"".join(kept)

@@ -4,6 +4,7 @@ There are no cookies: browsers send those with the requests of foreign pages, an
 port of the host. A foreign page cannot set the Authorization header, since CORS is never granted.
 """
 
+from contextlib import suppress
 from typing import Annotated
 
 from fastapi import Depends
@@ -14,15 +15,16 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from lowtide.base.errors import RedisUnavailable
 from lowtide.service import Service
-from lowtide.service.caller import Caller
+from lowtide.service.caller import Forbidden
 from lowtide.web.rendering import render
-from lowtide.web.responses import error_reply, json_reply
+from lowtide.web.responses import answer_error, error_reply, json_reply
 from lowtide.web.tokens import Tokens
 
 MOST_BODY_BYTES = 4 * 1024 * 1024  # room for the largest payload, with its text escaped
 
-_OPEN_PATHS = ("/healthz", "/metrics")
+_OPEN_PATHS = ("/healthz",)
 _SIGNED_PATHS = "/hooks/"
 # Paths that begin with these are for programs. Any other gets a page, even if it is unknown.
 _FOR_PROGRAMS = ("api", "meter", "openapi.json")
@@ -61,19 +63,38 @@ class Guard:
             await self._app(scope, receive, send_with_headers)
             return
 
-        is_page = request.method == "GET" and path[1:].partition("/")[0] not in _FOR_PROGRAMS
-        app = self._app
         if (request.method, path) == ("POST", "/sign-in"):
-            app = self._redeem(request)
-        elif not (caller := self._identify(request, is_page=is_page)):
-            app = _refusal(is_page=is_page)
-        elif int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
-            app = error_reply(f"{_TOO_LARGE.format(MOST_BODY_BYTES >> 20)}.", 413)
+            answer: Response | None = self._redeem(request)
         else:
-            request.state.caller, request.state.is_page = caller, is_page
-            # Every body is JSON, though `curl -d` calls it a form.
-            MutableHeaders(scope=scope)["content-type"] = "application/json"
-        await app(scope, limited(request, MOST_BODY_BYTES), send_with_headers)
+            answer = await (self._admit_scraper if path == "/metrics" else self._admit)(request)
+        await (answer or self._app)(scope, limited(request, MOST_BODY_BYTES), send_with_headers)
+
+    async def _admit(self, request: Request) -> Response | None:
+        first = request.scope["path"][1:].partition("/")[0]
+        request.state.is_page = is_page = request.method == "GET" and first not in _FOR_PROGRAMS
+        try:
+            if not (grant := await self._tokens.identify(_token_of(request, is_page=is_page))):
+                return _refusal(is_page=is_page)
+            request.state.caller = grant.caller
+        except RedisUnavailable as error:
+            return answer_error(request, error) if is_page else error_reply(str(error), 503)
+        except Forbidden as error:
+            return answer_error(request, error)
+        if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
+            return error_reply(f"{_TOO_LARGE.format(MOST_BODY_BYTES >> 20)}.", 413)
+        # Every body is JSON, though `curl -d` calls it a form.
+        MutableHeaders(scope=request.scope)["content-type"] = "application/json"
+        return None
+
+    async def _admit_scraper(self, request: Request) -> Response | None:
+        """Anyone may scrape, but only some see the tenants. A wrong token must not go unnoticed."""
+        request.state.sees_tenants = False
+        if token := _token_of(request, is_page=False):
+            with suppress(RedisUnavailable):  # which is what the scrape will say
+                if not (grant := await self._tokens.identify(token)):
+                    return _refusal(is_page=False)
+                request.state.sees_tenants = grant.role != "tenant"
+        return None
 
     def _redeem(self, request: Request) -> Response:
         code = request.headers.get("authorization", "").partition(" ")[2]
@@ -81,11 +102,12 @@ class Guard:
             return json_reply({"token": token})
         return error_reply("That link was used already, or is from before a restart.", 401)
 
-    def _identify(self, request: Request, *, is_page: bool) -> Caller | None:
-        scheme, _, token = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer":
-            token = request.query_params.get("token", "") if is_page else ""
-        return self._tokens.identify(token.strip())
+
+def _token_of(request: Request, *, is_page: bool) -> str:
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    if scheme.lower() != "bearer":
+        token = request.query_params.get("token", "") if is_page else ""
+    return token.strip()
 
 
 def _refusal(*, is_page: bool) -> Response:

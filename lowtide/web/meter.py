@@ -1,12 +1,16 @@
 """The meter for callers outside the fleet, at /meter/PROVIDER/SDK."""
 
+from typing import TYPE_CHECKING
+
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from lowtide.jobs.meter.proxy.app import Proxy
-from lowtide.jobs.meter.relay import Sender
 from lowtide.service import Service
 from lowtide.service.caller import Forbidden
 from lowtide.web.tokens import Tokens
+
+if TYPE_CHECKING:
+    from lowtide.jobs.meter.proxy.app import Proxy
+    from lowtide.jobs.meter.relay import Sender
 
 PREFIX = "/meter"
 
@@ -16,16 +20,26 @@ class WithMeter:
 
     def __init__(self, app: ASGIApp, service: Service, tokens: Tokens) -> None:
         self._app, self._service, self._tokens = app, service, tokens
-        self._proxy = Proxy(service.calls.admitter, self._identify, PREFIX)
+        self._proxy: Proxy | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._proxy if scope["path"].startswith(f"{PREFIX}/") else self._app
+        app = self._open_proxy() if scope["path"].startswith(f"{PREFIX}/") else self._app
         await app(scope, receive, send)
 
     async def close(self) -> None:
-        await self._proxy.close()
+        if self._proxy:
+            await self._proxy.close()
 
-    def _identify(self, tokens: list[str], provider: str) -> Sender:
-        for caller in filter(None, map(self._tokens.identify, tokens)):
-            return Sender(self._service.acting_for(caller).calls.payer_at_meter(provider))
+    def _open_proxy(self) -> "Proxy":
+        from lowtide.jobs.meter.proxy.app import Proxy  # It is slow to import.
+
+        self._proxy = self._proxy or Proxy(self._service.calls.admitter, self._identify, PREFIX)
+        return self._proxy
+
+    async def _identify(self, tokens: list[str], provider: str) -> "Sender":
+        from lowtide.jobs.meter.relay import Sender
+
+        for token in tokens:
+            if grant := await self._tokens.identify(token):
+                return Sender(self._service.acting_for(grant.caller).calls.payer_at_meter(provider))
         raise Forbidden("Give one of lowtide's tokens as the API key.")

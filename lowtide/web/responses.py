@@ -15,6 +15,8 @@ from lowtide.service.views import plain
 from lowtide.store.failures import ScriptError
 from lowtide.web.rendering import render
 
+UNAVAILABLE = "The job store is unavailable. Try again later."  # all that a tenant is told
+
 _STATUS_OF = {
     UsageError: 400,
     Forbidden: 403,
@@ -52,7 +54,7 @@ def answer_error(request: Request, error: Exception) -> Response:
         return render(page, status, problem=str(error))
     caller = getattr(request.state, "caller", None)
     if isinstance(error, RedisUnavailable | ScriptError) and not (caller and caller.is_operator):
-        return error_reply("The job store is unavailable. Try again later.", 503)
+        return error_reply(UNAVAILABLE, 503)
     return error_reply(str(error), status)
 
 

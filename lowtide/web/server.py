@@ -10,6 +10,7 @@ from lowtide.host.settings import Settings
 from lowtide.host.web_settings import DEFAULT_LISTEN, LOOPBACK, parse_address
 from lowtide.store import Store
 from lowtide.web.app import create_app
+from lowtide.web.meter import WithMeter
 from lowtide.web.tokens import Tokens
 
 
@@ -27,15 +28,9 @@ class WebServer:
         chosen = settings.web.listen if listen is None else listen
         self._address = parse_address(DEFAULT_LISTEN if chosen is None else chosen)
         self._may_move = any_port and chosen is None
-        self._tokens = Tokens(settings.web, settings.home)
+        self._tokens = Tokens(settings.web, settings.home, store)
         app = create_app(settings, store, self._tokens)
-        self._app: Any = app
-        self._closing = None
-        if any(token.providers for token in settings.web.tokens.values()):
-            from lowtide.web.meter import WithMeter  # It is slow to import.
-
-            self._app = WithMeter(app, app.state.service, self._tokens)
-            self._closing = self._app.close
+        self._app: Any = WithMeter(app, app.state.service, self._tokens)
 
     @property
     def link(self) -> str:
@@ -49,7 +44,8 @@ class WebServer:
         host, port = listener.getsockname()[:2]
         host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        self._serving = Serving(self._app, listener, self._closing)
+        self._serving = Serving(self._app, listener, self._app.close)
+        self._tokens.warn_of_unapplied()
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -1,78 +1,70 @@
-"""Who is calling: the bearer tokens, and what each may do."""
+"""Who is calling: the tokens of the fleet, and the one that a server makes for itself."""
 
-import hashlib
 import logging
-import os
-import re
 import secrets
 import threading
 from contextlib import suppress
 from pathlib import Path
 
-from lowtide.base.errors import LowtideError, UsageError
+from starlette.concurrency import run_in_threadpool
+
+from lowtide.base.errors import LowtideError, RedisUnavailable
 from lowtide.host.home import make_home
 from lowtide.host.web_settings import WebSettings
-from lowtide.service.caller import Caller
+from lowtide.service.tokens import TOKEN, Grant, digest_of, find_grant, read_configured
+from lowtide.store import Store
+from lowtide.web.responses import UNAVAILABLE
 
 TOKEN_FILE = "web-token"
 
-_TOKEN = re.compile(r"[!-~]{16,512}")
+_OWN_OPERATOR = Grant(name="operator", role="operator")
 logger = logging.getLogger(__name__)
 
 
 class Tokens:
     """Where the settings name no operator, one token is made and kept in `home`."""
 
-    def __init__(self, settings: WebSettings, home: Path) -> None:
-        self._callers = {
-            _digest(token): caller for token, caller in read_configured(settings).items()
-        }
+    def __init__(self, settings: WebSettings, home: Path, store: Store) -> None:
+        self._store = store
+        self._configured = {grant.digest: grant for grant in read_configured(settings).values()}
         self.made: str | None = None
-        if not any(caller.is_operator for caller in self._callers.values()):
+        if not any(grant.role == "operator" for grant in self._configured.values()):
             self.made = _keep_in(home / TOKEN_FILE)
-            self._callers[_digest(self.made)] = Caller("operator")
         self.link_code = secrets.token_urlsafe(24)
         self._redeeming = threading.Lock()
 
     def redeem(self, code: str) -> str | None:
         """The token that was made. A code works once, since its link stays in the history."""
         with self._redeeming:
-            if _digest(code) != _digest(self.link_code):
+            if digest_of(code) != digest_of(self.link_code):
                 return None
             self.link_code = secrets.token_urlsafe(24)
             return self.made
 
-    def identify(self, token: str) -> Caller | None:
-        # Digests are compared, so the time that this takes says nothing of any token.
-        return self._callers.get(_digest(token))
+    async def identify(self, token: str) -> Grant | None:
+        """Raises while Redis cannot say, so that no outage revives a token."""
+        if not TOKEN.fullmatch(token):
+            return None
+        digest = digest_of(token)
+        if self.made and digest == digest_of(self.made):
+            return _OWN_OPERATOR
+        configured = self._configured.get(digest)
+        try:
+            return await run_in_threadpool(find_grant, self._store, digest, configured)
+        except LowtideError as error:
+            is_operator = configured and configured.role == "operator"
+            raise RedisUnavailable(str(error) if is_operator else UNAVAILABLE) from error
 
-
-def read_configured(settings: WebSettings) -> dict[str, Caller]:
-    callers: dict[str, Caller] = {}
-    for name, entry in settings.tokens.items():
-        token = os.environ.get(entry.token_env, "").strip()
-        if not _TOKEN.fullmatch(token):
-            problem = "must be 16 to 512 ASCII characters without spaces" if token else "is not set"
-            raise UsageError(
-                f"web.tokens.{name}: the variable {entry.token_env} {problem}. "
-                "`openssl rand -hex 24` makes a token."
-            )
-        if token in callers:
-            raise UsageError(
-                f"web.tokens.{name} has the same token as {callers[token].name}. Give each its own."
-            )
-        tenant = (entry.tenant or name) if entry.role == "tenant" else None
-        callers[token] = Caller(name, tenant, entry.handlers, entry.providers, entry.allow_peak)
-    return callers
-
-
-def _digest(token: str) -> bytes:
-    return hashlib.sha256(token.encode(errors="replace")).digest()
+    def warn_of_unapplied(self) -> None:
+        with suppress(LowtideError):
+            for digest, grant in self._configured.items():
+                if not find_grant(self._store, str(digest), grant):
+                    logger.warning("web.tokens.%s does not work until `lowtide apply`.", grant.name)
 
 
 def _keep_in(file: Path) -> str:
     with suppress(OSError, ValueError):
-        if _TOKEN.fullmatch(kept := file.read_text(encoding="ascii").strip()):
+        if TOKEN.fullmatch(kept := file.read_text(encoding="ascii").strip()):
             return kept
     token = secrets.token_urlsafe(24)
     try:

@@ -42,7 +42,7 @@ def test_the_rules_and_the_docs_speak_of_what_is_exported(store):
 def test_promtool_passes_the_cases_the_configuration_and_the_metrics(fleet, store, tmp_path):
     promtool = find("promtool")
     run(promtool, "test", "rules", DEPLOY / "prometheus/alerts.test.yml")
-    run(promtool, "check", "config", DEPLOY / "prometheus/prometheus.yml")
+    run(promtool, "check", "config", "--syntax-only", DEPLOY / "prometheus/prometheus.yml")
     busy_morning(fleet, tmp_path)
     run(promtool, "check", "metrics", input=Exporter(store).scrape().decode())
 

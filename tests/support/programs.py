@@ -9,6 +9,7 @@ import httpx
 import yaml
 
 from tests.support import ROOT, free_port, wait_until
+from tests.support.scenes import TOKENS
 
 DEPLOY = ROOT / "deploy"
 
@@ -52,6 +53,8 @@ def prometheus(folder, exporters, alertmanager=None):
     config = shipped("prometheus.yml")
     config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
     config["scrape_configs"][0]["static_configs"] = _targets(web.url for web in exporters)
+    (token := folder / "token").write_text(exporters[0]._tokens.made or TOKENS["ana"])
+    config["scrape_configs"][0]["authorization"]["credentials_file"] = str(token)
     receivers = [str(alertmanager.base_url)] if alertmanager else []
     config["alerting"]["alertmanagers"][0]["static_configs"] = _targets(receivers)
     (file := folder / "prometheus.yml").write_text(yaml.safe_dump(config))

@@ -1,10 +1,10 @@
 """The proxy as an ASGI application, at /PROVIDER/FORMAT."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from lowtide.admission.reasons import CODES
-from lowtide.base.errors import LowtideError, UsageError
+from lowtide.base.errors import LowtideError, RedisUnavailable, UsageError
 from lowtide.base.serving import DropConnection
 from lowtide.jobs.meter.admitter import Admitter
 from lowtide.jobs.meter.call import Refused
@@ -18,7 +18,7 @@ from lowtide.jobs.meter.wire.request import ModelRequest
 
 # Takes the tokens that a request shows and the provider that it names. It raises LowtideError if
 # they do not go together.
-Identify = Callable[[list[str], str], Sender]
+Identify = Callable[[list[str], str], Awaitable[Sender]]
 
 # Some clients add /v1 to the base URL, and some leave it out.
 _PATH = re.compile(rf"/([\w-]+)/({'|'.join(FORMATS)})(?:/v1)*(/.*)")
@@ -47,7 +47,9 @@ class Proxy:
         if "websocket" in exchange.headers.get("upgrade", "").lower():
             return wire.no_websocket()
         try:
-            sender = self._identify(exchange.tokens, provider)
+            sender = await self._identify(exchange.tokens, provider)
+        except RedisUnavailable as error:
+            return wire.unreachable(str(error))
         except LowtideError as error:
             return wire.bad_key(str(error))
         envelope = Envelope(wire, path, exchange.headers, exchange.query, exchange.method)

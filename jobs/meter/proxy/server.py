@@ -19,7 +19,7 @@ class ProxyServer(Serving):
         proxy = Proxy(admitter, self._identify)
         super().__init__(proxy, listener, proxy.close)
 
-    def _identify(self, tokens: list[str], provider: str) -> Sender:
+    async def _identify(self, tokens: list[str], provider: str) -> Sender:
         for meter in filter(None, map(self._tokens.get, tokens)):
             if provider in meter.apis:
                 return Sender(meter.bill.payer_at(provider), meter)

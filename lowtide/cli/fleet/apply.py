@@ -27,7 +27,7 @@ def apply(
             "Run this beside the file, or name it with --config."
         )
 
-    changes, warnings = fleet.apply(dry_run=dry_run)
+    changes, warnings = fleet.apply(settings.path and settings.web, dry_run=dry_run)
     if settings.path and not dry_run:
         remove_other_schedules(service.store, settings.dispatcher.schedules)
     is_new_text = settings.path and not dry_run and mark_applied(service.store, settings.path)
@@ -43,5 +43,5 @@ def apply(
     if is_new_text and (settings.dispatcher.sources or settings.dispatcher.schedules):
         complain(
             "A dispatcher that runs on this file takes up its sources and schedules now. "
-            "Changes to [receipts], [router], [triage] and [web] take a restart."
+            "Changes to [receipts], [router], [triage] and `listen` take a restart."
         )

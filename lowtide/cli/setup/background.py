@@ -18,9 +18,6 @@ from lowtide.host.web_settings import parse_address
 
 service = typer.Typer(no_args_is_help=True, help="Keep `lowtide up` running in the background.")
 
-_USUAL_TIMEOUT_S = 30 * 60
-_TO_DELIVER_S = 60
-
 
 @service.command()
 def install(
@@ -74,6 +71,4 @@ def _daemon(settings: Settings, options: Sequence[str] = ()) -> Daemon:
         raise UsageError(
             f"There is no {FILE_NAME} here. Run `lowtide init`, or name the file with --config."
         )
-    timeouts_s = [h.timeout.total_seconds() for h in settings.policy.handlers.values()]
-    drain_s = int(max([_USUAL_TIMEOUT_S, *timeouts_s])) + _TO_DELIVER_S
-    return Daemon(settings.path, settings.home, options, drain_s)
+    return Daemon(settings.path, settings.home, options)

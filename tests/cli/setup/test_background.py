@@ -73,7 +73,7 @@ def test_a_unit_is_installed_with_lingering_and_removed(host, command):
         f"systemctl --user restart {host.unit.name}",
         "loginctl --no-ask-password enable-linger",
     ]
-    assert "TimeoutStopSec=7260" in host.unit.read_text()
+    assert "TimeoutStopSec=infinity" in host.unit.read_text()
     assert 'my \\"50%%\\" $$tide' in host.unit.read_text()
     assert "hush" not in said + host.unit.read_text() + "".join(host.calls())
     assert host.keys.stat().st_mode & 0o777 == 0o600
@@ -115,6 +115,24 @@ def test_the_keys_reach_up_whole_and_outlast_a_shell_without_them(host, command,
     command("service", "uninstall")
     assert f"launchctl bootout gui/{os.getuid()}/{host.name}" in host.calls()[-2:]
     assert not host.plist.exists() and not host.keys.exists()
+
+
+def test_launchd_is_not_asked_to_stop_it_while_jobs_run(host, command, tmp_path, monkeypatch):
+    host.system.platform = "darwin"
+    command("service", "install")
+    up = subprocess.Popen(["/bin/cat"], stdin=subprocess.PIPE)
+    with (tmp_path / "bin/launchctl").open("a") as launchctl:
+        launchctl.write(f'[ "$1" != kickstart ] || echo {up.pid}')
+    asked_meanwhile = []
+
+    def let_jobs_end(_):
+        asked_meanwhile.append(host.calls()[-1])
+        up.communicate()
+
+    monkeypatch.setattr(background.time, "sleep", let_jobs_end)
+    command("service", "uninstall")
+    assert asked_meanwhile == [f"launchctl kill SIGHUP gui/{os.getuid()}/{host.name}"]
+    assert "bootout" in host.calls()[-2]
 
 
 def test_what_cannot_work_writes_nothing(host, command, monkeypatch):
