@@ -1,11 +1,15 @@
 """The meter for callers outside the fleet, at /meter/PROVIDER/SDK."""
 
+import asyncio
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from lowtide.base.errors import RedisUnavailable
 from lowtide.service import Service
 from lowtide.service.caller import Forbidden
+from lowtide.service.tokens import Grant
 from lowtide.web.tokens import Tokens
 
 if TYPE_CHECKING:
@@ -13,6 +17,8 @@ if TYPE_CHECKING:
     from lowtide.jobs.meter.relay import Sender
 
 PREFIX = "/meter"
+
+_TRIES, _TRY_EVERY_S = 240, 0.25
 
 
 class WithMeter:
@@ -40,6 +46,14 @@ class WithMeter:
         from lowtide.jobs.meter.relay import Sender
 
         for token in tokens:
-            if grant := await self._tokens.identify(token):
+            if grant := await self._find(token):
                 return Sender(self._service.acting_for(grant.caller).calls.payer_at_meter(provider))
         raise Forbidden("Give one of lowtide's tokens as the API key.")
+
+    async def _find(self, token: str) -> Grant | None:
+        """A call waits out a restart of Redis here, as it does for its admission."""
+        for _ in range(_TRIES):
+            with suppress(RedisUnavailable):
+                return await self._tokens.identify(token)
+            await asyncio.sleep(_TRY_EVERY_S)
+        return await self._tokens.identify(token)

@@ -90,6 +90,7 @@ def test_it_refuses_while_anyone_is_alive(who, load, migrate, store, clock):
     said = migrate()  # It has fallen silent.
     assert "Migrated 49 jobs" in said
 
+    store.redis.hdel(keys.WORKERS, "worker")
     unknown = store.redis.zcard(keys.JOBS + "unknown")
     Fleet(store, clock).pass_time(20)
     abandoned = store.redis.zcard(keys.JOBS + "unknown") - unknown

@@ -27,7 +27,7 @@ def apply(
             "Run this beside the file, or name it with --config."
         )
 
-    changes, warnings = fleet.apply(settings.path and settings.web, dry_run=dry_run)
+    changes, warnings = fleet.apply(settings.web if settings.path else None, dry_run=dry_run)
     if settings.path and not dry_run:
         remove_other_schedules(service.store, settings.dispatcher.schedules)
     is_new_text = settings.path and not dry_run and mark_applied(service.store, settings.path)

@@ -89,7 +89,7 @@ def _apply_policy(fleet: Fleet, settings: Settings) -> None:
     if settings.would_erase(fleet.policy()):
         logger.warning("There is no %s here, so the last applied policy stays.", FILE_NAME)
         return
-    changes, warnings = fleet.apply(settings.path and settings.web)
+    changes, warnings = fleet.apply(settings.web if settings.path else None)
     if changes:
         logger.info("Applied the policy: %s.", count_of(len(changes), "change"))
     for warning in warnings:
