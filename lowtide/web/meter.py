@@ -1,12 +1,14 @@
 """The meter for callers outside the fleet, at /meter/PROVIDER/SDK."""
 
 import asyncio
+import time
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from lowtide.base.errors import RedisUnavailable
+from lowtide.jobs.meter.admitter import LONGEST_WAIT_S
 from lowtide.service import Service
 from lowtide.service.caller import Forbidden
 from lowtide.service.tokens import Grant
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
 
 PREFIX = "/meter"
 
-_TRIES, _TRY_EVERY_S = 240, 0.25
+_TRY_EVERY_S = 0.25
 
 
 class WithMeter:
@@ -52,7 +54,8 @@ class WithMeter:
 
     async def _find(self, token: str) -> Grant | None:
         """A call waits out a restart of Redis here, as it does for its admission."""
-        for _ in range(_TRIES):
+        give_up_at = time.monotonic() + LONGEST_WAIT_S
+        while time.monotonic() < give_up_at:
             with suppress(RedisUnavailable):
                 return await self._tokens.identify(token)
             await asyncio.sleep(_TRY_EVERY_S)
