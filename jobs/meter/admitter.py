@@ -116,10 +116,6 @@ class Admitter:
         with self._changed:
             self._reports.pop(execution, None)
 
-    def revise(self, call: PaidCall, so_far: CallEnd) -> None:
-        """Say what a call in flight has used so far, in case its end is never heard of."""
-        self.report(call.id, {"call": call.id, "guess": so_far.get("cost", 0)})
-
     def read_policy(self) -> FleetPolicy | None:
         return read_applied(self._store).policy or self._fallback
 

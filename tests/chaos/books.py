@@ -93,7 +93,7 @@ class Books:
         if is_refused and not is_explained and case.order.request.target not in ("llm", "agent"):
             yield case.violates("refused without a cause", receipt.error)
         max_cost = case.order.request.options.get("max_cost")
-        if max_cost and _total(items) > Decimal(str(max_cost)) + self._lost(items):
+        if max_cost and _total(items) > Decimal(str(max_cost)):
             yield case.violates("over its max_cost", detail)
 
     def _is_whole(self, case: Case) -> bool:
@@ -137,12 +137,12 @@ class Books:
         months = len(self._redis.keys(keys.SPENT + "????-??"))
         for tenant, items in self._capped().items():
             booked = _money(sum(self._rows["cost", provider, tenant] for provider in BILLED))
-            if max(_total(items), booked) > months * TENANT_BUDGET + self._lost(items):
+            if max(_total(items), booked) > months * TENANT_BUDGET:
                 detail = f"{tenant}: billed {_total(items)}, booked {booked}"
                 yield Violation("over the budget", detail)
         for batch in self._history.batches.values():
             items = [item for row in batch.rows for item in self._of_job[row]]
-            if batch.budget and _total(items) > batch.budget + self._lost(items):
+            if batch.budget and _total(items) > batch.budget:
                 yield Violation("over a batch's budget", f"{batch.name}: billed {_total(items)}")
 
     def _check_sums(self) -> Iterator[Violation]:
@@ -159,10 +159,6 @@ class Books:
 
     def _capped(self) -> dict[str, list[Item]]:
         return {t: [i for p in BILLED for i in self._of_payer[p, t]] for t in CAPPED_TENANTS}
-
-    def _lost(self, items: list[Item]) -> Decimal:
-        """What the calls that a fault cut were billed, which is at most their bounds."""
-        return _total(item for item in items if item.call in self._cut and not item.is_dropped)
 
     def _read(self, pattern: str) -> Counter[str]:
         totals: Counter[str] = Counter()

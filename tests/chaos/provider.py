@@ -14,9 +14,6 @@ CAPPED_TENANTS = [f"capped{number}" for number in range(150)]
 DEFAULT_COST = Decimal("0.002")
 TENANT_BUDGET = Decimal("0.03")
 
-# A stream that is cut is estimated at 64 tokens beyond what came. This provider writes no further
-# ahead than that, so every estimate must cover what its call was billed.
-_MOST_STREAMED = 64
 _SETTINGS = """
 [providers.model]
 api = {api}
@@ -89,9 +86,8 @@ class ItemisingProvider(BillingProvider):
         if luck < 0.035:
             error = {"type": "rate_limit_error"}
             return Reply(status=429, error=error, headers={"retry-after": "1"})
-        most = _MOST_STREAMED if seen.body.get("stream") else 250
         delay = _Delay(random.uniform(0, 0.6))
-        return Reply(output=random.randint(1, most), gate=delay, drops=luck > 0.97)
+        return Reply(output=random.randint(1, 250), gate=delay, drops=luck > 0.97)
 
     def charge(self, seen, reply, cost):
         super().charge(seen, reply, cost)

@@ -14,6 +14,7 @@ from aiohttp import web
 KEY = "sk-the-real-key-0123456789"
 PRICE = "{ input = 3, cached = 0.3, cache_write = 3.75, long_cache_write = 6, output = 15 }"
 _MICROS = {"input": "3", "cached": "0.3", "written": "3.75", "long": "6", "output": "15"}
+_TIER_PRICES = {"flex": Decimal("0.5"), "priority": Decimal("2.5")}
 
 
 @dataclass
@@ -31,6 +32,8 @@ class Reply:
     headers: dict = field(default_factory=dict)
     gate: threading.Event | None = None  # a stream stops after its first word until this is set
     text: str = "Hello"  # of a reply that is not streamed
+    tier: str | None = None  # that serves it
+    tells_usage: bool = True
     drops: bool = False  # the connection, after the first word
 
 
@@ -117,9 +120,12 @@ class BillingProvider:
         self._billed.append((self._clock(), sum(used.values())))
         self.tokens += sum(used.values())
         micros = sum(count * Decimal(_MICROS[kind]) for kind, count in used.items())
-        self.charge(seen, reply, micros / 10**6)
+        self.charge(seen, reply, micros * _TIER_PRICES.get(reply.tier, 1) / 10**6)
 
         whole, events = _FORMATS[route](body, reply.model or body["model"], used, is_cut)
+        for part in _reply_shaped([whole, *events]):
+            part |= {"service_tier": reply.tier} if reply.tier else {}
+            part |= {} if reply.tells_usage else {"usage": None}
         if not body.get("stream"):
             await _pass(reply.gate)
             if reply.drops and request.transport:
@@ -150,6 +156,11 @@ class BillingProvider:
         return len(recent) >= (most_requests or 1e99) or sum(recent) + tokens > (
             most_tokens or 1e99
         )
+
+
+def _reply_shaped(events):
+    objects = [event for event in events if isinstance(event, dict)]
+    return [event.get("response") or event.get("message") or event for event in objects]
 
 
 async def _pass(gate):

@@ -83,6 +83,111 @@ REFUSALS = {
 }
 
 
+class Billed(NamedTuple):
+    """At 1 in, 0.1 cached and 10 out for a million tokens. The model `dear` costs twice that."""
+
+    path: str
+    events: list[Any]  # more than one make a stream
+    cost: str
+    is_estimate: bool = False
+    settings: dict[str, Any] = {}  # noqa: RUF012
+    request: dict[str, Any] = {}  # noqa: RUF012
+
+
+def used(given, output, **more):
+    return {"input_tokens": given, "output_tokens": output, **more}
+
+
+def _ended(path, usage, cost, *rest, **fields):
+    return Billed(path, [{"usage": usage, **fields}], cost, *rest)
+
+
+def _attempts(*iterations, cost, is_estimate=False):
+    return _ended("/messages", used(0, 3000, iterations=iterations), cost, is_estimate)
+
+
+_CHAT, _OPENROUTER = "/chat/completions", {"dialect": "openrouter"}
+_BYOK = {"is_byok": True, "cost_details": {"upstream_inference_cost": 0.02}}
+_ACTIONS = ("search", "open_page", "find_in_page")
+USAGES = {
+    "anthropic: a fallback after a decline": _attempts(
+        used(0, 30_000, type="message", model="m"),
+        used(0, 3000, type="fallback_message", model="dear"),
+        cost="0.36",
+    ),
+    "anthropic: a decline before any output": _attempts(
+        used(1000, 0, type="message", model="m"),
+        used(0, 3000, type="fallback_message", model="n"),
+        cost="0.031",
+        is_estimate=True,
+    ),
+    "anthropic: a loop of tools": _attempts(
+        used(0, 1000, type="message", model="m"), used(0, 2000, type="message"), cost="0.03"
+    ),
+    "anthropic: compaction": _attempts(
+        used(1000, 1000, type="compaction"), used(0, 3000, type="message"), cost="0.041"
+    ),
+    "anthropic: a workspace in the US": _ended(
+        "/messages", used(0, 1000, inference_geo="us"), "0.011", True
+    ),
+    "anthropic: prepaid priority": _ended(
+        "/messages", used(0, 1000, service_tier="priority", inference_geo="not_available"), "0.01"
+    ),
+    "openai: a project that is fast by default": _ended(
+        _CHAT, used(0, 30_000), "0.75", True, service_tier="priority"
+    ),
+    "openai: flex": _ended(
+        _CHAT, used(0, 30_000), "0.15", False, {"dialect": "openai"}, service_tier="flex"
+    ),
+    "openai: flex is asked for, and not served": Billed(
+        "/responses",
+        [
+            {"type": "response.created", "response": {"service_tier": "flex"}},
+            {
+                "type": "response.completed",
+                "response": {"service_tier": "default", "usage": used(0, 30_000)},
+            },
+        ],
+        "0.30",
+        settings={"dialect": "openai"},
+    ),
+    "openai: one search and two looks": _ended(
+        "/responses",
+        used(1000, 0),
+        "0.011",
+        output=[{"type": "web_search_call", "action": {"type": kind}} for kind in _ACTIONS],
+    ),
+    "groq: flex is no cheaper": _ended(
+        _CHAT, used(0, 30_000), "0.30", False, {"dialect": "groq"}, service_tier="flex"
+    ),
+    "unknown: flex may be no cheaper": _ended(
+        _CHAT, used(0, 30_000), "0.30", True, service_tier="flex"
+    ),
+    "openrouter: a stated cost": _ended(
+        _CHAT, used(0, 1000, cost=0.004), "0.004", False, _OPENROUTER
+    ),
+    "openrouter: the user's own key": _ended(
+        _CHAT, used(0, 1000, cost=0.001, **_BYOK), "0.021", False, _OPENROUTER
+    ),
+    "openrouter: online": _ended(_CHAT, used(1000, 0), "0.011", False, {}, {"model": "m:online"}),
+    "openrouter: the web plugin": _ended(
+        _CHAT, used(1000, 0), "0.011", False, {}, {"plugins": [{"id": "web"}]}
+    ),
+    "unknown: a higher stated cost": _ended(_CHAT, used(0, 1000, cost=0.03), "0.03", True),
+    "unknown: a lower stated cost": _ended(_CHAT, used(0, 1000, cost=0.001), "0.01"),
+    "moonshot: usage on the choice": Billed(
+        _CHAT,
+        [
+            {"choices": [{"delta": {"content": "Hi"}}]},
+            {"choices": [{"finish_reason": "stop", "usage": used(1000, 100)}]},
+        ],
+        "0.002",
+    ),
+    "moonshot: cached tokens": _ended(_CHAT, used(1000, 100, cached_tokens=900), "0.00119"),
+    "xai: reasoning only in the total": _ended(_CHAT, used(0, 100, total_tokens=1000), "0.01"),
+}
+
+
 def chat(content, ending="stop"):
     return {"choices": [{"message": {"content": content}, "finish_reason": ending}]}
 

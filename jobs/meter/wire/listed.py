@@ -59,8 +59,8 @@ TOOL: Shape = {
     **_any("allowed_callers defer_loading eager_input_streaming execution configs max_characters"),
     **_any("display_height display_width display_height_px display_width_px display_number"),
     **_any("enable_zoom max_uses allowed_domains blocked_domains user_location filters"),
+    "response_inclusion": None,
     **_any("search_context_size search_content_types external_web_access image_settings"),
-    **_any("response_inclusion"),
     "cache_control": _CACHING,
     "format": _FORMAT,
     "environment": {"type": _only("local"), "skills": None},
@@ -79,7 +79,8 @@ PART: Shape = {
         + " message text input_text output_text refusal search_result compaction compaction_trigger"
         " reasoning reasoning_text thinking redacted_thinking tool_use server_tool_use"
         " additional_tools tool_reference tool_addition tool_removal tool_search_output"
-        " browser_state configuration_update web_search_result"
+        " browser_state configuration_update web_search_result current_time_reminder"
+        " agent_message encrypted_content context_compaction"
         r" (\w+_)?tool_result(_error)? tool_search_tool_search_result"
         r" (function|custom_tool|computer|(local_)?shell|apply_patch)_call(_output)?"
         r" (web|tool)_search_call"
@@ -92,6 +93,8 @@ PART: Shape = {
     **_any("thinking signature data summary encrypted_content reasoning_content reasoning_details"),
     **_any("image_url video_url detail file file_id file_data file_url filename transformations"),
     **_any("url page_age clear_at prefix partial parsed parsed_arguments parsed_output index"),
+    **_any("author recipient current_time error_message omitted_result_count"),
+    **_any("internal_chat_message_metadata_passthrough"),
     # Gemini's signature of a thought, and what LiteLLM adds to a message that is sent back.
     **_any("extra_content provider_specific_fields"),
     "audio": _only(),
@@ -117,7 +120,7 @@ REQUEST: Shape = {
     **dict.fromkeys(["messages", "input", "system", "instructions"], PART),
     "tools": TOOL,
     "functions": TOOL,
-    "stream_options": _any("include_usage include_obfuscation"),
+    "stream_options": _any("include_usage include_obfuscation reasoning_summary_delivery"),
     "usage": _any("include"),
     "response_format": _FORMAT,
     "text": _TEXT,
