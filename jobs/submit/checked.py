@@ -6,6 +6,7 @@ from tempfile import SpooledTemporaryFile
 
 from lowtide.base.errors import UsageError
 from lowtide.jobs.model.request import JobRequest
+from lowtide.jobs.submit.likeness import Likenesses
 from lowtide.jobs.submit.prepare import Prepared
 
 # Redis serves nobody else during a script, so many jobs go in pieces.
@@ -15,9 +16,10 @@ _MOST_BYTES_IN_MEMORY = 16 * 1024 * 1024
 
 
 class CheckedJobs:
-    def __init__(self) -> None:
+    def __init__(self, skips_known_rows: bool) -> None:
         self.count = 0
         self.has_keys = False
+        self._likenesses = Likenesses() if skips_known_rows else None
         self.batch_name: str | None = None
         self.columns: dict[str, None] = {}  # of the rows, in the order in which they came
         # By key. Both are kept as numbers, which take less memory than a million texts.
@@ -33,6 +35,10 @@ class CheckedJobs:
             raise UsageError("Jobs that are added together are one batch, so give them one name.")
         if key := job.wanted["fields"].get("lt_key"):
             self._note_key(int(key[:22], 16), request, job)
+        elif self._likenesses:
+            wanted = job.wanted
+            stored = wanted["fields"], wanted["lane"], job.payload, wanted.get("row", "")
+            wanted["likeness"] = self._likenesses.next(*stored)
         self.batch_name = batch_name
         if request.row:
             self.columns |= dict.fromkeys(request.row)

@@ -36,6 +36,7 @@ class NewBatch:
 
     budget: Decimal | None = None
     notify_once: bool = False
+    skips_known_rows: bool = False  # those without a key that the batch of that name has already
 
     @classmethod
     def of(cls, budget: str | float | Decimal | None, notify_once: bool) -> "NewBatch":
@@ -80,7 +81,7 @@ class Enqueuer:
             is_fresh = self._known is None
             revision, preparer = self._known or self._refresh()
             try:
-                with closing(CheckedJobs()) as jobs:
+                with closing(CheckedJobs(bool(batch and batch.skips_known_rows))) as jobs:
                     picker = Picker(self._store, preparer.handlers, requests)
                     has_awaited = self._check(jobs, preparer, picker, requests, batch)
                     for piece in self._store_all(jobs, revision, parent, batch):
@@ -101,17 +102,16 @@ class Enqueuer:
     def dry_run(
         self, requests: Iterable[JobRequest], batch: NewBatch
     ) -> Iterator[tuple[Prepared, bool]]:
-        """Check every job, and store none. Yields each with whether its key has a job already."""
+        """Check every job, and store none. Yields each with whether it has a job already."""
         preparer = self._refresh()[1]
-        with closing(CheckedJobs()) as jobs:
+        with closing(CheckedJobs(batch.skips_known_rows)) as jobs:
             self._check(jobs, preparer, Picker(self._store, preparer.handlers, ()), requests, batch)
-            first = {"size": jobs.count, "batch": _describe(jobs, batch)}
+            request = {"check_only": True, "batch": _describe(jobs, batch)}
             for start, piece in jobs.pieces():
                 known = [False] * len(piece)
-                if jobs.has_keys or not start:
-                    known = self._send(
-                        start, piece, {"check_only": True} | ({} if start else first)
-                    )
+                if jobs.has_keys or jobs.batch_name or not start:
+                    size = {} if start else {"size": jobs.count}
+                    known = self._send(start, piece, request | size)
                 for job, is_known in zip(piece, known, strict=True):
                     yield job, is_known or "repeats" in job.wanted
 

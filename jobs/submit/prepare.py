@@ -259,7 +259,13 @@ def _encode_row(row: Any) -> str:
         text = json.dumps(row, separators=(",", ":"), ensure_ascii=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise UsageError(f"The row is not JSON: {error}.") from None
-    return text.encode(errors="backslashreplace").decode()  # as a payload's lone surrogates
+    encoded = text.encode(errors="backslashreplace")  # as a payload's lone surrogates
+    if len(encoded) > payload.MOST_BYTES:
+        raise UsageError(
+            f"The row takes {len(encoded):,} bytes, over the limit of 1 MiB. "
+            "Leave out its largest column, or put a path or a URL there."
+        )
+    return encoded.decode()
 
 
 def _digest(value: Any) -> str:

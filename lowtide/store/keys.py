@@ -105,6 +105,7 @@ TALLY = "lowtide:tally:"  # + a poll's id; hash: what its tally will say, until 
 BATCH = "lowtide:batch:"  # + batch; hash: its settings, columns and cost
 BATCHES = "lowtide:batches"  # sorted set: names, by when a job of theirs was last added or ended
 ROWS = "lowtide:rows:"  # + batch; list: each row's job id and own columns, in input order
+LIKENESSES = "lowtide:likenesses:"  # + batch; hash: what it knows a keyless row by -> its job's id
 BORROWED = "lowtide:borrowed:"  # + batch; hash: its rows whose keys had a job already
 EVENTS = "lowtide:events"  # stream: starts, ends, and the tallies of batches
 CURSORS = "lowtide:events:cursors"  # hash: reader -> the last event that it has passed

@@ -102,3 +102,9 @@ def test_a_long_number_as_an_argument_of_the_client(project):
 
 def test_a_vanishing_amount_is_short_in_print():
     assert len(format_money(parse_money("1e-999999999"))) == 32
+
+
+def test_a_rows_own_columns(fleet):
+    fleet.apply()
+    with pytest.raises(UsageError, match=r"The row takes 1,048,588 bytes, over the limit of 1 MiB"):
+        fleet.add(row={"notes": "x" * MIB})

@@ -22,6 +22,7 @@ HEADINGS = [
     *("Q1\nWhy?", "客户", "Prénom", "#", "%", "=SUM", "2027", "State", "result", "lowtide_state"),
     *("Order ID", "order_id", "text", "cat", "token", "tenant_id", "[x]", "", "", "", *OPTIONS),
 ]
+FROM_FILE = NewBatch(skips_known_rows=True)
 CELLS = ["", "007", "1,5", "a;b", "a\tb", 'say "hi"', "two\nlines", "总结", "{text}", "=1+1", "|"]
 
 
@@ -48,9 +49,9 @@ def batches(fleet):
     return Service(fleet.store, FleetPolicy()).batches
 
 
-def add(batches, path, template=None, batch=NewBatch(), **options):  # noqa: B008
+def add(batches, path, template=None, **options):
     with closing(JobFile(path, JobRequest(target="say", **options), template=template)) as file:
-        return batches.add(file, batch)
+        return batches.add(file, FROM_FILE)
 
 
 def test_every_cell_comes_back_or_the_file_is_refused_with_the_cause(batches, store, tmp_path):
@@ -80,3 +81,26 @@ def test_every_cell_comes_back_or_the_file_is_refused_with_the_cause(batches, st
             cells = {h or f"Column {at}": row[at - 1] for at, h in enumerate(headings, 1)}
             assert {h: found.get(h, "") for h in cells} == cells, seed
             assert found.keys() <= {*results.columns}, seed
+
+
+def test_a_batch_takes_only_the_rows_that_it_lacks(batches, fleet, tmp_path):
+    def added(rows, template="{review}", **options):
+        (path := tmp_path / "rows.csv").write_text(f"order,review\n{rows}")
+        jobs = add(batches, path, template, **{"batch": "b"} | options)
+        return sum(not job.duplicate for job in jobs)
+
+    many = "".join(f"{n},good\n" for n in range(40))
+    assert added(many + "7,good\n") == 41  # A row may be there twice on purpose.
+    assert len(fleet.drain()) == 41
+    assert added("7,good\n" + many, priority=3) == 0
+    assert added("40,bad\n" + many + "7,good\n7,good\n") == 2
+    assert batches.read("b").rows == 43
+    defaults = JobRequest(target="say", batch="b")
+    with closing(JobFile(tmp_path / "rows.csv", defaults, template="{review}")) as file:
+        assert batches.preview(file, FROM_FILE).duplicates == 43
+
+    row = "1,good\n"
+    assert [added(row, "Say {review}"), added(row, tenant="acme"), added(row, batch="c")] == [1] * 3
+    fleet.drain()
+    batches.delete("b")
+    assert added(row) == 1

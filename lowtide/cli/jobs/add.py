@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Unpack
@@ -53,6 +54,10 @@ def add(
     notify_once: Annotated[
         bool, typer.Option("--notify-once", help="Notify only of its end.", rich_help_panel="Batch")
     ] = False,
+    again: Annotated[
+        bool,
+        typer.Option("--again", help="Also add rows that it has already.", rich_help_panel="Batch"),
+    ] = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Only say what it would cost, and when it would end.")
     ] = False,
@@ -65,21 +70,19 @@ def add(
     batch = NewBatch.of(budget, notify_once)
     if template is not None and not source:
         raise UsageError("A template makes texts from the rows of a file, so give --from too.")
+    if again and not source:
+        raise UsageError("--again is for the rows of a file, so give --from too.")
     if batch != NewBatch() and not (source or options.get("batch")):
         raise UsageError("--budget and --notify-once are for a batch: give --from or --batch.")
     service = open_service()
-    joined = _find_batch(service, options.get("batch")) if source or dry_run else None
+    joined = _find_batch(service, options.get("batch")) if dry_run else None
     if not source:
         if dry_run:
             return _show_preview(service, [request], batch, joined, as_json)
         return _add_one(service, request, batch, wait=wait, as_json=as_json)
 
+    batch = replace(batch, skips_known_rows=not again)
     with _reading(source, request, template, encoding) as rows:
-        if joined and joined.rows and any("key" not in it.options for it in islice(rows, 1)):
-            complain(
-                f"Warning: batch {joined.name} has {count_of(joined.rows, 'row')} already. Rows "
-                "without a key are run and paid for again, even if they are among those."
-            )
         if dry_run:
             return _show_preview(service, rows, batch, joined, as_json)
         jobs = _add_rows(service, rows, batch, wait=wait, as_json=as_json)
@@ -168,12 +171,15 @@ def _add_rows(
             added = f"{bar.done:,} of {count_of(total, 'row')} were added to batch {name}"
             complain(
                 f"Interrupted: {added if name else 'no row is known to be added'}, and the next "
-                "ones may have been. Adding the file again repeats those without a `key`."
+                "ones may have been."
+                + (f" To add the rest, repeat this with --batch {name}." if name else "")
             )
             raise
     if not as_json:
         rest = f"; {known:,} had been added before" if known else ""
         complain(f"Added {count_of(total - known, 'job')}{rest}.")
+        if known:
+            complain("To run those once more, give --again, or new keys if they have any.")
         if name:
             complain(f"`lowtide batch {name}` shows how they stand.")
     return kept

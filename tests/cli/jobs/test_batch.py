@@ -68,15 +68,17 @@ def test_rows_come_back_in_order_and_failures_are_run_again_once(project, monkey
     ]
 
 
-def test_a_file_that_is_added_again_is_warned_of_unless_a_column_makes_its_keys(project):
+def test_a_file_that_is_added_again_adds_nothing_unless_that_is_asked_for(project):
     project.apply('handlers.say = { kind = "command", argv = ["cat"] }')
-    project.write("in.csv", "ID,review,Cost\n1,good,2\n2,good,2\n")
+    project.write("in.csv", "Rank,review,Cost\n1,good,2\n2,good,2\n")
     add = ["add", "say", "--from", "in.csv", "--template", "{review}", "--batch", "b"]
-    assert "these columns are only data: 'Cost'." in project.run(*add, "--dry-run").stderr
-    add += ["--cost", "{cost}", "--priority", "{id}"]
-    first = project.run(*add, "--key", "r-{id}", "--budget", "5")
-    again = project.run(*add, "--key", "r-{id}")
-    assert (again.stdout, "Warning" in again.stderr) == (first.stdout, False)
-    unkeyed = project.run(*add, "--dry-run")
-    assert "batch b has 2 rows already" in unkeyed.stderr
-    assert "The budget of 5.00 would hold some back" in unkeyed.stdout
+    first = project.run(*add, "--cost", "2", "--priority", "{rank}", "--budget", "5")
+    again = project.run(*add)
+    assert again.stdout == first.stdout
+    assert "these columns are only data: 'Cost'." in again.stderr
+    assert (
+        "Added 0 jobs; 2 had been added before.\nTo run those once more, give --again"
+        in again.stderr
+    )
+    asked = project.run(*add, "--cost", "{cost}", "--again", "--dry-run").stdout
+    assert "would add 2 jobs" in asked and "The budget of 5.00 would hold some back" in asked

@@ -5,7 +5,10 @@
 -- include jobs/relatives/tallies
 -- include jobs/waiting/waiting
 
-local function known_by_key(wanted)
+local function known_job(wanted)
+  if wanted.likeness and request.batch then
+    return batch_filling.find_row(request.batch.name, wanted.likeness)
+  end
   if not wanted.fields.lt_key then return nil end
   local id, fingerprint, state =
     unpack(call("HMGET", KEY.IDEMPOTENCY .. wanted.fields.lt_key, "id", "fingerprint", "state"))
@@ -49,7 +52,7 @@ local function store_all(answering)
   end
   local are_known = {}
   for i, wanted in ipairs(request.jobs) do
-    local known = known_by_key(wanted)
+    local known = known_job(wanted)
     are_known[i] = known and true or false
     if known and known.fingerprint ~= wanted.fingerprint then
       return { conflict = known.id, index = i - 1 }
@@ -75,7 +78,7 @@ local function store_all(answering)
 
   local answers, stored = {}, 0
   for i, wanted in ipairs(request.jobs) do
-    local known = known_by_key(wanted)
+    local known = known_job(wanted)
     local job = record.load(known and known.id or wanted.id)
     if job or known then
       local id = job and job.id or known.id
@@ -96,7 +99,7 @@ local function store_all(answering)
       if wanted.fields.lt_batch then tallies.count_stored(wanted.fields.lt_batch, 1, true) end
       wanted.fields.lt_batch = tally or wanted.fields.lt_batch
       wanted.fields.group_id = batch or wanted.fields.group_id
-      if batch then batch_filling.add_row(batch, wanted.id, wanted.row) end
+      if batch then batch_filling.add_row(batch, wanted.id, wanted.row, wanted.likeness) end
       job = store(wanted, ARGV[3 + i])
       if wanted.replies_to then answering.note_stored(job) end
       if job.lt_parent or job.lt_replies_to then keeping.hold_head(job) end

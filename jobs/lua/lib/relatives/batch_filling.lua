@@ -57,7 +57,14 @@ on_first_use(batch_filling, function()
     if estimate then counts.add(batches.key(name), "estimate", estimate) end
   end
 
-  function batch_filling.add_row(name, id, row)
+  -- The job of the batch's row that has this likeness, as a key would give it.
+  function batch_filling.find_row(name, likeness)
+    local id = call("HGET", KEY.LIKENESSES .. name, likeness)
+    return id and record.load(id) and { id = id }
+  end
+
+  function batch_filling.add_row(name, id, row, likeness)
+    if likeness then call("HSET", KEY.LIKENESSES .. name, likeness, id) end
     call("RPUSH", KEY.ROWS .. name, row and id .. " " .. row or id)
   end
 

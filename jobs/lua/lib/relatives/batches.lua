@@ -94,7 +94,8 @@ on_first_use(batches, function()
 
   -- All but its jobs.
   function batches.remove(name)
-    local keys = { batches.key(name), KEY.ROWS .. name, KEY.BORROWED .. name }
+    local keys =
+      { batches.key(name), KEY.ROWS .. name, KEY.BORROWED .. name, KEY.LIKENESSES .. name }
     for _, state in ipairs(indexes.STATES) do
       keys[#keys + 1] = indexes.key(state, "batch " .. name)
     end
