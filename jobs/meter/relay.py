@@ -267,4 +267,4 @@ class _Call:
 
     def _want_hold(self, hold: Hold, reason: str) -> None:
         self._hold = {"kind": hold.kind, "duration_ms": hold_ms(hold), "scope": "provider"}
-        self._hold["reason"] = reason
+        self._hold |= {"reason": reason, "is_guess": hold.is_guess}

@@ -20,6 +20,7 @@ class Hold:
     kind: Literal["rate_limited", "out_of_credit", "bad_credentials", "outage"]
     seconds: float | None = None  # None: the default for the kind
     scope: Literal["provider", "account"] | None = None  # None: the account, if the job names one
+    is_guess: bool = False  # of its length, so it grows while the refusal keeps coming
 
 
 class RqFields(TypedDict, total=False):

@@ -333,7 +333,7 @@ class AgentHandler(LocalHandler):
     # Of a subscription's five-hour or weekly window: once it is used, the account is held.
     subscription_share: Annotated[float | None, Field(gt=0, le=1)] = None
     # What it stops for between two steps, and goes on after.
-    park: Annotated[tuple[ParkCause, ...], BeforeValidator(_check_causes)] = ()
+    park: Annotated[tuple[ParkCause, ...], BeforeValidator(_check_causes)] = ("hold", "budget")
 
     @model_validator(mode="after")
     def _check_share(self) -> Self:

@@ -67,7 +67,7 @@ def hold_for(refusal: Reply) -> Hold | None:
         return None
     hold = hold_in_words(said)
     if hold == RATE_LIMITED or (not hold and (status == 429 or (status == 402 and wait_s))):
-        return Hold("rate_limited", wait_s or _RATE_LIMIT_S)
+        return Hold("rate_limited", wait_s or _RATE_LIMIT_S, is_guess=not wait_s)
     return hold or (OUT_OF_CREDIT if status == 402 else None)
 
 

@@ -11,7 +11,6 @@ from lowtide.jobs.meter.wire.interface import Question
 from lowtide.jobs.meter.wire.openai import ChatRequest
 from lowtide.jobs.meter.wire.refusals import behind_200, hold_for
 from lowtide.jobs.meter.wire.reply import Reply
-from lowtide.jobs.model.outcome import Hold
 from tests.support.recorded_replies import ANSWERS, REFUSALS, chat, error
 
 
@@ -26,7 +25,7 @@ def verdict_on(body, schema=None):
 @pytest.mark.parametrize("said", REFUSALS.values(), ids=REFUSALS)
 def test_a_refusal_means_the_same_to_the_meter_and_to_an_agent(said):
     hold = hold_for(reply_of(said.body, said.status, said.headers))
-    assert hold == (said.kind and Hold(said.kind, said.seconds))
+    assert (hold and (hold.kind, hold.seconds)) == (said.kind and (said.kind, said.seconds))
     assert getattr(recognize_refusal(said.retold), "kind", None) == said.kind
 
 

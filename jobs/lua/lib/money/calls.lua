@@ -183,5 +183,8 @@ on_first_use(calls, function()
     release(paid, ended, reservation)
     if reservation then reservations.save(paid.job, reservation) end
     if ended.hold then place_hold(paid, ended.hold) end
+    if ended.calls and not ended.is_estimate and troubles.exist() then
+      troubles.note_served(who_of(paid))
+    end
   end
 end)

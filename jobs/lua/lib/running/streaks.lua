@@ -7,21 +7,11 @@
 
 local streaks = {}
 on_first_use(streaks, function()
-  local function break_streaks(lane)
-    call("HDEL", KEY.TROUBLES, "streak " .. lane.provider_scope, "streak " .. lane.account_scope)
-  end
-
   -- Takes note of an outcome. It may change its state and hold, and add `back_at_ms`.
   function streaks.observe(job, outcome)
-    local lane, wanted = job.lane, outcome.hold
-    local has_succeeded = outcome.state == "succeeded" and not wanted
-    if (has_succeeded or outcome.has_worked) and troubles.exist() then
-      break_streaks(lane)
-      for _, scope in ipairs(has_succeeded and { lane.provider_scope, lane.account_scope } or {}) do
-        -- A job that began before the hold proves nothing.
-        if not hold.find(scope) then troubles.forget(scope) end
-      end
-    end
+    local wanted = outcome.hold
+    local is_served = outcome.has_worked or (outcome.state == "succeeded" and not wanted)
+    if is_served and troubles.exist() then troubles.note_served(job.lane) end
     if wanted and wanted.kind == "outage" then
       streaks.weigh_outage(job, outcome)
     elseif outcome.early_error then

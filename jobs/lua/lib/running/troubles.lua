@@ -4,8 +4,8 @@
 
 local troubles = {}
 on_first_use(troubles, function()
-  -- Nobody says how long these last, so each hold is twice as long as the last, up to this.
-  local LONGEST_MS = { outage = 300000, repeated_error = 3600000 }
+  -- Where nobody says how long the trouble lasts, each hold is twice the last, up to this.
+  local LONGEST_MS = { rate_limited = 120000, outage = 300000, repeated_error = 3600000 }
   local SOON_MS = 60000
   -- A hold that comes back later than this after its end is news again.
   local REMEMBERED_MS = 86400000
@@ -32,8 +32,19 @@ on_first_use(troubles, function()
       known[KEY.TROUBLES] = true
     end
 
+    function troubles.note_served(who)
+      for _, scope in ipairs({ who.provider_scope, who.account_scope }) do
+        -- Work that began before the hold proves nothing.
+        if not hold.find(scope) then troubles.forget(scope) end
+      end
+    end
+
+    local function longest_ms_of(wanted)
+      return (wanted.kind ~= "rate_limited" or wanted.is_guess) and LONGEST_MS[wanted.kind]
+    end
+
     local function length_ms(scope, wanted, last)
-      local longest_ms = LONGEST_MS[wanted.kind]
+      local longest_ms = longest_ms_of(wanted)
       if not longest_ms or last.cause ~= wanted.kind then return wanted.duration_ms end
       -- Calls that were under way when it began are no news.
       if hold.find(scope) then return wanted.duration_ms end
@@ -48,7 +59,7 @@ on_first_use(troubles, function()
       local duration_ms = length_ms(scope, wanted, last)
       local is_lengthened = hold.find(scope) and last.cause == kind
       if not hold.place(scope, kind, duration_ms, by, wanted.reason) then return end
-      if not (hold.NEEDS_PERSON[kind] or LONGEST_MS[kind]) then return end
+      if not (hold.NEEDS_PERSON[kind] or longest_ms_of(wanted)) then return end
       local held = { cause = kind, ends_ms = now_ms + duration_ms }
       held.length_ms = is_lengthened and last.length_ms or duration_ms
       troubles.save("held " .. scope, held, duration_ms)
