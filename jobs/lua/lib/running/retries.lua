@@ -7,7 +7,8 @@ on_first_use(retries, function()
   local MOST_PUT_BACKS = 20
 
   function retries.put_back(job, outcome)
-    local put_backs = (job.lt_put_backs or 0) + (outcome.hold and 1 or 0)
+    local is_counted = outcome.hold and not outcome.is_blameless
+    local put_backs = (job.lt_put_backs or 0) + (is_counted and 1 or 0)
     if put_backs > MOST_PUT_BACKS then
       outcome.error = "turned away " .. put_backs .. " times: " .. (outcome.error or "")
       outcome.needs_person = true
@@ -24,7 +25,7 @@ on_first_use(retries, function()
       lt_started = false,
       started_at = false,
       lt_error = outcome.error,
-    }, true)
+    }, true, outcome.back_at_ms)
   end
 
   -- The agent has stopped in the middle of its work, and keeps its place and its attempt. However
@@ -45,7 +46,7 @@ on_first_use(retries, function()
       lt_started = false,
       started_at = false,
       lt_error = outcome.error,
-    }, true)
+    }, true, outcome.back_at_ms)
   end
 
   -- The job has done a part of its work, and goes on when the children of that part have ended.

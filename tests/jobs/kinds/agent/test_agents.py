@@ -82,9 +82,11 @@ def test_a_refusal_keeps_the_job(runner, actor, agent, scene, kind):
 
 @pytest.mark.parametrize("agent", AGENTS)
 @pytest.mark.parametrize(("idempotent", "state"), [(False, "failed"), (True, "put_back")])
-def test_work_is_repeated_only_if_idempotent(runner, actor, agent, idempotent, state):
+def test_without_parking_work_is_repeated_only_if_idempotent(runner, actor, agent, idempotent, state):
     first = "touch note.txt" if agent == "codex" else ""  # its events do not show the work
     handler = actor(agent, "429-after-work", status=1, first=first)
+    assert runner.run(handler, execution("task")).is_parked
+    handler = handler.model_copy(update={"park": ()})
     outcome = runner.run(handler, execution("task", idempotent=idempotent))
     assert (outcome.state, outcome.needs_person) == (state, not idempotent)
     assert outcome.hold.kind == "rate_limited"

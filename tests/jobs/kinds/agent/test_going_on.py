@@ -207,7 +207,7 @@ def test_a_reply_is_heard_by_an_agent_that_broke_off(night):
         if [ -e prompt ]; then cat > prompt; exec cat {RECORDED}/dsh-done.jsonl; fi
         cat > prompt; cat {RECORDED}/dsh-429-after-work.jsonl; exit 1
     """
-    night.set_up(script, "")
+    night.set_up(script, "park = []")
     job = night.client.submit("code", "Paint it")
     night.run()
     job.reply("Only the door")
