@@ -2,7 +2,6 @@
 
 import threading
 from contextlib import suppress
-from typing import Self
 
 from lowtide.admission.reasons import Blocker, explain
 from lowtide.admission.scope import Scope
@@ -16,7 +15,10 @@ _ASK_EVERY_S = 0.5
 
 
 class SessionKeeper:
-    """It has a thread of its own, since the agent's output must be read while Redis is away."""
+    """It has a thread of its own, since the agent's output must be read while Redis is away.
+
+    Raises RuntimeError if the host has no room for that.
+    """
 
     why_park: str | None = None
 
@@ -25,12 +27,9 @@ class SessionKeeper:
         self._whose = {"job": claim.job_id, "execution": claim.execution_id}
         self._unsent: list[Session] = []
         self._is_over = threading.Event()
-
-    def __enter__(self) -> Self:
         threading.Thread(target=self._ask, name="lowtide-session", daemon=True).start()
-        return self
 
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._is_over.set()
 
     def keep(self, session: Session) -> None:

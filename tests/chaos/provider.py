@@ -74,8 +74,8 @@ class ItemisingProvider(BillingProvider):
         seen.headers["x-call"] = f"{name} model {tenant} {number} {name}-{number}.{number}"
         reply = self._draw_reply(seen)
         reply.text = f"{name} {number}"
-        if reply.status != 429:
-            self._write("fail" if reply.status == 500 or reply.drops else "done", name, number)
+        if reply.status == 200:  # A job that is turned away goes back, with its attempt.
+            self._write("fail" if reply.drops else "done", name, number)
         return reply
 
     def _draw_reply(self, seen):

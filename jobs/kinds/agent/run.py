@@ -1,6 +1,7 @@
 """Runs an agent on a job's text."""
 
 import os
+from contextlib import closing
 from functools import partial
 
 from lowtide.base.errors import LowtideError
@@ -52,7 +53,11 @@ def run(handler: AgentHandler, host: Host, job: RunningJob) -> Happened:
     variables |= read_variables(AGENTS[handler.agent].variables)
     # The meter tells a metered agent of these at its next call.
     asks_why_park = bool(set(handler.park) - {"hold"}) and not job.is_metered
-    with job.keep_sessions(asks_why_park=asks_why_park) as keeper:
+    try:
+        keeper = job.keep_sessions(asks_why_park=asks_why_park)
+    except RuntimeError:
+        return host_fault("this host has no room for another thread")
+    with closing(keeper):
         return in_workplace(handler, host, job, variables, partial(_work, handler, host, keeper))
 
 

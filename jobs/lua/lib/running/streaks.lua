@@ -24,8 +24,9 @@ on_first_use(streaks, function()
     local IN_A_ROW = 3
     local FIRST_HOLD_MS = { outage = 2000, repeated_error = 60000 }
     local FIRST_ASIDE_MS, LONGEST_ASIDE_MS = 1000, 60000
-    -- A job is given up after this many tries if the provider serves others, or else after that.
-    local FEW_TRIES, MOST_TRIES = 4, 20
+    -- A job is given up after a few tries if the provider serves others, after many if no other
+    -- job tries, and after a day if they all fail.
+    local FEW_TRIES, MOST_TRIES, LONGEST_DOUBT_MS = 4, 20, 86400000
 
     -- Returns the streak with this job in it, and whether another job came just before.
     local function extend(scope, error, job)
@@ -42,14 +43,17 @@ on_first_use(streaks, function()
     end
 
     -- Returns false if the job has had its tries.
-    local function count_try(job, outcome, streak)
+    local function count_try(job, outcome, streak, is_shared)
       local before = not outcome.has_worked and tonumber(job.lt_doubted)
-      local tries, since_ms = (before or 0) + 1, before and tonumber(job.lt_doubted_at) or now_ms
+      local since_ms = before and tonumber(job.lt_doubted_at) or now_ms
       -- The streak was broken meanwhile, or each try gets some way, and pays for that.
       local is_serving = since_ms < streak.since_ms or (job.lt_spent or 0) > 0 and not job.lt_parks
-      if tries >= (is_serving and FEW_TRIES or MOST_TRIES) then
+      outcome.is_blameless = is_shared and not is_serving
+      local tries = math.max(1, (before or 0) + (outcome.is_blameless and 0 or 1))
+      local most = is_serving and FEW_TRIES or MOST_TRIES
+      if tries >= most or now_ms - since_ms > LONGEST_DOUBT_MS then
         record.set(job, { lt_doubted = false, lt_doubted_at = false })
-        outcome.error = "turned away " .. tries .. " times: " .. (outcome.error or "")
+        outcome.error = "turned away again and again: " .. (outcome.error or "")
         outcome.state, outcome.is_parked, outcome.needs_person = "failed", nil, true
         return false
       end
@@ -59,8 +63,9 @@ on_first_use(streaks, function()
     end
 
     local function blame(job, outcome, streak, is_another)
-      if outcome.state == "put_back" and not count_try(job, outcome, streak) then return end
-      if #streak.jobs < IN_A_ROW or not is_another then return end
+      local is_shared = #streak.jobs >= IN_A_ROW and is_another
+      local goes_on = outcome.state ~= "put_back" or count_try(job, outcome, streak, is_shared)
+      if not (goes_on and is_shared) then return end
       local wanted = outcome.hold
       wanted.duration_ms = FIRST_HOLD_MS[wanted.kind]
       troubles.place_hold(job.lane, wanted, "job " .. job.id)

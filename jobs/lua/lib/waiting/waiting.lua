@@ -203,7 +203,8 @@ on_first_use(waiting, function()
         local job = waiting.job_of(entry)
         job.lt_due = job.lt_due or now_ms
         waiting.leave(job)
-        waiting.enter(job, {})
+        -- One that only stepped aside, as running/streaks.lua has it do, has kept its place.
+        waiting.enter(job, {}, job.lt_doubted and true)
       end
       local ids = due(KEY.PEAK_FROM, most)
       for _, id in ipairs(ids) do

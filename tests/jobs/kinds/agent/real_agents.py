@@ -159,7 +159,8 @@ def test_a_refusal_holds_the_provider_and_keeps_the_job(run, project, reply, err
 
 
 def test_a_refusal_after_work_does_not_start_it_again(run):
-    job = run(Shell("echo hi > note.txt"), Refuse(429, "Slow down", {"Retry-After": "600"}))
+    limit = Refuse(429, "Slow down", {"Retry-After": "600"})
+    job = run(Shell("echo hi > note.txt"), limit, handler="park = []")
     receipt = receipt_of(job)
     assert (receipt.state, receipt.needs_person, receipt.attempts) == ("failed", True, 1)
     assert "rate limited" in receipt.error

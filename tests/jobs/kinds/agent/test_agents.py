@@ -4,6 +4,7 @@ import json
 import shutil
 import socket
 import sys
+import threading
 import time
 from decimal import Decimal
 from pathlib import Path
@@ -82,7 +83,9 @@ def test_a_refusal_keeps_the_job(runner, actor, agent, scene, kind):
 
 @pytest.mark.parametrize("agent", AGENTS)
 @pytest.mark.parametrize(("idempotent", "state"), [(False, "failed"), (True, "put_back")])
-def test_without_parking_work_is_repeated_only_if_idempotent(runner, actor, agent, idempotent, state):
+def test_without_parking_work_is_repeated_only_if_idempotent(
+    runner, actor, agent, idempotent, state
+):
     first = "touch note.txt" if agent == "codex" else ""  # its events do not show the work
     handler = actor(agent, "429-after-work", status=1, first=first)
     assert runner.run(handler, execution("task")).is_parked
@@ -175,3 +178,16 @@ def test_an_agent_sees_neither_lowtides_files_nor_its_processes(actor, tmp_path,
     assert "headless" in seen["processes"]
     assert "supervisor.py" not in seen["processes"]
     assert (project / "todo.md").read_text() == "private"
+
+
+def test_a_host_without_room_for_the_session_thread_puts_the_job_back(runner, actor, monkeypatch):
+    start = threading.Thread.start
+
+    def start_unless_refused(thread):
+        if thread.name == "lowtide-session":
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_unless_refused)
+    outcome = runner.run(actor("claude", "done"), execution("task"))
+    assert (outcome.state, outcome.is_host_fault) == ("put_back", True)
