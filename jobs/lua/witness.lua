@@ -1,6 +1,6 @@
 #!lua flags=allow-oom
 -- Check that Redis still has all that a worker or dispatcher saw in it, and that it will keep it.
--- Request  by; mark, from an earlier reply; is_dispatcher; or `cause`, to declare a setback
+-- Request  by; mark, from an earlier reply; is_dispatcher
 -- Reply    mark; is_setback if this request found one; is_behind while jobs are left to be put in
 --          doubt; memory, with INFO's maxmemory and maxmemory_policy as far as it shows them
 -- replica awaited
@@ -16,7 +16,6 @@ local function memory()
 end
 
 return reply(function()
-  if request.cause then setback.declare(request.by, request.cause) end
   local is_setback = request.mark and setback.notice(request.mark, request.by)
   if request.is_dispatcher then setback.note_dispatcher() end
   local is_behind = setback.review()

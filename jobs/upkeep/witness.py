@@ -11,7 +11,7 @@ from lowtide.base.text import digest
 from lowtide.store import Call, Script, Store
 from lowtide.store.durability import STOP_EVICTING, eviction
 
-WITNESS = Script("jobs/witness")
+_WITNESS = Script("jobs/witness")
 FOLDER = "seen"  # in LOWTIDE_HOME
 
 _EVERY_S = 0.5
@@ -40,9 +40,14 @@ class Witness:
         """Look once, and return the seconds until the next look."""
         return self.read(self._store.run(*self.call()))
 
+    def catch_up(self) -> None:
+        """Look until every job that may have run is in doubt."""
+        while self.look() == _BEHIND_S:
+            pass
+
     def call(self) -> Call:
         """For a caller that sends it along with other scripts; `read` takes the reply."""
-        return WITNESS, {"by": self._name, "mark": self.mark, "is_dispatcher": self._is_dispatcher}
+        return _WITNESS, {"by": self._name, "mark": self.mark, "is_dispatcher": self._is_dispatcher}
 
     def read(self, reply: Any) -> float:
         if reply.get("is_setback"):

@@ -34,6 +34,7 @@ _COMMANDS = {
         "service": "setup.background",
         "mcp": "fleet.mcp",
         "migrate": "setup.migrate",
+        **dict.fromkeys(["backup", "restore"], "setup.backup"),
     },
     "Jobs": {
         "add": "jobs.add",
