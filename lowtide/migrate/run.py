@@ -16,7 +16,7 @@ from lowtide.jobs.query.records import STATES
 from lowtide.migrate import from_1, from_2, money, needs, policy, rows
 from lowtide.migrate.fenced import PROGRESS, FencedStore
 from lowtide.migrate.ledgers import migrate_list, waiting_lists
-from lowtide.migrate.quiet import await_quiet, signs_of_life
+from lowtide.migrate.quiet import await_quiet, count_abandoned, name_the_living, signs_of_life
 from lowtide.store import Script, Store, keys
 from lowtide.store.formats import FORMAT, NeedsMigration
 
@@ -92,8 +92,10 @@ class Migration:
             self.say(
                 f"Would migrate {jobs} in Redis at {store.address} from format {found} to {FORMAT}."
             )
-        if alive := signs_of_life(store):
-            self.say(f"First stop what may be alive: {', '.join(list(alive)[:3])}.")
+        if signs_of_life(store):
+            self.say(f"First stop what may be alive: {name_the_living(store)}.")
+        else:
+            self._tell_of_abandoned()
         for note in policy.open_policy(store.text(keys.POLICY, "document")).notes:
             self.say(note)
 
@@ -119,8 +121,16 @@ class Migration:
             store.write([("HSET", PROGRESS, name, "done")])
         store.run(_FINISH, {"progress": PROGRESS, "by": current_user()})
         self.say(f"Migrated {count_of(jobs, 'job')} to storage format {FORMAT}.")
+        self._tell_of_abandoned()
         for note in notes:
             self.say(note)
+
+    def _tell_of_abandoned(self) -> None:
+        if count := count_abandoned(self._fenced):
+            self.say(
+                f"Dead workers left {count_of(count, 'job')} that will need a person, unless an "
+                "outcome waits on their hosts. See `lowtide list --state unknown` after the start."
+            )
 
     def _shut_everyone_out(self, found: int) -> None:
         """The number shuts out the releases, and the marker this version."""

@@ -20,6 +20,7 @@ from tests.cli.conftest import command  # noqa: F401
 from tests.compatibility.restoring import restore
 from tests.migrate.conftest import SNAPSHOTS, contents
 from tests.support import Project, wait_until
+from tests.support.fleet import Fleet
 
 
 @pytest.fixture
@@ -65,24 +66,35 @@ def test_nothing_else_touches_an_old_format(is_cut_off, load, migrate, lowtide, 
     assert contents(store.redis) == before
 
 
-@pytest.mark.parametrize("who", ["worker worker", "a dispatcher"])
+@pytest.mark.parametrize("who", ["worker worker on attic", "the dispatcher that reads shed:/todo"])
 def test_it_refuses_while_anyone_is_alive(who, load, migrate, store, clock):
     load("full-1")
     clock.advance(minutes=1)
 
     def live_on(_=None):
         clock.advance(seconds=0.5)
-        if who == "a dispatcher":
+        if "dispatcher" in who:
+            store.redis.hset(keys.SOURCES, "mine", "shed:/todo")
+            polled = {"poll_ms": clock.us // 1000, "interval_ms": 2000}
+            store.redis.hset(f"{keys.SOURCE}mine:health", mapping=polled)
             store.redis.hset(keys.SWEEP, "pulse_ms", clock.us // 1000)
         else:
-            store.redis.hset(keys.WORKERS, "worker", f'{{"until_ms":{clock.us // 1000 + 15_000}}}')
+            record = f'{{"host":"attic","until_ms":{clock.us // 1000 + 15_000}}}'
+            store.redis.hset(keys.WORKERS, "worker", record)
 
     live_on()
     assert who in migrate(dry_run=True)
     with pytest.raises(LowtideError, match=f"at work \\({who}"):
         migrate(sleep=live_on)
     assert store.redis.mget(keys.FORMAT, keys.MIGRATION) == [b"1", None]
-    assert "Migrated 49 jobs" in migrate()  # It has fallen silent.
+    said = migrate()  # It has fallen silent.
+    assert "Migrated 49 jobs" in said
+
+    store.redis.hdel(keys.WORKERS, "worker")
+    unknown = store.redis.zcard(keys.JOBS + "unknown")
+    Fleet(store, clock).pass_time(20)
+    abandoned = store.redis.zcard(keys.JOBS + "unknown") - unknown
+    assert abandoned and f"Dead workers left {abandoned} job" in said
 
 
 def test_a_second_migration_takes_over_and_the_first_writes_no_more(load, migrate, store):
