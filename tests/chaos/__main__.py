@@ -220,7 +220,8 @@ def unfenced(run: Run) -> Findings:
 
 
 def unreplicated(run: Run) -> Findings:
-    """A control: a split brain under a backlog, without wait_for_replicas."""
+    """A control: a split brain under a backlog, without wait_for_replicas or any witness."""
+    run.tamper("jobs/lua/lib/running/setback.lua", "if is_behind then", "if false then")
 
     def rounds(storm: Storm, history: History) -> None:
         wait_for(lambda: chances.jobs_wait(storm.fleet), "a backlog")

@@ -89,6 +89,8 @@ def run_trial(
             *ask_doctor(fleet, history),
             *check_branches(fleet, history, judge.cases),
         ]
+        if fleet.store.redis.exists(keys.SETBACK):
+            findings.violations.append(Violation("false setback", "no fault here loses data"))
         kinds = Counter(strike.kind for strike in history.strikes)
         findings.figures = {"faults": kinds.total(), "kinds": dict(kinds), **judge.figures()}
         findings.figures |= limit_figures(judge.cases) | relative_figures(judge.cases)
