@@ -20,8 +20,6 @@ Each unticked box that you add here goes to the agent once, and is paid for.
 _SETTINGS = """\
 # lowtide's settings. After an edit, run `lowtide apply`.
 
-max_ended_bytes = "500MB"  # past this, the oldest ended jobs and their output are dropped
-
 {provider}
 [handlers.agent]
 kind = "agent"

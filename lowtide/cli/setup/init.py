@@ -15,8 +15,6 @@ from lowtide.jobs.policy.handlers import AgentName
 _SETTINGS = """\
 # lowtide's settings. A limit that is left out is no limit.
 
-max_ended_bytes = "500MB"  # past this, the oldest ended jobs and their output are dropped
-
 [providers.default]
 qps = 1                    # launches a second, across all workers
 concurrency = 2

@@ -113,6 +113,18 @@ def test_a_parent_waits_only_for_what_its_last_run_has_spawned(fleet, store, pla
     assert asker(fleet, one(fleet))("inputs", skipped=0) == list(plan)
 
 
+def test_a_canceled_parent_that_is_retried_gets_the_children_that_ended_with_it(fleet, store):
+    parent = start(fleet, target="h")
+    children = spawn(asker(fleet, parent), *"abc")
+    control.cancel(store, children[0])
+    control.cancel(store, parent.job_id)
+    fleet.settle(parent, "canceled")
+    control.retry(store, parent.job_id)
+    spawn(asker(fleet, parent := one(fleet)), *"ab")
+    fleet.settle(parent)
+    assert fleet.drain() == ["b"]
+
+
 def test_a_failed_job_stays_under_needs_you_while_another_waits_for_it(fleet, store, service):
     first = start(fleet, "first")
     fleet.add("second", after=[first.job_id])

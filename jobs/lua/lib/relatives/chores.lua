@@ -5,7 +5,8 @@
 local chores = {}
 
 -- "link": make the job wait for others. "tell": let those that wait for it know how it ended.
--- "cancel": cancel its children. A chore that is noted again starts again.
+-- "cancel": cancel its children. "revive": undo that for one of them, which is wanted again.
+-- A chore that is noted again starts again.
 function chores.add(kind, id)
   absent[KEY.CHORES] = nil
   call("HSET", KEY.CHORES, kind .. " " .. id, "")

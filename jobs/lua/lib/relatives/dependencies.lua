@@ -48,6 +48,15 @@ on_first_use(dependencies, function()
   end
   dependencies.cancel = cancel
 
+  local function with_its_parent(id) return "its parent, job " .. id .. ", was canceled" end
+
+  -- Its parent was retried, and has asked for it again. One that a person canceled by name stays so.
+  local function revive(job)
+    local has_ended_with_it = (job.lt_error or ""):find(with_its_parent(job.lt_parent), 1, true)
+    if job.state ~= "canceled" or job.lt_reply or not has_ended_with_it then return end
+    ending.run_again(job, { event = "retry", by = "job " .. job.lt_parent }, true)
+  end
+
   -- Lets `job` see how `id` stands. Returns whether it goes on waiting for it.
   local function consider(job, id)
     local other = load(id)
@@ -56,6 +65,8 @@ on_first_use(dependencies, function()
       local error = "job " .. id .. ", which it waited for, is no longer kept; add this one anew"
       return ending.finish_waiting(job, "failed", error, true)
     end
+    local is_revived = last.state == "canceled" and call("HDEL", KEY.CHORES, "revive " .. id) == 1
+    if is_revived then revive(other) end
     local state = last.state
     if state == "canceled" then
       cancel(job, "job " .. id .. ", which it waited for, was canceled")
@@ -83,7 +94,7 @@ on_first_use(dependencies, function()
   end
 
   -- Each takes the job and its cursor, and returns the next cursor, or nil when it is done.
-  local work = {}
+  local work = { revive = revive }
 
   function work.link(job, cursor)
     local done, most = tonumber(cursor) or 0, steps_left
@@ -125,7 +136,7 @@ on_first_use(dependencies, function()
       if steps_left <= 0 then return done end
       done, steps_left = done + 1, steps_left - 4
       local child = load(id)
-      if child then cancel(child, "its parent, job " .. job.id .. ", was canceled") end
+      if child then cancel(child, with_its_parent(job.id)) end
     end
     return #ids == most and done or nil
   end

@@ -4,6 +4,7 @@
 -- for, in that order. They alone are what it waits for.
 -- include admission/shares
 -- include jobs/money/reserving
+-- include jobs/relatives/chores
 -- include jobs/records/record
 -- include jobs/running/reservations
 
@@ -71,6 +72,7 @@ on_first_use(family, function()
     end
     call("LREM", key, 1, id)
     list_last(parent, id)
+    if record.load(id).state == "canceled" then chores.add("revive", id) end
   end
 
   -- Makes a job that is about to be stored the child of `asker` {job, execution}, by adding to
