@@ -35,7 +35,8 @@ class CheckedJobs:
             raise UsageError("Jobs that are added together are one batch, so give them one name.")
         if key := job.wanted["fields"].get("lt_key"):
             self._note_key(int(key[:22], 16), request, job)
-        elif self._likenesses:
+        # A row with a key goes by that, but may come to its named batch again without one.
+        if self._likenesses and (batch_name or not key):
             wanted = job.wanted
             stored = wanted["fields"], wanted["lane"], job.payload, wanted.get("row", "")
             wanted["likeness"] = self._likenesses.next(*stored)

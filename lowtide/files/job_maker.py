@@ -41,7 +41,7 @@ class JobMaker:
             if name in _READERS and isinstance(text, str)
         }
         templates = [*filter(None, [self._template]), *given.values()]
-        self._made = {name: template for name, template in given.items() if template.columns}
+        self._made = {name: template for name, template in given.items() if template.has_braces}
         self._named = [name for template in templates for name in template.columns]
         self._options = set() if self._template else {*_OPTION_COLUMNS} - {*self._named}
         self._not_offered = self._options if self._template else {_TEXT, *self._options}

@@ -22,6 +22,7 @@ class Template:
 
     def __init__(self, text: str, known: Collection[str] = ()) -> None:
         self._text, self._known = text, known
+        self.has_braces = bool(_BRACES.search(text))
         fields = (field for _, field in _BRACES.findall(text) if field)
         self.candidates = list(dict.fromkeys(map(column_name, fields)))
         self.columns = list(filter(self._is_column, self.candidates))

@@ -26,7 +26,7 @@ def note_likenesses(store: FencedStore) -> Iterator[int]:
             commands = list[Command]()
             for (job_id, row), record in zip(rows, records, strict=True):
                 data, fields = record.pop(b"data", None), decode_fields(record)
-                if data and "lt_key" not in fields:
+                if data:
                     with suppress(ValueError):  # A damaged job is like no other.
                         likeness = likenesses.next(fields, fields[LANE], data, row)
                         commands.append(("HSET", noted, likeness, job_id))

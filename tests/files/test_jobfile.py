@@ -148,6 +148,7 @@ def test_an_option_takes_a_template_of_its_own(fill):
         "timeout": timedelta(minutes=5),
     }
     assert second.options == {"tenant": "bolt"}
+    assert fill(table, "{review}", title="{{rank}}")[0].options == {"title": "{rank}"}
     with pytest.raises(UsageError, match="row 4: `customer` is empty, and the tenant is made"):
         fill(table + ",,,,ugly", "{review}", tenant="{Customer}")
 

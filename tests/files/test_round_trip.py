@@ -101,6 +101,7 @@ def test_a_batch_takes_only_the_rows_that_it_lacks(batches, fleet, tmp_path):
 
     row = "1,good\n"
     assert [added(row, "Say {review}"), added(row, tenant="acme"), added(row, batch="c")] == [1] * 3
+    assert [added("50,keyed\n", key="k{order}"), added("50,keyed\n")] == [1, 0]
     fleet.drain()
     batches.delete("b")
     assert added(row) == 1

@@ -6,10 +6,10 @@
 -- include jobs/waiting/waiting
 
 local function known_job(wanted)
-  if wanted.likeness and request.batch then
-    return batch_filling.find_row(request.batch.name, wanted.likeness)
+  if not wanted.fields.lt_key then
+    local batch = wanted.likeness and request.batch
+    return batch and batch_filling.find_row(batch.name, wanted.likeness)
   end
-  if not wanted.fields.lt_key then return nil end
   local id, fingerprint, state =
     unpack(call("HMGET", KEY.IDEMPOTENCY .. wanted.fields.lt_key, "id", "fingerprint", "state"))
   return id and { id = id, fingerprint = fingerprint, state = state }
