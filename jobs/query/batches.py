@@ -169,10 +169,9 @@ def _rows(store: Store, name: str, skip: int = 0, **request: Any) -> Iterator[Fi
 
 
 def _cost_of_each(found: Fields, states: Counter[str], spent: int) -> float | None:
-    """The mean cost of the jobs that have run. Before any has, their mean estimate."""
-    ran = states["succeeded"] + states["failed"] + states["unknown"]
-    # A borrowed job that had ended already has cost the batch nothing.
-    if spent and (ran := ran - int(found.get("ended_before", 0))) > 0:
+    """The mean cost of the attempts that have ended. Before any has, the jobs' mean estimate."""
+    ran = states["succeeded"] + states["failed"] + states["unknown"] + int(found.get("retried", 0))
+    if spent and ran:
         return spent / ran
     priced = int(found.get("priced", 0))
     return int(found.get("estimate", 0)) / priced if priced else None

@@ -14,6 +14,7 @@ from lowtide import LowtideError, UsageError
 from lowtide.cli.fleet.status import status as show_status
 from lowtide.dispatcher.receipts.notify import NotifyDestination
 from lowtide.files.results import save
+from lowtide.jobs.control.control import retry
 from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.jobs.query.batches import NoSuchBatch, Tally
 from lowtide.jobs.query.events import read_events
@@ -54,6 +55,18 @@ def tallies(store):
 def traces(store):
     patterns = (*BATCH_KEYS, "rq:group*", "lowtide:index:* batch *", "rq:job:*")
     return [key for pattern in patterns for key in store.redis.keys(pattern)]
+
+
+@pytest.mark.parametrize("retry_in_ms", [None, 1000])
+def test_the_projection_takes_a_retry_for_one_more_attempt(service, fleet, store, add, retry_in_ms):
+    name = add(range(12), cost="0.1")
+    claims = fleet.claim()
+    for claim in claims[:6]:
+        fleet.settle(claim, cost="0.1")
+    for claim in claims[6:]:
+        if fleet.settle(claim, "failed", cost="0.1", retry_in_ms=retry_in_ms) == "failed":
+            retry(store, claim.job_id)
+    assert service.batches.read(name).projected_cost == Decimal("1.8")
 
 
 def test_counts_cost_and_results_follow_the_jobs(service, fleet, store, add):

@@ -136,3 +136,12 @@ def test_a_job_that_catches_the_refusal_of_its_first_call_waits(run, provider):
 def test_a_metered_job_that_makes_no_call_costs_nothing(run, provider):
     (job,) = run(f"api = {provider.api}\nprice = {PRICE}\ndefault_cost = 1")
     assert (job.state, job.receipt.cost) == ("succeeded", 0)
+
+
+@pytest.mark.parametrize("max_cost", ["0", "0.05"])
+def test_a_max_cost_does_not_lower_the_estimate(fleet, max_cost):
+    fleet.apply("[providers.p]\nbudget = { daily = 1 }\ndefault_cost = 0.4")
+    ids = fleet.add_many(3, max_cost=max_cost)
+    assert len(fleet.drain()) == 2
+    assert fleet.job(ids[0]).receipt.cost == Decimal("0.4")
+    assert "budget" in fleet.why(ids[2])

@@ -272,8 +272,6 @@ do
     }
     -- A job whose first call found no room waits until that call would.
     if job.lt_needs then demand.cost = math.max(demand.cost or 0, job.lt_needs) end
-    local max_cost = demand.cost and (job.lt_max_cost or handler.max_cost)
-    if max_cost then demand.cost = math.min(demand.cost, max_cost) end
     if job.lt_handler and not policy.problem and (handler == NO_HANDLER or handler.damaged) then
       demand.unknown_handler = job.lt_handler
     end

@@ -92,6 +92,13 @@ on_first_use(batches, function()
     end
   end
 
+  -- What its earlier attempt cost is in the batch's total, but no count of states has that attempt.
+  function batches.note_retry(job)
+    if (job.lt_spent or 0) > 0 and flag_of(job, "created") then
+      call("HINCRBY", batches.key(job.batch), "retried", 1)
+    end
+  end
+
   -- All but its jobs.
   function batches.remove(name)
     local keys =

@@ -183,6 +183,7 @@ on_first_use(ending, function()
       history.add_decision(job, decision)
       ending.reopen(job)
       sessions.start_again(job)
+      batches.note_retry(job)
       if job.lt_children then shares.forget_spent("family:" .. job.id) end
       waiting.enter(job, {
         lt_deferred = not job.lane.is_stock and (job.lt_then or job.dependency_ids) and 1 or nil,

@@ -75,6 +75,7 @@ on_first_use(retries, function()
   end
 
   function retries.retry(job, outcome)
+    batches.note_retry(job)
     history.add_execution(job, outcome)
     if outcome.rq_fields then record.set(job, outcome.rq_fields) end
     if outcome.rq_result then rq.add_result(job, outcome.rq_result, outcome) end
