@@ -3,6 +3,7 @@
 import socket
 
 import pytest
+from aiohttp import web
 
 from tests.jobs.meter import test_llm_handler
 from tests.jobs.meter.test_llm_handler import SCHEMA, claim_of
@@ -68,3 +69,13 @@ def test_a_hold_of_unknown_length_grows_until_a_call_is_answered(
             held.append(fleet.why(job.id)["hold"].until.timestamp() - fleet.clock.us / 1e6)
             fleet.clock.advance(seconds=held[-1])
     assert held == pytest.approx(lengths)
+
+
+def test_an_error_with_the_status_200_holds_too(fleet, provider, apply, perform, monkeypatch):
+    said = {"error": {"code": 429, "message": "Provider returned error"}}
+    respond = web.json_response
+    monkeypatch.setattr(web, "json_response", lambda *_, **__: respond(said))
+    apply()
+    provider.usual = Reply(status=400)
+    job, _ = perform(claim_of(fleet))
+    assert job.state == "waiting" and "rate limited" in fleet.why(job.id)["hold"].detail
