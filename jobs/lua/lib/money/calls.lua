@@ -30,13 +30,6 @@ on_first_use(calls, function()
 
   function calls.renew(id) call("ZADD", KEY.CALL_LEASES, "XX", now_ms + policy.lease_ms, id) end
 
-  function calls.raise_guess(id, guess)
-    local paid = find(id)
-    if not paid or not paid.guess or guess <= paid.guess then return end
-    paid.guess = guess
-    call("HSET", KEY.CALLS, id, cjson.encode(paid))
-  end
-
   local function money_of(reservation)
     local money = reserving.describe(reservation)
     money.max_cost, money.shares = reservation.max_cost, reservation.demand.shares
@@ -65,7 +58,7 @@ on_first_use(calls, function()
   end
 
   -- `paid` has id, provider, account, tenant, tokens (an estimate) and terms as caps.fit takes
-  -- them, with `guess`, its cost if it is lost. It may have job and execution, handler, model,
+  -- them, with `guess`, its worst case. It may have job and execution, handler, model,
   -- listed_model, tier, peak_ratio, allow_peak and is_lasting.
   -- Returns {grant}, {blockers}, or {is_over} if its execution is.
   function calls.admit(paid)
@@ -141,7 +134,7 @@ on_first_use(calls, function()
     return row
   end
 
-  -- Nobody will say what it used, so it is charged its guess, which a late word may correct.
+  -- Nobody will say what it used, so it is charged its bound, which a late word may correct.
   function calls.lose(id, reservation)
     local paid = find(id)
     if not paid then
