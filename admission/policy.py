@@ -12,6 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from lowtide.admission.dialects import Dialect, usual_dialect
 from lowtide.admission.peaks import PeakRules
 from lowtide.admission.presets import APIS, PRESETS
+from lowtide.admission.tiers import Tiers
 from lowtide.base.errors import UsageError
 from lowtide.base.model import Model, Money, Name, PositiveDuration, Url, Variable, ZoneName
 from lowtide.base.names import DEFAULT, check_name
@@ -118,6 +119,7 @@ class ModelLimits(Model):
     context_window: Count | None = None  # bounds a call whose input we cannot see
     max_output: Count | None = None  # bounds a call that names no limit
     dialect: Dialect | None = None
+    tiers: Tiers | None = None  # in the place of its provider's
 
 
 class Breaker(Model):
@@ -164,6 +166,7 @@ class Provider(Model):
     requests_per_minute: PerMinute = None
     api: Api | None = None
     dialect: Dialect | None = None
+    tiers: Tiers | None = None
     allow_fields: tuple[str, ...] = ()  # that the meter passes although it cannot price them
     models: dict[str, ModelLimits] = Field(default_factory=dict)
 
@@ -173,6 +176,12 @@ class Provider(Model):
         if isinstance(given, dict) and "max_cost" in given:
             raise UsageError("`max_cost` belongs to a handler or a job. A provider has a `budget`.")
         return given
+
+    @model_validator(mode="after")
+    def _check_tiers(self) -> Self:
+        if not self.api and (self.tiers or any(model.tiers for model in self.models.values())):
+            raise UsageError("`tiers` are for calls through the meter, so they need an `api`.")
+        return self
 
     def listed_model(self, name: str | None) -> str | None:
         """The entry of `models` that a model goes by: its name, or that without its date."""
@@ -195,6 +204,12 @@ class Provider(Model):
         if not self.peak and self.api and self.api.preset in PRESETS:
             return PeakRules(preset=self.api.preset)
         return self.peak
+
+    def tiers_of(self, model: str | None) -> Tiers | None:
+        own = self.models[listed].tiers if (listed := self.listed_model(model)) else None
+        if own and self.tiers and not own.own_margin:
+            return own.model_copy(update={"own_margin": self.tiers.own_margin})
+        return own or self.tiers
 
     def dialect_of(self, model: str) -> Dialect:
         dialect, listed = usual_dialect(self.addresses, model), self.listed_model(model)

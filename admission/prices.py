@@ -46,7 +46,8 @@ def tariff_of(limits: Provider, model: str | None, tier: str = STANDARD) -> Tari
     tariff = _standard_tariff(limits, model)
     if not tariff or tier == STANDARD:
         return tariff
-    ratio = (limits.dialect_of(model or "").tier_prices or {}).get(tier)
+    ratio = tiers.share_of(tier) if (tiers := limits.tiers_of(model)) else None
+    ratio = ratio or (limits.dialect_of(model or "").tier_prices or {}).get(tier)
     return tariff.times(ratio) if ratio else None
 
 

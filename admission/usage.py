@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 
 # A tier is a way to buy a model's answers, with a price of its own.
-STANDARD = "standard"
+STANDARD, FLEX, BATCH = "standard", "flex", "batch"
 
 
 @dataclass(frozen=True, slots=True)

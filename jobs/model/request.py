@@ -79,7 +79,8 @@ class Options(TypedDict, total=False):
     ]
     allow_peak: Annotated[bool, Option("flag", "Start in a peak too.", "When", is_column=True)]
     by: Annotated[
-        Moment, Option("time", "Use a peak only to finish by this.", "When", is_column=True)
+        Span | Moment,
+        Option("duration|time", "Finish by this, in the cheapest way.", "When", is_column=True),
     ]
     after: Annotated[
         Sequence[Any] | None,  # of ids, or of handles that have one

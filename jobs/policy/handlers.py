@@ -109,6 +109,7 @@ class BaseHandler(Model):
     idempotent: bool = False
     retries: Annotated[int, Field(ge=0, le=1000)] = 0
     backoff: PositiveDuration = timedelta(seconds=10)
+    by: PositiveDuration | None = None  # from when a job is due
 
     @property
     def lock(self) -> str | None:

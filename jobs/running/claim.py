@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from datetime import timedelta
 from decimal import Decimal
 from typing import NamedTuple
 
@@ -69,6 +70,7 @@ class Claim:
     cap: str = "its max_cost"  # or the budget of its batch, if that has less left
     launch_within_s: float = LAUNCH_WITHIN_S
     waited_s: float | None = None  # of a job that is part of a trace
+    by_in_ms: int | None = None  # until its `by`, or its deadline if that is sooner
 
     @property
     def job_id(self) -> str:
@@ -81,6 +83,14 @@ class Claim:
     @property
     def is_poll(self) -> bool:
         return self.job.is_tracked
+
+    @property
+    def time_left(self) -> timedelta | None:
+        """Until the job should be done. None if it has no `by`."""
+        if self.by_in_ms is None:
+            return None
+        passed_s = max(0, time.monotonic() - self.asked_at)
+        return timedelta(milliseconds=self.by_in_ms, seconds=-passed_s)
 
     @property
     def is_stale(self) -> bool:

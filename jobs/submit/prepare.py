@@ -10,7 +10,7 @@ from collections.abc import Callable
 from datetime import datetime, timedelta
 from decimal import Decimal
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from lowtide.base.errors import UsageError, as_text, did_you_mean, quoted
 from lowtide.base.names import DEFAULT, check_name, dotted_path
@@ -120,6 +120,8 @@ class Preparer:
             # reply is sent again. So only the person's own words count.
             said = (request.replies_to or {}).get("said", list(args))
             wanted["fingerprint"] = _digest([said, dict(request.kwargs)])
+        if defaults.by:
+            options = {"by": defaults.by, **options}
         if not _TIMES.isdisjoint(options):
             self._add_times(options, timeout, wanted, fields)
         wanted["fields"] = fields
@@ -188,19 +190,31 @@ class Preparer:
             wanted["delay_ms"] = to_ms(parse_duration(delay))
         if (at := options.get("at")) is not None:
             wanted["due_ms"] = self._moment_ms(at)
-        if (by := options.get("by")) is not None and not options.get("allow_peak"):
-            fields["lt_peak_from"] = self._moment_ms(by) - to_ms(timeout)
+        if (by := options.get("by")) is not None:
+            if _is_moment(by):
+                fields["lt_by"] = self._moment_ms(by)
+            else:
+                soonest_ms = to_ms(self._now()) + wanted.get("delay_ms", 0)
+                due_ms = max(soonest_ms, wanted.get("due_ms", 0))
+                fields["lt_by"] = due_ms + check_length_ms("`by`", by)
+            if not options.get("allow_peak"):
+                fields["lt_peak_from"] = fields["lt_by"] - to_ms(timeout)
         if (deadline := options.get("deadline")) is None:
             return
-        if isinstance(deadline, datetime) or (
-            isinstance(deadline, str) and any(mark in deadline[1:] for mark in ":-")
-        ):
+        if _is_moment(deadline):
             fields["lt_deadline"] = self._moment_ms(deadline)
         else:
             wanted["deadline_in_ms"] = check_length_ms("deadline", deadline)
 
     def _moment_ms(self, given: str | datetime) -> int:
         return to_ms(parse_moment(given, self._policy.zone, self._now()))
+
+
+def _is_moment(given: object) -> TypeGuard[str | datetime]:
+    """As opposed to a duration."""
+    if isinstance(given, str):
+        return any(mark in given[1:] for mark in ":-")
+    return isinstance(given, datetime)
 
 
 def _wanted(request: JobRequest, lane: str, estimate: Decimal | None) -> dict[str, Any]:

@@ -91,6 +91,7 @@ class Claimer:
                 allowance=money(found, "allowance"),
                 cap=_cap_in_words(found.get("cap", "")),
                 waited_s=found.get("waited_s"),
+                by_in_ms=found.get("by_in_ms"),
             )
             for found, data in zip(answer["claims"], payloads, strict=True)
         ]
