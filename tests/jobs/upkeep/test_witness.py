@@ -1,5 +1,6 @@
 """A Redis that goes back in time, is emptied, can evict, or keeps nothing."""
 
+from contextlib import closing
 from datetime import timedelta
 from decimal import Decimal
 
@@ -18,6 +19,7 @@ from lowtide.jobs.query.status import read_status
 from lowtide.jobs.upkeep.witness import Witness
 from lowtide.service import Service
 from lowtide.store import Store, keys
+from tests.support import Project
 from tests.support.fleet import Fleet, titles
 from tests.support.snapshot import take_snapshot
 
@@ -182,3 +184,17 @@ def test_apply_overwrites_its_own_keys(fleet, store, tmp_path, key):
     apply("q")
     assert store.redis.type(key) != b"list"
     assert "q" in Service(store, FleetPolicy()).fleet.policy().providers
+
+
+def test_a_worker_that_outlives_a_restart_from_a_snapshot_pauses_the_fleet(start_redis, tmp_path):
+    server = start_redis()
+    with closing(Project(tmp_path, server.url)) as project:
+        (fleet := Fleet(project.store, None)).apply()
+        job_id = fleet.add()
+        server.client.save()
+        project.start_workers(1, "--isolation", "thread")
+        project.wait_for(job_id, "succeeded")
+        server.kill(), server.start()
+        project.wait_for(job_id, "unknown")
+        assert "went back in time" in read_status(project.store).pauses[0].reason
+        assert fleet.provider().launched == 0
