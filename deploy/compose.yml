@@ -79,8 +79,15 @@ services:
   prometheus:
     image: prom/prometheus:v3.5.0
     restart: unless-stopped
+    entrypoint:
+      - sh
+      - -c
+      - >-
+        echo "$$METRICS_TOKEN" >/tmp/metrics_token &&
+        exec prometheus --config.file=/etc/prometheus/prometheus.yml --storage.tsdb.path=/prometheus
+    environment:
+      METRICS_TOKEN: ${METRICS_TOKEN:?run ./make-env}
     volumes: ["./prometheus:/etc/prometheus:ro", "prometheus:/prometheus"]
-    secrets: [metrics_token]
     ports: ["127.0.0.1:9090:9090"]
 
   alertmanager:
@@ -105,9 +112,6 @@ services:
       - ../grafana/dashboards:/etc/grafana/dashboards:ro
       - grafana:/var/lib/grafana
     ports: ["127.0.0.1:3000:3000"]
-
-secrets:
-  metrics_token: {environment: METRICS_TOKEN}
 
 volumes:
   alertmanager:

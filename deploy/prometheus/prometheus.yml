@@ -8,7 +8,7 @@ rule_files: [alerts.yml]
 scrape_configs:
   - job_name: lowtide
     authorization:  # Without a token, the tenants' budgets are left out.
-      credentials_file: /run/secrets/metrics_token
+      credentials_file: /tmp/metrics_token  # as ../compose.yml writes it
     static_configs:
       - targets: ["web:8433"]
 

@@ -38,6 +38,9 @@ def perform(
         settlement = to_settlement(job.claim, outcome, job.log)
     except Exception as error:
         settlement = to_settlement(job.claim, decide(lost_track(job, error)))
+    if job.meter and (paid := job.meter.bill.paid).calls:
+        settlement["paid"] = {"cost": paid.cost, "tokens": paid.tokens, "calls": paid.calls}
+        settlement["payer"] = job.claim.job.lane[:3]
     job.log.close()
     return settlement
 

@@ -16,7 +16,7 @@ def make_fleet(tmp_path, monkeypatch, start_redis):
         (home := tmp_path / name / ".lowtide").mkdir(parents=True)
         (settings := home.with_name("lowtide.toml")).write_text(f"[providers.{name}]")
         if is_running:
-            (home / "redis.sock").symlink_to(start_redis().socket)
+            (home / "redis.sock").symlink_to(start_redis("--appendonly", "yes").socket)
         remember(KnownFleet(settings, home))
         return settings
 

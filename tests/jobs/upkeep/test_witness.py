@@ -110,20 +110,22 @@ def test_each_loss_pauses_once_however_many_can_tell(fleet, store, look, tmp_pat
     assert look(tmp_path / "away") == []
 
 
-@pytest.mark.parametrize("is_emptied", [False, True])
-def test_a_run_whose_worker_lived_on_is_booked_once(fleet, store, look, is_emptied):
+@pytest.mark.parametrize(
+    ("is_emptied", "idempotent"), [(False, False), (False, True), (True, False)]
+)
+def test_a_run_whose_worker_lived_on_is_booked_once(fleet, store, look, is_emptied, idempotent):
     fleet.apply()
-    job_id = fleet.add_many(60)[-1]
+    job_id = fleet.add_many(60, idempotent=idempotent)[-1]
     go_back = store.redis.flushall if is_emptied else take_snapshot(store)
     claim = fleet.claim(60)[-1]
     look()
     go_back()
     look()
     for _ in range(2):
-        fleet.settle(claim, cost="0.5")
+        fleet.settle(claim, cost="0.5", extra={"paid": {"cost": 250_000, "calls": 1}})
     fleet.apply()
-    assert fleet.provider().used.cost == Decimal("0.5")
-    assert is_emptied or fleet.job(job_id).state == "succeeded"
+    assert fleet.provider().used.cost == Decimal("0.75")
+    assert is_emptied or idempotent or fleet.job(job_id).state == "succeeded"
 
 
 def test_a_restart_lost_upkeep_and_dropped_events_are_no_setback(fleet, store, server, look):

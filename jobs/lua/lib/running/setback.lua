@@ -152,20 +152,32 @@ on_first_use(setback, function()
 
   local function payer_of(lane, handler) return charges.payer(lane, handler, budget.today()) end
 
-  -- Lets the outcome of a run that Redis has forgotten settle its job, as that of a lost worker does.
-  function setback.recall(job, execution)
-    setback.doubt(job)
-    if job.lt_lost ~= setback.ANY_EXECUTION or job.lt_execution == execution then return end
-    record.set(job, { lt_lost = execution, lt_attempts = (job.lt_attempts or 0) + 1 })
-    local nothing_yet = { payer = payer_of(job.lane, job.lt_handler), tokens = 0 }
-    executions.leave_open(job, execution, nothing_yet)
+  local function book_calls(payer, paid, job)
+    if not paid then return end
+    paid.basis = "metered"
+    charges.put(charges.row(payer, paid), job)
   end
 
-  -- Books what a run has cost whose very job Redis has forgotten.
+  -- Books what a run has cost that Redis has forgotten, and that can settle no job.
   function setback.book(outcome)
     if not outcome.payer or now_ms - latest("at_us") / 1000 > BOOKING_MS then return end
     if call("HSETNX", KEY.SETBACK, "booked " .. outcome.execution, 1) == 0 then return end
-    local used = { cost = outcome.cost, tokens = outcome.tokens, model = outcome.model }
-    charges.put(charges.row(payer_of(scopes_of(unpack(outcome.payer))), used))
+    local payer = payer_of(scopes_of(unpack(outcome.payer)))
+    local reported = { cost = outcome.cost, tokens = outcome.tokens, model = outcome.model }
+    charges.put(charges.row(payer, reported))
+    book_calls(payer, outcome.paid)
+  end
+
+  -- Lets the outcome of a run that Redis has forgotten settle its job, as that of a lost worker does.
+  function setback.recall(job, outcome)
+    setback.doubt(job)
+    if job.lt_lost ~= setback.ANY_EXECUTION then
+      return not job.lt_execution and not job.lt_attempts and setback.book(outcome)
+    end
+    if job.lt_execution == outcome.execution then return end
+    local payer = payer_of(job.lane, job.lt_handler)
+    record.set(job, { lt_lost = outcome.execution, lt_attempts = (job.lt_attempts or 0) + 1 })
+    executions.leave_open(job, outcome.execution, { payer = payer, tokens = 0 })
+    book_calls(payer, outcome.paid, job)
   end
 end)

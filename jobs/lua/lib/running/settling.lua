@@ -121,7 +121,7 @@ on_first_use(settling, function()
         setback.book(outcome)
         return "absent"
       end
-      setback.recall(job, outcome.execution)
+      setback.recall(job, outcome)
       local is_undecided = job.lt_lost == outcome.execution
         and (job.state == "unknown" or job.state == "waiting")
       local is_remote = is_undecided and outcome.state == "tracking"
