@@ -159,6 +159,7 @@ def test_stale_figures_say_so_in_view(page, web, fleet, server):
     expect(alert).to_be_in_viewport()
     picture(page, "stale")
     server.start()
+    server.client.flushall()
     expect(page.locator("#needs-you")).to_contain_text("No policy has been applied")
     expect(alert).to_be_hidden()
     web.__exit__()
