@@ -1,14 +1,17 @@
 """Putting a dispatcher together from the settings."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
+from lowtide.base.errors import LowtideError
 from lowtide.base.zones import host_zone
 from lowtide.dispatcher.daemon import Dispatcher
 from lowtide.dispatcher.receipts.digest import Digest, Write
 from lowtide.dispatcher.receipts.notify import notify_destinations
 from lowtide.dispatcher.router.commands import Obey
 from lowtide.host.edits import Edits
+from lowtide.host.home import make_home
 from lowtide.host.settings import Settings
 from lowtide.jobs.model.receipt import Receipt
 from lowtide.store import Store
@@ -23,6 +26,8 @@ def make_dispatcher(
     write_digest: Write | None = None,
 ) -> Dispatcher:
     """`obey` is needed where a channel grants commands, and `write_digest` for a digest."""
+    with suppress(LowtideError):  # Without it, only a restart forgets how far Redis had got.
+        make_home(settings.home)
     edits = settings.path and Edits(store, settings.path, settings)
     dispatcher = Dispatcher(
         store,
