@@ -146,7 +146,7 @@ class Router:
             raise UsageError(f"in the applied policy, {problem} Then run `lowtide apply`.")
         has_password = self.store.redis.connection_pool.connection_kwargs.get("password")
         is_open = not (self.store.socket_path or has_password)
-        if is_open and agents_behind(name, policy.handlers):
+        if is_open and any(a.network for a in agents_behind(name, policy.handlers).values()):
             raise UsageError(
                 "Redis listens on TCP without a password, where an agent could reach it. "
                 "Give it one, or set trust_agents = true for the channel."

@@ -34,7 +34,7 @@ class Host:
         private_paths: Sequence[Path] = (),
         own_variables: Collection[str] = (),
     ) -> None:
-        self.directory = os.getcwd()
+        self.home, self.directory = home.absolute(), os.getcwd()
         self.environment = minimal_environment()
         self.private_paths = [path.absolute() for path in (home, *private_paths)]
         self.own_variables = own_variables

@@ -1,4 +1,4 @@
-"""Outcomes that Redis could not take, kept on disk until it can."""
+"""Outcomes that Redis could not take, or that a lost worker never had, kept on disk for it."""
 
 import json
 import logging
@@ -7,7 +7,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from lowtide.jobs.worker.settlement import Settlement
+from lowtide.jobs.process.lifeline import take_lost
+from lowtide.jobs.worker.settlement import Settlement, settlement_of_lost
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +20,7 @@ class Spool:
     """A file for each outcome. Any worker may deliver any of them, since twice does no harm."""
 
     def __init__(self, home: Path) -> None:
-        self._folder = home / "outcomes"
+        self._home, self._folder = home, home / "outcomes"
         self._on_disk: set[str] = set()
 
     def keep(self, settlement: Settlement) -> None:
@@ -52,6 +53,10 @@ class Spool:
 
     def left_by_others(self) -> list[Settlement]:
         found = []
+        for settlement in map(settlement_of_lost, take_lost(self._home)):
+            if not self._path(settlement).exists():  # A true outcome counts for more.
+                self.keep(settlement)
+                found.append(settlement)
         for path in self._folder.glob("*.json"):
             if path.stem in self._on_disk:
                 continue

@@ -1,6 +1,6 @@
 """Has this host the programs and the credentials that the settings need?"""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from functools import partial
 
@@ -19,6 +19,7 @@ from lowtide.jobs.kinds.agent.sandbox import why_agents_are_exposed
 from lowtide.jobs.kinds.host import Host
 from lowtide.jobs.meter.meter import lacks
 from lowtide.jobs.policy.fleet import FleetPolicy
+from lowtide.jobs.policy.handlers import AgentHandler, agents_among
 from lowtide.service.tokens import read_configured
 
 
@@ -26,8 +27,8 @@ def check_host(settings: Settings, policy: FleetPolicy) -> Iterator[Finding]:
     """`policy` is the one that workers obey."""
     yield from _keys(policy)
     yield from _handlers(settings, policy)
-    if any(handler.is_agent for handler in policy.handlers.values()):
-        yield _sandbox()
+    if agents := agents_among(policy.handlers):
+        yield _sandbox(agents)
     for name, source in settings.dispatcher.sources.items():
         yield _attempt(f"source {name}", partial(_read_source, source, policy))
     for name, channel in settings.dispatcher.router.channels.items():
@@ -64,11 +65,19 @@ def _handlers(settings: Settings, policy: FleetPolicy) -> Iterator[Finding]:
                 yield Finding(f"handler {name}", "ok", "Its program and variables are here.")
 
 
-def _sandbox() -> Finding:
+def _sandbox(agents: Mapping[str, AgentHandler]) -> Finding:
+    exposed = ", ".join(name for name, agent in agents.items() if not agent.shut_off)
     if cause := why_agents_are_exposed():
-        detail = f"An agent could read lowtide's settings and lift a pause: {cause}."
-        return Finding("sandbox", "warning", detail)
-    return Finding("sandbox", "ok", "Agents are shut off from lowtide's state.")
+        effect = f"That of {exposed} can read your logins, and lift a pause."
+        detail = f"Agents cannot be confined here: {cause}. {effect if exposed else 'They wait.'}"
+        fix = "Mend that, or run their worker as a user of its own, with `shut_off = false`."
+        return Finding("sandbox", "warning", detail, fix)
+    if exposed:
+        detail = f"The agent of {exposed} can read your logins and use the network."
+        return Finding("sandbox", "warning", detail, "Take out `shut_off = false`.")
+    online = ", ".join(name for name, agent in agents.items() if agent.network)
+    more = f" That of {online} has the network too." if online else ""
+    return Finding("sandbox", "ok", f"Agents reach only their workspace and their provider.{more}")
 
 
 def _read_source(settings: SourceSettings, policy: FleetPolicy) -> str:

@@ -19,6 +19,7 @@ class Setup:
 
     scratch: str  # a folder for this session alone
     extra: Sequence[str] = ()  # the handler's own arguments
+    has_network: bool = False  # its own sandbox lets its commands out
     meter_url: str | None = None
     # It is under a cap that no meter keeps. Its events are then all that can be counted, so
     # whatever pays without showing in them is switched off.

@@ -7,7 +7,7 @@ import os
 import shlex
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,21 +17,12 @@ from lowtide.base.text import one_line
 from lowtide.jobs.kinds.agent import sandbox
 from lowtide.jobs.model.outcome import Happened, Setback, not_started
 from lowtide.jobs.policy.handlers import AgentHandler
-from lowtide.jobs.process.environment import minimal_environment, read_variables
+from lowtide.jobs.process.environment import minimal_environment
 from lowtide.jobs.process.launch import Launch, cut_short
 from lowtide.jobs.process.output import Stream
 from lowtide.jobs.process.supervision import Ending, NotStarted, Process, Supervisors
-from lowtide.jobs.process.workspace import remove
+from lowtide.jobs.process.workspace import Workspace, remove
 from lowtide.jobs.running.job import RunningJob
-
-_LOGINS = (
-    *("~/.claude", "~/.claude.json", "~/.codex", "~/.dsh"),
-    *("~/.ssh", "~/.gnupg", "~/.netrc", "~/.git-credentials", "~/.config/gh"),
-    *("~/.aws", "~/.azure", "~/.config/gcloud", "~/.kube", "~/.docker"),
-)
-_AGENTS_HOMES = ("CLAUDE_CONFIG_DIR", "CODEX_HOME", "DSH_HOME")
-# Through these it could have something else write for it.
-_SERVICES = ("/run/user", "/run/dbus", "/run/systemd/private", "/run/docker.sock", "/run/podman")
 
 
 @dataclass(frozen=True)
@@ -76,7 +67,7 @@ def until_checked(
     task: bytes,
     handler: AgentHandler,
     supervisors: Supervisors,
-    hidden: Sequence[Path],
+    box: sandbox.Sandbox,
     launch: Launch,
 ) -> Happened:
     """Give the agent turns until the check agrees with its DONE, or it has had all that it may."""
@@ -85,7 +76,7 @@ def until_checked(
     happened, turn = take_turn(task), 1
     while job.outcome_so_far(happened).is_finished:
         try:
-            check = _run_check(handler, supervisors, hidden, launch)
+            check = _run_check(handler, supervisors, box, launch)
         except (NotStarted, OSError) as error:
             happened.setback = Setback(f"its check could not start: {error}")
             break
@@ -123,7 +114,7 @@ def _go_on(take_turn: Callable[[bytes], Happened], check: CheckRun, before: Happ
 
 
 def _run_check(
-    handler: AgentHandler, supervisors: Supervisors, hidden: Sequence[Path], launch: Launch
+    handler: AgentHandler, supervisors: Supervisors, box: sandbox.Sandbox, launch: Launch
 ) -> CheckRun:
     """Raises NotStarted or OSError if this host cannot start it."""
     job, workspace = launch.job, launch.workspace
@@ -132,10 +123,6 @@ def _run_check(
     output = Stream(job.log.write, launch.secrets)
     # `env` finds the program from within the workspace, and says so if there is none.
     argv = ["/usr/bin/env", "--", *handler.check]
-    if not handler.check_unconfined:
-        places = [*_LOGINS, *_SERVICES, *read_variables(_AGENTS_HOMES).values()]
-        unseen = [*hidden, *(Path(place).expanduser() for place in places)]
-        argv = sandbox.confine(argv, unseen, workspace)
     temporary = tempfile.mkdtemp(prefix="lowtide-check-")
     environment = {
         **minimal_environment(),
@@ -143,7 +130,12 @@ def _run_check(
         "TMPDIR": temporary,
         "XDG_CACHE_HOME": os.path.join(temporary, "cache"),
     }
+    if handler.network:
+        environment |= sandbox.proxy_variables()
     try:
+        if not handler.check_unconfined:
+            programs = _outside_checkout(handler.check[0], workspace)
+            argv = box.confine(argv, environment, programs=programs, writable=[temporary])
         with Process(supervisors, argv, environment, workspace.path) as process:
             ending = process.follow(job, output, output)
     finally:
@@ -151,3 +143,9 @@ def _run_check(
             remove(temporary)
     assert ending
     return CheckRun(command, ending, output.ending(), output.last_line())
+
+
+def _outside_checkout(program: str, workspace: Workspace) -> list[str]:
+    """One from the main checkout's virtual environment would test that, and not the worktree."""
+    is_borrowed = any(map(Path(program).is_relative_to, workspace.read_only))
+    return [program] if os.path.isabs(program) and not is_borrowed else []

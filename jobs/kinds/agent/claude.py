@@ -1,6 +1,7 @@
 """Claude Code. It calls a usage limit `subtype: success`, so `is_error` decides."""
 
 import json
+import os
 import re
 import time
 from collections.abc import Mapping
@@ -8,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from lowtide.jobs.kinds.agent.agent import Agent, Setup, count, describe_call, fields, text
+from lowtide.jobs.kinds.agent.reach import REACH
 from lowtide.jobs.kinds.agent.refusals import (
     BAD_CREDENTIALS,
     OUT_OF_CREDIT,
@@ -76,7 +78,8 @@ class Claude(Agent):
             *("--print", "--output-format", "stream-json", "--verbose"),
             "--include-partial-messages",  # Only these have a reply's final count of output.
             *("--permission-mode", "acceptEdits"),
-            *("--settings", json.dumps({"sandbox": _SANDBOX})),
+            *("--settings", json.dumps({"sandbox": _sandbox(setup)})),
+            "--allowedTools=Bash",  # It would decline what it cannot analyse, sandboxed or not.
             *("--managed-settings", json.dumps({"sandbox": _MANAGED_SANDBOX})),
             *capped,
             *tools,
@@ -204,6 +207,14 @@ class Claude(Agent):
         hold = recognize_refusal(f"{status} {self.error}", self._refusal)
         left_s = seconds_until(self._resets_at, time.time())
         return replace(hold, seconds=left_s) if hold and left_s and status != 401 else hold
+
+
+def _sandbox(setup: Setup) -> dict[str, Any]:
+    """The program needs its login, and the commands that it runs do not."""
+    reach = REACH["claude"]
+    logins = [reach.folder(os.environ) / name for name in (reach.login, reach.settings)]
+    own = {"filesystem": {"denyRead": [*map(str, logins), *reach.beside_login]}}
+    return _SANDBOX | own | ({"network": {"allowedDomains": ["*"]}} if setup.has_network else {})
 
 
 def _tokens(usage: Any) -> dict[str, int]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from lowtide.jobs.in_job.current import LINK_VARIABLE
 from lowtide.jobs.kinds.agent.agent import Agent, Setup, count, describe_call, fields, text
+from lowtide.jobs.kinds.agent.reach import REACH
 from lowtide.jobs.kinds.agent.refusals import recognize_refusal
 from lowtide.jobs.kinds.agent.session_file import SessionFile
 from lowtide.jobs.kinds.agent.tools import SERVER
@@ -30,7 +31,9 @@ class Codex(Agent):
         self._file = SessionFile(self._read_record)
 
     def arguments(self, setup: Setup) -> list[str]:
-        defaults, fixed = ['approval_policy="never"'], []
+        # A login shell would lose the worker's PATH, with the user's profile out of sight.
+        defaults = ['approval_policy="never"', "allow_login_shell=false", *_permissions(setup)]
+        fixed = []
         if setup.must_count_all:
             fixed.append("agents.enabled=false")
         if setup.tools:
@@ -50,7 +53,7 @@ class Codex(Agent):
                 'cli_auth_credentials_store="ephemeral"',  # so that it does not load the login
             ]
         return [
-            *("exec", "--json", "--sandbox", "workspace-write", "--skip-git-repo-check"),
+            *("exec", "--json", "--skip-git-repo-check"),
             *(word for setting in defaults for word in ("--config", setting)),
             *setup.extra,
             *(word for setting in fixed for word in ("--config", setting)),
@@ -150,3 +153,17 @@ class Codex(Agent):
                 # Some plans have only the weekly window, which is then the primary one.
                 name = WEEK if count(window.get("window_minutes")) > _DAY_MINUTES else usual
                 self.windows[name] = Window(used / 100, count(window.get("resets_at")))
+
+
+def _permissions(setup: Setup) -> list[str]:
+    """Its sandbox. The program needs its login, and the commands that it runs do not."""
+    reach = REACH["codex"]
+    login = reach.folder(os.environ) / reach.login
+    # With a file to deny, it does not start if its own folder lies in a temporary one.
+    is_in_sight = not setup.meter_url and os.path.exists(login)
+    denied = f'{json.dumps(str(login), ensure_ascii=False)}="deny"' if is_in_sight else ""
+    return [
+        'default_permissions="lowtide"',
+        f'permissions.lowtide={{extends=":workspace", filesystem={{{denied}}}, '
+        f"network={{enabled={json.dumps(setup.has_network)}}}}}",
+    ]

@@ -26,6 +26,7 @@ from lowtide.jobs.policy.handlers import AgentHandler
 from lowtide.jobs.policy.stray_keys import key_variables
 from lowtide.jobs.process.environment import read_variables
 from lowtide.jobs.process.launch import Launch, job_input
+from lowtide.jobs.process.lifeline import Lifeline
 from lowtide.jobs.process.supervision import NotStarted
 from lowtide.jobs.running.job import RunningJob
 from lowtide.jobs.running.sessions import SessionKeeper
@@ -71,7 +72,10 @@ def _needed(handler: AgentHandler, is_metered: bool) -> tuple[str, ...]:
 
 def _lacks_programs(handler: AgentHandler, host: Host) -> str | None:
     if handler.shut_off and (reason := sandbox.why_agents_are_exposed()):
-        return f"its agent must be shut off, but {reason}"
+        return (
+            f"its agent cannot be confined, since {reason}. To let it read your files and use the "
+            "network, set `shut_off = false`"
+        )
     if reason := why_check_cannot_run(handler):
         return reason
     is_on_path = handler.check and os.sep not in handler.check[0]  # A path is from the workspace.
@@ -92,7 +96,12 @@ def _work(handler: AgentHandler, host: Host, keeper: SessionKeeper, launch: Laun
         task += WORKTREE_REMADE
     if checkout and checkout.has_earlier_work:
         task += EARLIER_WORK
-    turns = Turns(handler, host, keeper, launch)
-    if not handler.check:
-        return turns.take(task)
-    return until_checked(turns.take, task, handler, host.supervisors, host.private_paths, launch)
+    is_in_sandbox = not (sandbox.why_agents_are_exposed() or handler.check_unconfined)
+    with Lifeline(host.home, job.claim, is_in_sandbox=is_in_sandbox) as lifeline:
+        box = sandbox.Sandbox(
+            launch.workspace, host.private_paths, handler.visible, handler.network, lifeline
+        )
+        turns = Turns(handler, host, keeper, launch, box, lifeline)
+        if not handler.check:
+            return turns.take(task)
+        return until_checked(turns.take, task, handler, host.supervisors, box, launch)

@@ -1,21 +1,22 @@
 """Runs an agent's program, and judges the run by what the agent said."""
 
 import errno
-import logging
 import os
 import re
 import shlex
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 
 from lowtide.base.text import first_bytes, one_line
-from lowtide.jobs.kinds.agent import sandbox, tools
+from lowtide.jobs.kinds.agent import tools
 from lowtide.jobs.kinds.agent.agent import Agent, Setup
 from lowtide.jobs.kinds.agent.claude import Claude
 from lowtide.jobs.kinds.agent.codex import Codex
+from lowtide.jobs.kinds.agent.confined import start_agent
 from lowtide.jobs.kinds.agent.dsh import Dsh
 from lowtide.jobs.kinds.agent.events import Events
+from lowtide.jobs.kinds.agent.sandbox import Sandbox
 from lowtide.jobs.kinds.agent.verdict import (
     CHECKED,
     ON_A_BRANCH,
@@ -30,8 +31,9 @@ from lowtide.jobs.model.session import Session
 from lowtide.jobs.policy.handlers import AgentHandler, AgentName
 from lowtide.jobs.process.environment import job_variables
 from lowtide.jobs.process.launch import Launch, cut_short, text_as_result
+from lowtide.jobs.process.lifeline import Lifeline
 from lowtide.jobs.process.output import Stream
-from lowtide.jobs.process.supervision import SHORTAGES, Ending, HostFault, Process
+from lowtide.jobs.process.supervision import SHORTAGES, Ending, HostFault
 from lowtide.jobs.process.workspace import remove
 from lowtide.jobs.running.job import RunningJob
 from lowtide.jobs.running.sessions import SessionKeeper
@@ -40,16 +42,21 @@ AGENTS: dict[AgentName, type[Agent]] = {"dsh": Dsh, "claude": Claude, "codex": C
 _ERROR_LENGTH = 500
 _SESSION_ID = re.compile(r"\w[\w.-]{0,79}", re.ASCII)  # It goes on a command line.
 
-logger = logging.getLogger(__name__)
-
 
 class Turns:
     """An execution's runs of its agent. Each goes on in the session of the one before."""
 
     def __init__(
-        self, handler: AgentHandler, host: Host, keeper: SessionKeeper, launch: Launch
+        self,
+        handler: AgentHandler,
+        host: Host,
+        keeper: SessionKeeper,
+        launch: Launch,
+        box: Sandbox,
+        lifeline: Lifeline,
     ) -> None:
         self._handler, self._host, self._keeper, self._launch = handler, host, keeper, launch
+        self._box, self._lifeline = box, lifeline
         self._program = host.program(handler.program or handler.agent)
         self._reports = launch.job.open_reports(launch.secrets)
         self._session = launch.job.session
@@ -73,7 +80,10 @@ class Turns:
             if not agent.keeps_session_in(scratch):
                 with suppress(OSError):
                     remove(scratch)
-        if not (session := self._session_of(agent)):
+        session = self._session_of(agent)
+        if agent.reports.spent:
+            self._note_work(session)
+        if not session:
             return happened
         is_midway, mask = bool(agent.resumes or agent.reports.spent), self._launch.secrets.mask
         has_new_children = agent.completed and job.requests.has_new_children()
@@ -102,10 +112,18 @@ class Turns:
         )
 
     def _announce(self, agent: Agent) -> None:
-        """So that a person can go on in the session even if this worker is lost."""
+        """So that the session can go on even if this worker is lost."""
         if session := self._session_of(agent):
-            totals = replace(session.totals, cost=None)
-            self._keeper.keep(replace(session, totals=totals, has_files=False))
+            session = replace(session, totals=replace(session.totals, cost=None), has_files=False)
+            self._keeper.keep(session)
+        self._note_work(session)
+
+    def _note_work(self, session: Session | None) -> None:
+        """If this worker is lost, work that no session remembers would be paid for again."""
+        if session:
+            self._lifeline.keep(replace(session, stopped_in=self._launch.job.id))
+        else:
+            self._lifeline.cut()
 
     def _instructions(self) -> str:
         notes = [ON_A_BRANCH] if self._launch.workspace.read_only else []
@@ -132,17 +150,10 @@ class Turns:
             if not self._reports.spent and error.errno in (errno.EROFS, *SHORTAGES):
                 raise HostFault(problem) from error
             return not_started(problem)
-        if _can_hide():
-            argv = sandbox.shut_off(
-                argv,
-                self._host.private_paths,
-                workspace=workspace.path,
-                scratch=workspace.scratch,
-                read_only=workspace.read_only,
-            )
         before, prompt = _mtimes(workspace.path), agent.prompt(task) + self._instructions().encode()
-        with Process(
-            self._host.supervisors, argv, environment, workspace.path, stdin=prompt
+        handler, supervisors = self._handler, self._host.supervisors
+        with start_agent(
+            handler, job, self._box, supervisors, argv, environment, prompt
         ) as process:
             ending = process.follow(
                 job, stdout, stderr, meanwhile=partial(watch.look, process.stop)
@@ -197,7 +208,7 @@ def judge(
 
 
 def _setup(agent: Agent, handler: AgentHandler, launch: Launch) -> Setup:
-    setup, job = Setup(launch.workspace.scratch, handler.args), launch.job
+    setup, job = Setup(launch.workspace.scratch, handler.args, handler.network), launch.job
     if not (meter := job.meter):
         return setup
     if handler.spawns or job.claim.job.is_child:
@@ -213,13 +224,6 @@ def _environment(agent: Agent, setup: Setup, launch: Launch) -> dict[str, str]:
     if setup.meter_url and job.meter:
         return agent.through_meter(environment, setup.meter_url, job.meter.token)
     return environment
-
-
-@cache
-def _can_hide() -> bool:
-    if reason := sandbox.why_agents_are_exposed():
-        logger.warning("Agents on this host can reach lowtide's state: %s.", reason)
-    return reason is None
 
 
 def _mtimes(folder: str) -> dict[str, int]:

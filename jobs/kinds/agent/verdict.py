@@ -7,8 +7,9 @@ from dataclasses import dataclass
 ON_A_BRANCH = "Your folder is a git worktree. Do not commit: what you leave is committed for you."
 CHECKED = "The task counts as finished only if this command then succeeds: {command}"
 GO_ON = (
-    b"You were interrupted by a limit that had nothing to do with your work, and may now go on. "
-    b"Continue the task where you stopped, and do not repeat what is done."
+    b"You were interrupted for a reason that had nothing to do with your work, and may now go on. "
+    b"Continue the task where you stopped, and do not repeat what is done. A command that was "
+    b"running may have been cut off."
 )
 WORKTREE_REMADE = (
     b"\n\nYour folder has been made anew since your last turn. It has your earlier changes only if "

@@ -22,12 +22,12 @@ class Watch:
         environment: Mapping[str, str],
         handler: AgentHandler,
         keeper: SessionKeeper,
-        on_session: Callable[[], None],
+        on_work: Callable[[], None],
     ) -> None:
         self._agent, self._job, self._keeper = agent, job, keeper
         self._environment, self._share = environment, handler.subscription_share
         self._parks_at_hold = "hold" in handler.park
-        self._on_session: Callable[[], None] | None = on_session
+        self._on_work: Callable[[], None] | None = on_work
         self._steps = 0
         self._held: set[str] = set()  # the reasons that were given
         self._stopped_for: Hold | None = None
@@ -36,9 +36,9 @@ class Watch:
         agent = self._agent
         agent.look(self._environment, is_last=False)
         self._keep_share()
-        if self._on_session and agent.session and agent.reports.spent:
-            self._on_session()
-            self._on_session = None
+        if self._on_work and agent.reports.spent:
+            self._on_work()
+            self._on_work = None if agent.session else self._on_work
         self._park_between_steps(stop)
         # The meter places its own holds, and makes the agent's next try wait for them.
         if not (hold := agent.waits_out) or self._job.is_metered or self._stopped_for:

@@ -60,6 +60,7 @@ budget = {{ daily = 1.00 }}
 kind = "agent"
 agent = "dsh"
 program = "./make-believe-agent"
+shut_off = false  # It runs no commands, and the demo must work where bubblewrap does not.
 provider = "model"
 park = ["budget"]
 

@@ -3,12 +3,17 @@
 import json
 import os
 import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import typer
+
 from lowtide.base.errors import UsageError
+from lowtide.cli.output import say
 from lowtide.jobs.git.command import Git, GitError
 from lowtide.jobs.git.repository import Repository
+from lowtide.jobs.kinds.agent import sandbox
 from lowtide.jobs.policy.handlers import AgentName
 
 AGENT_TODO = """\
@@ -72,6 +77,10 @@ _REPO = """\
 repo = {path}
 # check = ["make", "test"]   # decides whether the work is done
 """
+_UNCONFINED = """\
+{off}shut_off = false           # the agent can read your files and logins, and use the network
+{off}check_unconfined = true    # and so can a `check`, which runs what the agent wrote
+"""
 _API_OF = {"claude": "anthropic", "codex": "openai"}
 
 
@@ -83,6 +92,8 @@ def agent_settings(agent: AgentName, run: str, repo: Path | None) -> str:
     if repo:
         # JSON's escapes are TOML's too.
         handler += _REPO.format(path=json.dumps(str(_top_of(repo)), ensure_ascii=False))
+    if cause := sandbox.why_agents_are_exposed():
+        handler += _UNCONFINED.format(off="" if _may_run_unconfined(cause) else "# ")
     return _SETTINGS.format(agent=agent, provider=provider, handler=handler, run=run)
 
 
@@ -99,6 +110,17 @@ def next_steps(agent: AgentName) -> Iterator[str]:
     yield "  Run `lowtide up`, or `lowtide service install` to keep it running."
     yield "  Add a line like `- [ ] Fix the typos in the README` to todo.md."
     yield "  In the morning, run `lowtide report`."
+
+
+def _may_run_unconfined(cause: str) -> bool:
+    say(
+        f"lowtide cannot confine an agent on this host: {cause}.\n"
+        "Unconfined, it can read your files and logins, and use the network."
+    )
+    if sys.stdin.isatty() and typer.confirm("Let it run like that?"):
+        return True
+    say("Its jobs will wait until that is mended, or you uncomment `shut_off = false`.")
+    return False
 
 
 def _top_of(repo: Path) -> Path:

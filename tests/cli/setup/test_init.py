@@ -1,5 +1,6 @@
 """`init --agent`"""
 
+import io
 import re
 import subprocess
 import tomllib
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from lowtide.host.settings import load_settings
+from lowtide.jobs.kinds.agent import sandbox
 from lowtide.jobs.query.selection import list_jobs
 from lowtide.service.money_warnings import money_warnings
 
@@ -62,3 +64,13 @@ def test_the_repository_is_checked_before_anything_is_written(command, tmp_path)
     command(*init)
     written = tomllib.loads(Path("lowtide.toml").read_text(encoding="utf-8"))
     assert written["handlers"]["agent"]["repo"] == str(repo.resolve())
+
+
+@pytest.mark.parametrize(("typed", "shut_off"), [("y\n", False), ("\n", True), (None, True)])
+def test_where_no_agent_can_be_confined_it_explains_and_asks(command, monkeypatch, typed, shut_off):
+    monkeypatch.setattr(sandbox, "why_agents_are_exposed", lambda: "there is no bubblewrap")
+    monkeypatch.setattr("sys.stdin", keyboard := io.StringIO(typed))
+    keyboard.isatty = lambda: typed is not None
+    printed = command("init", "--agent", "dsh")
+    assert "there is no bubblewrap" in printed and ("will wait" in printed) == shut_off
+    assert load_settings().policy.handlers["agent"].shut_off == shut_off

@@ -1,9 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
 import pytest
 
-from lowtide.admission.usage import NOTHING_USED
 from lowtide.base.errors import RedisUnavailable, UsageError
 from lowtide.dispatcher.health import read_health
 from lowtide.dispatcher.router.inbox import Inbox, WaitingMessages, read_funnel
@@ -11,14 +9,11 @@ from lowtide.dispatcher.router.overrule import overrule
 from lowtide.dispatcher.router.triage.evaluation import Example
 from lowtide.dispatcher.router.triage.model import FILE_NAME, TrainedModel
 from lowtide.host.settings import load_settings
-from lowtide.jobs.kinds.agent import sandbox
 from lowtide.jobs.policy.fleet import FleetPolicy, apply
-from lowtide.jobs.policy.handlers import AgentHandler
 from lowtide.jobs.submit.enqueue import Enqueuer
 from lowtide.store import Store
 from tests.dispatcher.router.conftest import CHAT, HANDLERS
 from tests.support import free_port
-from tests.support.executions import Runner, execution
 
 AUTO = f'{CHAT}proactive = "auto"\n'
 REPORT = "checkout crashes with a 500"
@@ -195,24 +190,15 @@ def test_an_agent_must_be_shut_off_or_trusted_even_behind_a_pool(office):
     pool = '[handlers.pool]\nkind = "pool"\nmembers = ["fix", "agent"]\n'
     for channel in (TO_AGENT, CHAT + 'routes = [{ handler = "pool" }]\n' + pool):
         with pytest.raises(UsageError, match=r"shut_off = true in \[handlers.agent\]"):
-            office.configure(channel + AGENT)
-    for allowed in (f"{TO_AGENT}trust_agents = true{AGENT}", f"{TO_AGENT}{AGENT}shut_off = true"):
+            office.configure(f"{channel}{AGENT}shut_off = false")
+    for allowed in (f"{TO_AGENT}trust_agents = true{AGENT}shut_off = false", TO_AGENT + AGENT):
         office.configure(allowed)
         assert office.judge("fix it", addressed=True).job_id
 
 
-def test_a_worker_that_cannot_shut_the_agent_off_does_not_run_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(sandbox, "why_agents_are_exposed", lambda: "bubblewrap is not installed")
-    handler = AgentHandler(agent="dsh", program="true", shut_off=True)
-    with closing(Runner(home=tmp_path)) as host:
-        assert "must be shut off" in host.lacks(handler)
-        assert host.run(handler, execution("task")).usage == NOTHING_USED
-        assert host.lacks(AgentHandler(agent="dsh", program="true")) is None
-
-
 def test_it_is_the_applied_handler_that_must_be_shut_off(office):
     office.configure(CHAT)
-    exposed = {"handlers": {"fix": {"kind": "agent", "agent": "dsh"}}}
+    exposed = {"handlers": {"fix": {"kind": "agent", "agent": "dsh", "shut_off": False}}}
     apply(office.store, FleetPolicy.model_validate(exposed))
     assert "in the applied policy" in office.judge("fix it", addressed=True).waits_for
     assert office.jobs() == []
@@ -223,8 +209,10 @@ def test_no_agent_gets_a_message_while_redis_is_open_to_it(office, start_redis):
     start_redis("--bind", "127.0.0.1", "--port", str(port))
     office.store = Store.connect(f"redis://127.0.0.1:{port}", office.clock)
     office.inbox = Inbox(office.store)
-    office.configure(f"{TO_AGENT}{AGENT}shut_off = true")
+    office.configure(f"{TO_AGENT}{AGENT}network = true")
     assert "without a password" in office.judge("fix it", addressed=True).waits_for
+    office.configure(TO_AGENT + AGENT)
+    assert office.judge("fix that", addressed=True).job_id
     office.store.close()
 
 

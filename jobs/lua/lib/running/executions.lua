@@ -174,9 +174,7 @@ on_first_use(executions, function()
         return executions.track(job, reservation, 0)
       end
 
-      -- A metered job pays through its calls, so its estimate is not charged as well.
-      local used =
-        { cost = reservation.is_metered and ((reservation.reported or {}).cost or 0) or nil }
+      local used = { cost = reservations.cost_if_lost(reservation) }
       executions.leave_open(
         job,
         reservation.fence,

@@ -39,13 +39,24 @@ on_first_use(reservations, function()
     reservations.end_lease(id)
   end
 
+  reservations.MOST_LOSSES = 4 -- of its workers, after which a job still goes on by itself
+
   -- The state that a job takes if its lease runs out. An idempotent one runs again, but one that
   -- takes its worker down every time stops at the fifth.
   function reservations.state_if_lost(reservation, job)
-    if not reservation.idempotent or job.lt_damaged or (job.lt_losses or 0) >= 4 then
+    if
+      not reservation.idempotent
+      or job.lt_damaged
+      or (job.lt_losses or 0) >= reservations.MOST_LOSSES
+    then
       return "unknown"
     end
     return job.lt_stop or "waiting"
+  end
+
+  -- A metered job pays through its calls, so its estimate is not charged as well.
+  function reservations.cost_if_lost(reservation)
+    return reservation.is_metered and ((reservation.reported or {}).cost or 0) or nil
   end
 
   -- Whether the sweeps, which end such leases, have stopped. `swept_ms` is the time of the last.

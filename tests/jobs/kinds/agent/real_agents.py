@@ -7,11 +7,13 @@ import shutil
 import sys
 import time
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from lowtide import Client
+from lowtide.jobs.process.lifeline import take_lost
 from lowtide.jobs.query.records import fetch
 from lowtide.store import keys
 from tests.jobs.meter.conftest import spent
@@ -82,12 +84,19 @@ def run(agent, project, server, home, model):
                 retries = 3
                 {handler}
             """)
-            project.start_workers(env={**variables, "HOME": str(home), "OTHER": "hush-hush"})
+            variables |= {"HOME": str(home), "OTHER": "hush-hush"}
+            run.reboot = partial(_reboot, project, *project.start_workers(env=variables), variables)
             model.replies[:] = replies
             return tide.submit("agent", args=[task], **options)
 
         run.model = model
         yield run
+
+
+def _reboot(project, worker, variables):
+    worker.kill()
+    wait_until(lambda: next(take_lost(project.folder / ".lowtide"), None), "the agent's end")
+    project.start_workers(env=variables)
 
 
 def _direct(agent, model):

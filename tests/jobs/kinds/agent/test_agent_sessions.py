@@ -47,14 +47,14 @@ def test_it_goes_on_in_its_workspace_and_is_charged_what_it_adds(runner, actor, 
 
 @pytest.mark.parametrize("agent", AGENTS)
 def test_the_turns_of_one_execution_add_up(runner, actor, agent, monkeypatch):  # noqa: F811
-    def twice(*arguments):
-        turns = run.Turns(*arguments)
-        turns.take(b"Paint it")
+    def twice(take_turn, *_):
+        take_turn(b"Paint it")
         actor(agent, doubled(agent))
-        return turns.take(b"Again")
+        return take_turn(b"Again")
 
-    monkeypatch.setattr("lowtide.jobs.kinds.agent.run._work", twice)
-    assert runner.run(actor(agent, "done"), execution("-")).usage.total_tokens == 2 * 294
+    monkeypatch.setattr(run, "until_checked", twice)
+    handler = actor(agent, "done", check=["true"])
+    assert runner.run(handler, execution("-")).usage.total_tokens == 2 * 294
 
 
 def test_after_a_run_that_gave_no_account_claude_is_charged_its_steps(runner, actor):  # noqa: F811

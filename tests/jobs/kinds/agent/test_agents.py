@@ -174,7 +174,11 @@ def test_an_agent_sees_neither_lowtides_files_nor_its_processes(actor, tmp_path,
         outcome = runner.run(actor("dsh", "done", first=look), execution("task"))
     runner.close()
     seen = {path.name: path.read_text() for path in Path(outcome.details["workspace"]).iterdir()}
-    assert (outcome.state, seen["listing"], seen["todo"]) == ("succeeded", "workspaces\n", "")
+    assert (outcome.state, seen["listing"], seen["todo"]) == (
+        "succeeded",
+        "running\nworkspaces\n",
+        "",
+    )
     assert "headless" in seen["processes"]
     assert "supervisor.py" not in seen["processes"]
     assert (project / "todo.md").read_text() == "private"

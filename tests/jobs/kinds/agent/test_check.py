@@ -102,10 +102,10 @@ def test_a_missing_check_is_found_before_anything_is_paid(runner, checked):
 
 def test_a_host_without_a_sandbox_needs_to_be_told(runner, checked, monkeypatch):
     monkeypatch.setattr(sandbox, "why_agents_are_exposed", lambda: "there is no bubblewrap")
-    handler = checked("true", check_unconfined=False)
+    handler = checked("true", check_unconfined=False, shut_off=False)
     assert "check_unconfined = true" in runner.lacks(handler)
     assert runner.run(handler, execution("task")).usage == NOTHING_USED
-    assert runner.run(checked("true"), execution("task")).state == "succeeded"
+    assert runner.run(checked("true", shut_off=False), execution("task")).state == "succeeded"
 
 
 @pytest.fixture(params=[Path(__file__).parent, None], ids=["ordinary", "in a temporary folder"])

@@ -123,7 +123,7 @@ def test_a_metered_agent_stops_only_for_what_it_parks_for(
     night, tmp_path, cause, park, allow_peak, parks
 ):
     script = f"""
-        echo '{{"type": "text", "text": "Begun"}}'; touch {tmp_path}/begun
+        echo '{{"type": "text", "text": "Begun"}}'
         until [ -e {tmp_path}/go ]; do sleep 0.02; done; {STEPS}
     """
     peak = 'peak = { windows = ["13:00-14:00"], margin = 0 }' * (cause == "peak")
@@ -131,7 +131,7 @@ def test_a_metered_agent_stops_only_for_what_it_parks_for(
     night.move_to("2099-01-05T12:59:58Z")
     job = night.client.submit("code", "Translate 2 pages", allow_peak=allow_peak)
     with night.working():
-        wait_until((tmp_path / "begun").exists)
+        wait_until(lambda: "Begun" in job.logs())
         night.client.pause("p") if cause == "paused" else night.advance("3s")
         (tmp_path / "go").touch()
         wait_until(lambda: job.history)
