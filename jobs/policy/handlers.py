@@ -327,7 +327,9 @@ class AgentHandler(LocalHandler):
     agent: AgentName
     program: Word | None = None  # None: the agent's name, on the worker's PATH
     args: Words = ()  # further options for the program
-    shut_off: bool = False  # only a worker that can hide lowtide from the agent may run it
+    shut_off: bool = True  # It is confined, and waits for a worker that can do that.
+    network: bool = False  # It and its check reach more than its provider.
+    visible: Annotated[tuple[Folder, ...], BeforeValidator(_check_list)] = ()  # to both, to read
     check: Words = ()  # the command that decides whether it is done
     check_turns: Annotated[int, Field(ge=0, le=20)] = 2  # after a check that failed
     check_unconfined: bool = False
