@@ -13,6 +13,7 @@ from lowtide.base.text import digest, one_line
 from lowtide.jobs.meter.call import CallEnd, Totals, totals_of
 from lowtide.jobs.model.outcome import Outcome, RqFields
 from lowtide.jobs.model.retries import hold_ms
+from lowtide.jobs.process.lifeline import Lost
 from lowtide.jobs.query.log import Log, fold
 from lowtide.jobs.running.claim import Claim
 from lowtide.store import Call, Script, present
@@ -58,6 +59,7 @@ class Settlement(RqFields, Totals, total=False):
     needs: int
     session: dict[str, str]
     is_parked: bool
+    is_lost: bool  # its worker never told how it ended, and none of its processes is left
     next_step: str
     run_anyway: bool
     has_worked: bool
@@ -112,6 +114,15 @@ def to_settlement(claim: Claim, outcome: Outcome, log: Log | None = None) -> Set
     if outcome.rq:
         settlement |= present(outcome.rq)
     return cast(Settlement, present(settlement))
+
+
+def settlement_of_lost(lost: Lost) -> Settlement:
+    """An agent that has worked goes on as if it had parked."""
+    settlement = Settlement(job=lost.job, execution=lost.execution, state="put_back", is_lost=True)
+    settlement["error"] = "its worker was lost, and none of its processes is left"
+    if lost.session:
+        settlement |= {"session": lost.session, "is_parked": True, "has_worked": True}
+    return settlement
 
 
 def encode_result(serialized: bytes) -> str:

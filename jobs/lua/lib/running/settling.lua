@@ -100,7 +100,10 @@ on_first_use(settling, function()
         calls.settle(ended)
       end
       local reservation = reservations.find(outcome.job)
-      if reservation and reservation.fence == outcome.execution then
+      local is_in_time = reservation and reservation.fence == outcome.execution
+      if outcome.is_lost then
+        states[i] = settling.settle_lost(is_in_time and reservation, outcome)
+      elseif is_in_time then
         states[i] = settle_in_time(reservation, outcome)
       else
         states[i] = settling.settle_late(outcome)
@@ -149,6 +152,20 @@ on_first_use(settling, function()
         conclude(job, outcome)
       end
       return job.state
+    end
+
+    -- Another worker of its host has found the execution dead. It has a `reservation` if its lease
+    -- has yet to run out. A job that may be what kills its workers is left to become unknown.
+    function settling.settle_lost(reservation, outcome)
+      local job = record.load(outcome.job)
+      if not job then return "absent" end
+      local losses = (job.lt_losses or 0) + (reservation and 1 or 0)
+      if losses > reservations.MOST_LOSSES then return false end
+      if not reservation then return settling.settle_late(outcome) end
+      record.set(job, { lt_losses = losses })
+      branches.open(job)
+      outcome.cost = reservations.cost_if_lost(reservation)
+      return settle_in_time(reservation, outcome)
     end
 
     function settling.costs_so_far(outcomes)
