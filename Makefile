@@ -23,6 +23,7 @@ test-services: $(INSTALLED) server
 AGENTS ?= dsh
 test-agents: $(INSTALLED) server sandbox
 	@scripts/install-agents .venv/agents $(AGENTS)
+	@test "$$(uname) $(filter claude,$(AGENTS))" != "Linux claude" || scripts/install-programs socat
 	AGENTS="$(AGENTS)" TMPDIR=/var/tmp PATH="$(CURDIR)/.venv/agents/bin:$$PATH" \
 		$(BIN)/pytest tests/jobs/kinds/agent/real_*.py tests/mcp/real_agents.py $(PYTEST_ARGS)
 

@@ -74,4 +74,5 @@ def _confine(
         writable=[box.workspace.scratch, own],
         readable=readable,
         hidden=[own / reach.login] if job.is_metered else [],
+        temporary=reach.temporary,
     )

@@ -24,6 +24,7 @@ class Reach(NamedTuple):
     address_name: str  # a pattern for the variables and settings that name its provider
     usual_hosts: tuple[str, ...]  # of its API, and those at which a login is renewed
     beside_login: tuple[str, ...] = ()  # outside its folder
+    temporary: str = ""  # a TMPDIR of its own, if it does not work with its folder in the usual one
 
     def folder(self, environment: Mapping[str, str]) -> Path:
         return Path(environment.get(self.folder_variable) or os.path.expanduser(self.usual_folder))
@@ -68,6 +69,7 @@ REACH: dict[AgentName, Reach] = {
         parse=tomllib.loads,
         address_name=r"OPENAI_BASE_URL|(openai_|chatgpt_)?base_url",
         usual_hosts=("api.openai.com", "auth.openai.com", "chatgpt.com"),
+        temporary="/tmp/codex",
     ),
     "dsh": Reach(
         "DSH_HOME",

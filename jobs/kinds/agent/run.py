@@ -1,6 +1,7 @@
 """Runs an agent on a job's text."""
 
 import os
+import sys
 from contextlib import closing
 from functools import partial
 
@@ -80,7 +81,10 @@ def _lacks_programs(handler: AgentHandler, host: Host) -> str | None:
         return reason
     is_on_path = handler.check and os.sep not in handler.check[0]  # A path is from the workspace.
     lack = host.lacks_program(handler.check[0]) if is_on_path else None
-    return lack or host.lacks_program(handler.program or handler.agent)
+    lack = lack or host.lacks_program(handler.program or handler.agent)
+    # Without it, Claude Code's own sandbox does not start. A program of the user's may bring one.
+    needs_socat = handler.agent == "claude" and sys.platform == "linux" and not handler.program
+    return lack or (host.lacks_program("socat") if needs_socat else None)
 
 
 def _work(handler: AgentHandler, host: Host, keeper: SessionKeeper, launch: Launch) -> Happened:

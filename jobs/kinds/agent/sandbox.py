@@ -72,6 +72,7 @@ class Sandbox:
         writable: Paths = (),
         readable: Paths = (),
         hidden: Paths = (),
+        temporary: str = "",
     ) -> list[str]:
         """It can write to the workspace, and read the system and its tools."""
         view, repository = View("read"), self.workspace.read_only
@@ -86,7 +87,8 @@ class Sandbox:
         view.set("hidden", hidden)
         view.hide_sockets()
         network = [] if self.has_network else ["--unshare-net"]
-        return [*_apart(), *network, *self._enter(view, argv)]
+        own = ["--tmpfs", temporary, "--setenv", "TMPDIR", temporary] if temporary else []
+        return [*_apart(), *network, *self._enter(view, argv, *own)]
 
     def hide_lowtide(self, argv: Sequence[str]) -> list[str]:
         """For an agent that is not shut off. Even that one must not lift a pause."""
@@ -96,10 +98,10 @@ class Sandbox:
         view.set("write", [self.workspace.scratch])
         return [*_namespaces("--dev-bind"), *self._enter(view, argv)]
 
-    def _enter(self, view: View, argv: Sequence[str]) -> list[str]:
+    def _enter(self, view: View, argv: Sequence[str], *more: str) -> list[str]:
         view.set("hidden", self.private_paths)  # whatever else was to be shown
         view.set("write", [self.workspace.path])
-        options = ["--chdir", os.path.realpath(self.workspace.path)]
+        options = [*more, "--chdir", os.path.realpath(self.workspace.path)]
         if self.lifeline and (lock := self.lifeline.path):
             view.set("read", [lock])
             options += ["--lock-file", os.path.realpath(lock)]

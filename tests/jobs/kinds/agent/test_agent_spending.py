@@ -102,7 +102,7 @@ def test_its_steps_and_its_window_count_while_it_runs(submit, project, agent):
 
 def test_claudes_retries_after_work_go_on_and_hold_the_others(submit, project):
     retry = f"cat {RECORDED}/claude-retrying.jsonl; sleep"
-    job = submit("claude", two_steps("claude").replace("sleep", retry))
+    job = submit("claude", two_steps("claude").replace("sleep", retry), handler="park = []")
     assert hold_on(project, "provider:p")["cause"] == "rate_limited"
     assert job.state == "running"
     job.cancel()

@@ -70,7 +70,7 @@ def test_only_a_done_is_checked(runner, checked):
 
 
 def test_a_refusal_in_a_further_turn_keeps_the_charge_for_the_first(runner, checked):
-    outcome = runner.run(checked("false", scenes=["done", "429"]), execution("task"))
+    outcome = runner.run(checked("false", scenes=["done", "429"], park=[]), execution("task"))
     assert (outcome.state, outcome.hold.kind) == ("failed", "rate_limited")
     assert outcome.usage.total_tokens == 294
 

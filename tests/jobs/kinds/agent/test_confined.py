@@ -12,6 +12,7 @@ from lowtide.admission.usage import NOTHING_USED
 from lowtide.cli.demo import agent as demo_agent
 from lowtide.jobs.kinds.agent import sandbox
 from lowtide.jobs.kinds.agent.reach import REACH
+from lowtide.jobs.policy.handlers import AgentHandler
 from tests.jobs.kinds.agent import test_agents
 from tests.jobs.kinds.agent.planted import SECRET, plant, write
 from tests.jobs.kinds.agent.test_check import confined, read
@@ -121,3 +122,10 @@ def test_where_nothing_confines_it_it_waits_until_its_handler_agrees(runner, act
     assert runner.run(handler, execution("task")).usage == NOTHING_USED
     assert not Path("ran").exists()
     assert runner.run(actor("dsh", "done", shut_off=False), execution("task")).state == "succeeded"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux needs socat")
+def test_claude_waits_for_what_its_own_sandbox_needs(runner, tmp_path, monkeypatch):
+    write(tmp_path / "bin/claude", "#!/bin/sh").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    assert "'socat' is not on" in runner.lacks(AgentHandler(agent="claude", shut_off=False))
