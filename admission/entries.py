@@ -111,8 +111,10 @@ def _provider(provider: Provider) -> dict[str, Any]:
     if provider.default_cost is not None:
         entry["default_cost"] = to_micros(provider.default_cost)
     if breaker := provider.breaker:
-        cooldown = {"cooldown_ms": to_ms(breaker.cooldown)}
-        entry["breaker"] = breaker.model_dump(exclude={"cooldown"}) | cooldown
+        entry["breaker"] = breaker.model_dump(exclude={"cooldown", "slow_after"})
+        entry["breaker"]["cooldown_ms"] = to_ms(breaker.cooldown)
+        if breaker.slow_after:
+            entry["breaker"]["slow_ms"] = to_ms(breaker.slow_after)
     return entry | _budget(provider.budget)
 
 

@@ -1,18 +1,20 @@
 """A provider's peak hours, and the table of one bit a minute that they compile to.
 
-A minute is peak if the wall clock then shows a time inside a window, on a date that is not
-excepted. A job may not start at t if any minute from t through t + margin is peak.
+A minute is peak if the wall clock then shows a time inside a window, on a date on which that
+window holds and that is not excepted. A job may not start at t if any minute from t through
+t + margin is peak.
 """
 
 import re
 from datetime import date, datetime, timedelta
+from functools import lru_cache
 from itertools import pairwise
 from typing import Annotated, Self
 from zoneinfo import ZoneInfo
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from lowtide.admission.peaks_syntax import MINUTES_IN_DAY, parse_dates, parse_window
+from lowtide.admission.peaks_syntax import MINUTES_IN_DAY, Window, parse_dates, parse_window
 from lowtide.admission.presets import PRESETS, china_holidays
 from lowtide.base.errors import UsageError, did_you_mean
 from lowtide.base.model import ONE_OR_MANY, Duration, Model, ZoneName, readable_by
@@ -56,7 +58,10 @@ class PeakRules(Model):
             raise UsageError(
                 f"the hours of preset {self.preset!r} are in {zone}. Leave `timezone` out."
             )
-        gap = timedelta(minutes=max(map(len, (_week(self) * 2).split(_PEAK))))
+        # The most windows hold at once on a day on which one of them begins to.
+        windows = list(map(parse_window, self.all_windows))
+        weeks = (_week(_holding_on(window.first_day, windows)) for window in windows)
+        gap = timedelta(minutes=min(max(map(len, (week * 2).split(_PEAK))) for week in weeks))
         if not gap:
             raise UsageError(
                 "the windows cover the whole week, so no job could start. Leave a gap."
@@ -132,10 +137,15 @@ def warnings(rules: PeakRules, now: datetime) -> list[str]:
     ]
 
 
-def _week(rules: PeakRules) -> bytes:
+def _holding_on(day: date, windows: list[Window]) -> tuple[Window, ...]:
+    return tuple(window for window in windows if window.first_day <= day <= window.last_day)
+
+
+@lru_cache(maxsize=64)
+def _week(windows: tuple[Window, ...]) -> bytes:
     """A digit for each wall-clock minute from Monday 00:00."""
     week = bytearray(_FREE * 7 * MINUTES_IN_DAY)
-    for window in map(parse_window, rules.all_windows):
+    for window in windows:
         for weekday in window.weekdays:
             for minute in range(window.start_minute, window.end_minute):
                 week[(weekday * MINUTES_IN_DAY + minute) % len(week)] = _PEAK[0]
@@ -144,7 +154,8 @@ def _week(rules: PeakRules) -> bytes:
 
 def _digits(rules: PeakRules, default_zone: str, first_minute: int, minutes: int) -> bytes:
     """A digit for each minute of absolute time."""
-    week, excepted = _week(rules), [parse_dates(text) for text in rules.excepted]
+    windows = list(map(parse_window, rules.all_windows))
+    excepted = [parse_dates(text) for text in rules.excepted]
     # No wall clock is as much as a day away from UTC.
     first_day = first_minute // MINUTES_IN_DAY - 1
     wall_clock = bytearray()
@@ -153,7 +164,7 @@ def _digits(rules: PeakRules, default_zone: str, first_minute: int, minutes: int
         if day in rules.holidays or any(first <= day <= last for first, last in excepted):
             wall_clock += _FREE * MINUTES_IN_DAY
         else:
-            midnight = day.weekday() * MINUTES_IN_DAY
+            week, midnight = _week(_holding_on(day, windows)), day.weekday() * MINUTES_IN_DAY
             wall_clock += week[midnight : midnight + MINUTES_IN_DAY]
     origin, last = first_day * MINUTES_IN_DAY, first_minute + minutes
     changes = offsets(rules.zone(default_zone), first_minute, last)

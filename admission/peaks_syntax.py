@@ -12,6 +12,7 @@ MINUTES_IN_DAY = 24 * 60
 
 _DAY_GROUPS = {"daily": "mon-sun", "weekdays": "mon-fri", "weekends": "sat-sun"}
 _WINDOW = re.compile(r"([a-z, -]*?)[, ]*([0-9]{1,2}):([0-5][0-9])-([0-9]{1,2}):([0-5][0-9])")
+_DATED = re.compile(r"(.*?)(?:,? from (\S+))?(?:,? until (\S+))?")
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,21 +20,35 @@ class Window:
     weekdays: frozenset[int]  # the days on which it begins; Monday is 0
     start_minute: int  # since that day's midnight
     end_minute: int  # likewise, so over 1440 if it runs past the next
+    first_day: date = date.min  # of those on which it holds
+    last_day: date = date.max
 
 
 def parse_window(text: str) -> Window:
-    """Read "Mon-Fri 09:00-12:00", "Sat,Sun 18:00-24:00" or "22:00-06:00" (every day)."""
+    """Read "Mon-Fri 09:00-12:00", "Sat,Sun 18:00-24:00" or "22:00-06:00" (every day).
+
+    "from 2027-03-01" and "until 2027-06-30" may follow, in that order.
+    """
     plain = " ".join(unicodedata.normalize("NFKC", text).lower().split())
+    dated = _DATED.fullmatch(plain)
+    assert dated
+    plain, first, last = dated.groups()
     if not (match := _WINDOW.fullmatch(re.sub(r" ?[-–—~] ?", "-", plain))):
         raise UsageError(
-            f'{text!r:.80} is not a window. Write it like "Mon-Fri 09:00-12:00" or "22:00-06:00".'
+            f'{text!r:.80} is not a window. Write it like "Mon-Fri 09:00-12:00", "22:00-06:00" '
+            'or "09:00-12:00 from 2027-03-01 until 2027-06-30".'
         )
     start, end = (int(match[group]) * 60 + int(match[group + 1]) for group in (2, 4))
     if start >= MINUTES_IN_DAY or end > MINUTES_IN_DAY:
         raise UsageError(f"{text!r}: a window starts by 23:59 and ends by 24:00.")
     if start == end:
         raise UsageError(f'{text!r} starts when it ends. Write a whole day as "00:00-24:00".')
-    return Window(_weekdays(match[1] or "daily"), start, end + MINUTES_IN_DAY * (end < start))
+    first_day = parse_dates(first)[0] if first else date.min
+    last_day = parse_dates(last)[1] if last else date.max
+    if last_day < first_day:
+        raise UsageError(f"{text!r} would hold on no day. Put the earlier date after `from`.")
+    end += MINUTES_IN_DAY * (end < start)
+    return Window(_weekdays(match[1] or "daily"), start, end, first_day, last_day)
 
 
 def _weekdays(text: str) -> frozenset[int]:

@@ -4,7 +4,7 @@ import re
 from datetime import timedelta
 from decimal import Decimal
 from functools import cache
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -123,12 +123,14 @@ class ModelLimits(Model):
 
 
 class Breaker(Model):
-    """Opens when `failure_rate` of the last `window` jobs failed."""
+    """Opens when `failure_rate` of the last `window` jobs failed, were slow or became unknown."""
 
     failure_rate: Annotated[float, Field(gt=0, le=1)] = 0.5
     window: Annotated[int, Field(ge=1, le=1000)] = 20
     min_jobs: Annotated[int, Field(ge=1)] = 5
     cooldown: PositiveDuration = timedelta(minutes=1)
+    slow_after: PositiveDuration | None = None
+    closes: Literal["by_probe", "by_hand"] = "by_probe"
 
     @model_validator(mode="after")
     def _check_window(self) -> Self:

@@ -114,6 +114,18 @@ def test_the_breaker_closes_by_hand(fleet, store):
     assert len(fleet.claim()) == 6
 
 
+def test_a_breaker_can_stay_open_until_a_person_closes_it(fleet, store, clock):
+    fleet.apply('[providers.p]\nbreaker = { min_jobs = 1, closes = "by_hand" }')
+    _, waiting = fleet.add_many(2)
+    fleet.settle(fleet.claim(1)[0], "failed")
+    clock.advance(days=1)
+    assert (fleet.claim(), fleet.provider().breaker) == ([], "open")
+    reason = fleet.why(waiting)["breaker"]
+    assert (reason.until, reason.fix) == (None, "lowtide resume p")
+    resume(store, Scope.of("p"))
+    assert len(fleet.claim()) == 1
+
+
 def test_without_a_breaker_failures_stop_nothing(fleet):
     fleet.apply()
     fleet.add_many(30)

@@ -188,3 +188,25 @@ def test_a_warning_comes_before_the_known_holidays_run_out():
     assert "no holidays after 2027" in warnings(rules(preset="deepseek"), december)[0]
     assert warnings(rules(preset="deepseek", **{"except": ["2028-01-03"]}), december) == []
     assert warnings(rules(preset="zai"), december) == []
+
+
+def test_a_window_holds_from_its_first_date_through_its_last():
+    dated = rules(windows=["09:00-10:00 until 2027-03-02", "14:00-15:00 from 2027-03-02"])
+    start = datetime(2027, 3, 1, tzinfo=UTC)
+    found = peaks_between(dated, "UTC", start, start + timedelta(days=3))
+    assert [(begins.day, begins.hour) for begins, _ in found] == [(1, 9), (2, 9), (2, 14), (3, 14)]
+
+
+def test_only_windows_that_hold_together_must_leave_a_gap():
+    rules(windows=["00:00-12:00 until 2027-03-01", "12:00-24:00 from 2027-03-02"])
+    with pytest.raises(ValidationError, match="cover the whole week"):
+        rules(windows=["00:00-12:00 until 2027-03-09", "12:00-24:00 from 2027-03-02"])
+
+
+@pytest.mark.parametrize(
+    ("dates", "message"),
+    [("from March", "is not a date"), ("from 2027-03-02 until 2027-03-01", "hold on no day")],
+)
+def test_a_windows_dates_are_checked(dates, message):
+    with pytest.raises(UsageError, match=message):
+        parse_window(f"09:00-10:00 {dates}")

@@ -1,10 +1,12 @@
 -- Rule: a provider that keeps failing gets no jobs for a while, then one probe for the whole fleet.
+-- A breaker that closes by hand sends no probe.
 -- include admission/audit
 -- include admission/policy
 
 local breaker = {}
 on_first_use(breaker, function()
   local function settings_of(provider) return policy.limits("provider:" .. provider).breaker end
+  local function closes_by_hand(provider) return settings_of(provider).closes == "by_hand" end
 
   -- {recent = "..x." with x for a failure} while closed; {until_ms, probe = job id} while open.
   local state_of, states = once(
@@ -22,18 +24,22 @@ on_first_use(breaker, function()
   function breaker.position(provider)
     if not settings_of(provider) then return nil end
     local until_ms = state_of(provider).until_ms
-    return not until_ms and "closed" or until_ms > now_ms and "open" or "half_open"
+    if not until_ms then return "closed" end
+    return (until_ms > now_ms or closes_by_hand(provider)) and "open" or "half_open"
   end
 
   function breaker.check(blockers, provider)
     local position = breaker.position(provider)
     local state = position and state_of(provider)
     if position == "open" or (position == "half_open" and state.probe) then
+      local needs_person = closes_by_hand(provider) or nil
+      local is_timed = position == "open" and not needs_person
       blockers[#blockers + 1] = {
         code = "breaker",
         scope = "provider:" .. provider,
         probe = state.probe,
-        wait_us = position == "open" and state.until_ms * 1000 - now_us or nil,
+        wait_us = is_timed and state.until_ms * 1000 - now_us or nil,
+        needs_person = needs_person,
       }
     end
   end
@@ -45,8 +51,10 @@ on_first_use(breaker, function()
   end
 
   -- `verdict` is "succeeded", "failed", or anything else for an end that tells nothing.
-  function breaker.observe(provider, job_id, verdict)
+  function breaker.observe(provider, job_id, verdict, took_ms)
     local settings, state = settings_of(provider), state_of(provider)
+    local slow_ms = settings and settings.slow_ms
+    if verdict == "succeeded" and slow_ms and (took_ms or 0) > slow_ms then verdict = "failed" end
     if state.probe == job_id then
       if verdict == "succeeded" then
         breaker.close(provider, "lowtide", "the probe succeeded")
@@ -62,7 +70,8 @@ on_first_use(breaker, function()
       )
       local _, failures = recent:gsub("x", "")
       if #recent >= settings.min_jobs and failures / #recent >= settings.failure_rate then
-        breaker.open(provider, failures .. " of the last " .. #recent .. " jobs failed")
+        local what = slow_ms and " jobs failed or were slow" or " jobs failed"
+        breaker.open(provider, failures .. " of the last " .. #recent .. what)
       elseif recent ~= state.recent then
         save(provider, { recent = recent })
       end
