@@ -59,6 +59,7 @@ class Invocation:
 
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
+        self._function: Any = None
         self._signature: Signature | None = None
 
     def begin(
@@ -70,7 +71,7 @@ class Invocation:
     ) -> Answer | Awaitable[Any]:
         """Never raises. `prepare` runs after the import."""
         try:
-            function = import_object(path)
+            function = self._function = import_object(path)
         except BaseException as error:
             problem = f"cannot import {path} from {sys.path[0]}: {_describe(error)}"
             return Answer(error=problem, traceback=_format_traceback(error), started=False)
@@ -111,7 +112,8 @@ class Invocation:
             return Answer(error=str(away), is_sound=True)
         if isinstance(error, SystemExit) and not error.code:
             return Answer("null", returned=True)
-        return Answer(error=_describe(error), traceback=_format_traceback(error))
+        started = not _was_not_entered(self._function, error)
+        return Answer(error=_describe(error), traceback=_format_traceback(error), started=started)
 
     def _answer_with(self, value: Any) -> Answer:
         try:
@@ -160,6 +162,18 @@ def _with_columns(function: Any, args: list[Any], kwargs: dict[str, Any]) -> dic
         and name.casefold() in columns
         and name not in bound
     }
+
+
+def _was_not_entered(function: Any, error: BaseException) -> bool:
+    """Whether Python itself refused the arguments, perhaps behind a decorator."""
+    name = getattr(function, "__qualname__", None)
+    if type(error) is not TypeError or not _describe(error).startswith(f"TypeError: {name}() "):
+        return False
+    from inspect import unwrap
+    from traceback import walk_tb
+
+    code = getattr(unwrap(function), "__code__", None)
+    return bool(code) and all(frame.f_code is not code for frame, _ in walk_tb(error.__traceback__))
 
 
 def _close_databases() -> None:

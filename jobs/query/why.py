@@ -50,6 +50,7 @@ def why(store: Store, job_id: str) -> Why:
     elif not reasons and first:
         reasons.append(Reason("behind", f"job {first} goes first"))
     elif not reasons and "lt_tried" in reply["job"]:
-        reasons.append(Reason("behind", "a worker could not import it, so it waits for another"))
+        detail = "a worker could not import it or take its arguments, so it waits for another"
+        reasons.append(Reason("behind", detail))
     earliest = from_ms(reply["earliest_ms"]) if "earliest_ms" in reply else None
     return Why(job, from_ms(now_ms), earliest, sorted(reasons, key=by_weight))

@@ -20,6 +20,7 @@ def read_answer(answer: Answer, printed: str, log: Log, secrets: Secrets) -> Hap
         log.note_returned(unstored)
     traceback = secrets.mask(answer.traceback).encode(errors="replace")
     log.write(traceback)
+    was_called = answer.started and not answer.is_refused
     return Happened(
         "failed",
         # What the log cannot hold whole goes on to a file.
@@ -27,9 +28,9 @@ def read_answer(answer: Answer, printed: str, log: Log, secrets: Secrets) -> Hap
         output=printed,
         error=one_line(secrets.mask(answer.error), _ERROR_LENGTH),
         traceback=traceback.decode(),
-        usage=NOT_REPORTED if answer.started and not answer.is_refused else NOTHING_USED,
+        usage=NOT_REPORTED if was_called else NOTHING_USED,
         needs_person=answer.returned or answer.is_refused,
-        is_unimportable=not answer.started,
+        is_unimportable=not was_called,
     )
 
 

@@ -1,5 +1,6 @@
 """The functions that the tests run as jobs."""
 
+import functools
 import os
 import signal
 import subprocess
@@ -97,3 +98,12 @@ def leak_by_failing(name):
 def write_in_two_steps(name):
     with open(name, "w"):
         return Then(write_in_two_steps, args=["second"]) if name == "first" else None
+
+
+@functools.wraps(add)
+def add_decorated(*args, **kwargs):
+    return add(*args, **kwargs)
+
+
+def call_itself_wrongly(a):
+    return call_itself_wrongly(a, a)

@@ -55,6 +55,21 @@ def test_what_it_prints_is_its_log_and_its_summary(run):
     assert sorted(logged(job).splitlines()) == ["on stderr", "read 3 pages"]
 
 
+@pytest.mark.parametrize("name", ["add", "add_later", "add_decorated"])
+def test_arguments_that_this_version_cannot_take_leave_the_job_to_other_workers(run, name):
+    outcome = run(function(name), execution(1, 2, newer=3))
+    assert (outcome.is_unimportable, outcome.usage) == (True, NOTHING_USED)
+    assert "unexpected keyword argument 'newer'" in outcome.error
+
+
+def test_a_type_error_from_within_the_function_is_its_own_failure(run):
+    for outcome in (
+        run(function("add"), execution(1, "2")),
+        run(function("call_itself_wrongly"), execution(1)),
+    ):
+        assert (outcome.state, outcome.is_unimportable) == ("failed", False)
+
+
 def test_an_exception_fails_the_job(run):
     job = execution("no such\npage")
     outcome = run(function("fail"), job)
