@@ -10,7 +10,7 @@
 
 local MOST_ROWS, MOST_BYTES = 200, 2 * 1024 * 1024
 local MOST_UNDER_WAY, LATEST_ENDS = 200, 100
-local FIELDS = { "lt_state", "group_id", "lt_spent", "lt_error", "lt_reply" }
+local FIELDS = { "lt_state", "group_id", "lt_spent", "lt_error", "lt_reply", "lt_handler" }
 local name = request.name
 
 local function index(state) return indexes.key(state, "batch " .. name) end

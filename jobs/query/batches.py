@@ -131,6 +131,12 @@ def read_results(store: Store, name: str, skip: int = 0) -> Iterator[RowResult]:
         yield RowResult(row["id"], own, state, result, error, money(row, "lt_spent"))
 
 
+def first_handlers(store: Store, name: str) -> list[str]:
+    """Those of its first page of rows."""
+    rows = _read(store, name, skip=0)["rows"]
+    return list(dict.fromkeys(row["lt_handler"] for row in rows if "lt_handler" in row))
+
+
 def set_budget(store: Store, name: str, budget: Decimal, by: str) -> None:
     request = {"name": name, "by": by, "budget": to_micros(budget), "note": format_money(budget)}
     if not (outcome := store.run(_CONTROL, request)):

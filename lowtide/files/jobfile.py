@@ -1,6 +1,7 @@
 """Job files for `lowtide add --from`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import chain, pairwise
 from pathlib import Path
 
@@ -25,11 +26,22 @@ class JobFile:
         *,
         template: str | None = None,
         encoding: str | None = None,
+        sheet: str | None = None,
     ) -> None:
         self._path = path
         self._advice = _GIVE_TEMPLATE if template is None else _MEND_TEMPLATE
         self._maker = JobMaker(defaults, template)
-        self._lines = Lines(path, encoding=encoding)
+        self._lines: Lines | None = None
+        self._read: Callable[[Sequence[str], str], Iterator[Row]]
+        if path.suffix.lower() in (".xlsx", ".xlsm"):
+            from lowtide.files.workbook import Workbook
+
+            self._read = Workbook(path, sheet).rows
+        elif sheet is not None:
+            raise UsageError(f"{path} is no .xlsx workbook, so leave out --sheet.")
+        else:
+            self._lines = Lines(path, encoding=encoding)
+            self._read = partial(rows_of, path, self._lines)
         try:
             if self._maker.needs_known:
                 # In JSON Lines, any row may bring another column.
@@ -57,7 +69,8 @@ class JobFile:
         return self._maker.unused_options(next((row.own for row in self._rows()), {}))
 
     def close(self) -> None:
-        self._lines.close()
+        if self._lines:
+            self._lines.close()
 
     def _rows(self) -> Iterator[Row]:
-        return rows_of(self._path, self._lines, self._maker.sought, self._advice)
+        return self._read(self._maker.sought, self._advice)

@@ -45,14 +45,19 @@ _WRITERS: dict[str, Callable[[TextIO, Sequence[str], Rows], None]] = {
 
 def save(path: Path, columns: Sequence[str], rows: Rows) -> None:
     """In the format of the file's name. An earlier file is replaced only by a whole one."""
-    if (suffix := path.suffix.lower()) not in _WRITERS:
-        raise UsageError(f"End the name of {path} in .csv, .tsv, .jsonl or .json.")
+    if (suffix := path.suffix.lower()) not in (*_WRITERS, ".xlsx"):
+        raise UsageError(f"End the name of {path} in .xlsx, .csv, .tsv, .jsonl or .json.")
     # Without the byte order mark, Excel would take a table for its locale's encoding.
     encoding = "utf-8-sig" if suffix in (".csv", ".tsv") else "utf-8"
     draft = path.with_name(f".{path.name}.part")
     try:
-        with draft.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
-            _WRITERS[suffix](file, columns, rows)
+        if suffix == ".xlsx":
+            from lowtide.files.workbook import write_workbook
+
+            write_workbook(draft, columns, rows)
+        else:
+            with draft.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
+                _WRITERS[suffix](file, columns, rows)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

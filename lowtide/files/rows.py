@@ -19,10 +19,11 @@ TRUTH = {
     **dict.fromkeys(["false", "no", "n", "0", "否", "falsch", "faux"], False),
 }
 
+MOST_TITLE_ROWS = 20
+
 _DELIMITERS = ",\t;|"
 _NO_DELIMITER = "\0"
 _BEGINS_OBJECT = re.compile(r"""\{\s*(?:["'}]|$)""")
-_MOST_TITLE_ROWS = 20
 _MOST_HEADER_LINES = 200  # A heading in quotes may hold line breaks.
 _LONGEST_HEADER = 2**20
 _LONGEST_CELL = 2**31 - 1
@@ -32,6 +33,10 @@ class Row(NamedTuple):
     number: int  # as a spreadsheet numbers it
     cells: dict[str, Any]  # the filled ones, by their columns' names
     own: dict[str, Any]  # all of them, under their headings as they are written
+
+    @classmethod
+    def of(cls, number: int, own: dict[str, Any]) -> "Row":
+        return cls(number, {column_name(k): v for k, v in own.items() if v not in (None, "")}, own)
 
 
 def read_rows(path: Path, required: str, *, encoding: str | None = None) -> Iterator[Row]:
@@ -65,7 +70,7 @@ def rows_of(
 def _without_nuls(path: Path, lines: Iterable[str]) -> Iterator[str]:
     for line in lines:
         if _NO_DELIMITER in line:
-            raise UsageError(f"{path} is not text: it holds a NUL. Save it as CSV, in UTF-8.")
+            raise UsageError(f"{path} is not text: it holds a NUL. Save it as .xlsx or CSV.")
         yield line
 
 
@@ -80,7 +85,7 @@ def _json_rows(path: Path, lines: Iterable[str], *, is_array: bool) -> Iterator[
             raise UsageError(
                 f'{path}, row {number}: not a JSON object. Put one on each line: {{"text": "..."}}'
             )
-        yield Row(number, {column_name(k): v for k, v in own.items() if v not in (None, "")}, own)
+        yield Row.of(number, own)
 
 
 def _json(text: str) -> Any:
@@ -99,13 +104,20 @@ def _table_rows(
     path: Path, lines: Iterator[str], sought: Sequence[str], first: str, advice: str
 ) -> Iterator[Row]:
     csv.field_size_limit(_LONGEST_CELL)
-    head = list(islice(lines, _MOST_TITLE_ROWS + _MOST_HEADER_LINES))
+    head = list(islice(lines, MOST_TITLE_ROWS + _MOST_HEADER_LINES))
     if not (header := _find_header(path, head, {*sought})):
         raise UsageError(
             f"{path} has no `{sought[0]}` column: it begins {first[:80]!r:.80}. {advice}"
         )
     start, delimiter = header
     records = _records(path, chain(head[start:], lines), start, delimiter)
+    yield from rows_under_header(path, records, delimiter)
+
+
+def rows_under_header(
+    path: Path, records: Iterator[tuple[int, list[str]]], delimiter: str = ","
+) -> Iterator[Row]:
+    """`records` are a table's numbered rows of cells, and the first is its header."""
     header_number, written = next(records)
     headings = _headings(written)
     names = [column_name(heading) for heading in headings]
@@ -140,7 +152,7 @@ def _headings(written: Sequence[str]) -> list[str]:
 def _find_header(path: Path, head: list[str], sought: set[str]) -> tuple[int, str] | None:
     """Its line and its delimiter."""
     best, most = None, 0
-    for index, line in enumerate(head[:_MOST_TITLE_ROWS]):
+    for index, line in enumerate(head[:MOST_TITLE_ROWS]):
         for delimiter in _NO_DELIMITER + _DELIMITERS if len(line) <= _LONGEST_HEADER else ():
             with suppress(UsageError):  # Its quotes may fit another delimiter.
                 _, cells = next(_records(path, iter(head[index:]), index, delimiter))

@@ -35,7 +35,7 @@ _ITS_TURN = RUNNABLE - {"no_worker", "host"}
 
 @dataclass(frozen=True)
 class Results:
-    columns: list[str]  # the rows' own, and then ours
+    columns: list[str]  # the rows' own, then ours, and then the fields of a result with a schema
     rows: Iterator[dict[str, Any]]  # in input order
 
 
@@ -102,12 +102,24 @@ class Batches:
     def results(self, name: str, skip: int = 0) -> Results:
         own = self.read(name).columns
         ours = {column: _name_beside(own, column) for column in _OUR_COLUMNS}
+        columns, spread = [*own, *ours.values()], {}
+        for field in self._result_fields(name):
+            spread[field] = _name_beside(columns, field)
+            columns.append(spread[field])
 
         def to_row(found: RowResult) -> dict[str, Any]:
-            return found.row | {heading: getattr(found, field) for field, heading in ours.items()}
+            row = found.row | {heading: getattr(found, field) for field, heading in ours.items()}
+            result = found.result if isinstance(found.result, dict) else {}
+            return row | {heading: result.get(field) for field, heading in spread.items()}
 
         rows = map(to_row, batches.read_results(self._store, name, skip))
-        return Results([*own, *ours.values()], rows)
+        return Results(columns, rows)
+
+    def _result_fields(self, name: str) -> list[str]:
+        handlers, fields = read_applied(self._store).handlers, list[str]()
+        for handler in map(handlers.get, batches.first_handlers(self._store, name)):
+            fields += (getattr(handler, "answer_schema", None) or {}).get("properties", ())
+        return list(dict.fromkeys(fields))
 
     def set_budget(self, name: str, budget: str | float | Decimal) -> BatchStatus:
         amount = parse_money(budget)
@@ -155,6 +167,6 @@ class BatchWait:
 
 def _name_beside(own: list[str], column: str) -> str:
     """The heading for one of our columns, which gets a prefix if the rows have its name."""
-    while column in map(str.casefold, own):
+    while column.casefold() in map(str.casefold, own):
         column = f"lowtide_{column}"
     return column

@@ -15,6 +15,7 @@ from lowtide.cli.fleet.status import status as show_status
 from lowtide.dispatcher.receipts.notify import NotifyDestination
 from lowtide.files.results import save
 from lowtide.jobs.control.control import retry
+from lowtide.jobs.model.request import JobRequest
 from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.jobs.query.batches import NoSuchBatch, Tally
 from lowtide.jobs.query.events import read_events
@@ -336,3 +337,23 @@ def test_the_api_pages_results_for_operators_only(client_of, add):
         assert ([row["n"] for row in page["rows"]], page["is_complete"]) == (numbers, is_complete)
     assert ana.get(f"{path}x").status_code == 404
     assert client_of("acme").get("/api/v1/jobs?batch=b").json()["jobs"] == []
+
+
+def test_a_result_with_a_schema_is_also_spread_into_columns(service, fleet):
+    fleet.apply("""
+        [providers.p]
+        api = "openai"
+        [handlers.ask]
+        kind = "llm"
+        provider = "p"
+        model = "m"
+        schema = { type = "object", properties = { mood = {}, Stars = {} } }
+    """)
+    requests = [JobRequest(target="ask", args=["x"], row={"stars": n}) for n in (1, 2)]
+    name = service.batches.add(requests, NewBatch())[0].batch
+    fleet.settle(fleet.claim()[0], result_json='{"mood": "good", "Stars": 5}')
+
+    found = service.batches.results(name)
+    assert found.columns[-3:] == ["cost", "mood", "lowtide_Stars"]
+    cells = [(row["stars"], row["mood"], row["lowtide_Stars"]) for row in found.rows]
+    assert cells == [(1, "good", 5), (2, None, None)]

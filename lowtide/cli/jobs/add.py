@@ -34,7 +34,10 @@ def add(
         typer.Argument(metavar="HANDLER [TEXT] | -- COMMAND...", help="A TEXT of - is stdin."),
     ] = None,
     source: Annotated[
-        Path | None, typer.Option("--from", help="A job for each row of CSV, TSV or JSON Lines.")
+        Path | None, typer.Option("--from", help="A job for each row of .xlsx, CSV or JSON Lines.")
+    ] = None,
+    sheet: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Of a workbook, if several have the columns.")
     ] = None,
     encoding: Annotated[
         str | None, typer.Option(metavar="NAME", help="Of the file or stdin, in place of a guess.")
@@ -70,8 +73,10 @@ def add(
     batch = NewBatch.of(budget, notify_once)
     if template is not None and not source:
         raise UsageError("A template makes texts from the rows of a file, so give --from too.")
-    if again and not source:
-        raise UsageError("--again is for the rows of a file, so give --from too.")
+    if (again or sheet is not None) and not source:
+        raise UsageError(
+            f"{'--again' if again else '--sheet'} is for the rows of a file, so give --from too."
+        )
     if batch != NewBatch() and not (source or options.get("batch")):
         raise UsageError("--budget and --notify-once are for a batch: give --from or --batch.")
     service = open_service()
@@ -82,7 +87,7 @@ def add(
         return _add_one(service, request, batch, wait=wait, as_json=as_json)
 
     batch = replace(batch, skips_known_rows=not again)
-    with _reading(source, request, template, encoding) as rows:
+    with _reading(source, request, template, encoding, sheet) as rows:
         if dry_run:
             return _show_preview(service, rows, batch, joined, as_json)
         jobs = _add_rows(service, rows, batch, wait=wait, as_json=as_json)
@@ -121,7 +126,7 @@ def _what_to_run(
 
 @contextmanager
 def _reading(
-    path: Path, defaults: JobRequest, template: str | None, encoding: str | None
+    path: Path, defaults: JobRequest, template: str | None, encoding: str | None, sheet: str | None
 ) -> Iterator[Iterable[JobRequest]]:
     """The file's jobs. An error about one of them gets its row's number."""
     from lowtide.files.jobfile import JobFile
@@ -129,7 +134,9 @@ def _reading(
     if defaults.argv or defaults.args:
         raise UsageError("With --from, name only a handler: the file has the texts.")
     source = Path("/dev/stdin") if str(path) == "-" else path
-    with closing(JobFile(source, defaults, template=template, encoding=encoding)) as rows:
+    with closing(
+        JobFile(source, defaults, template=template, encoding=encoding, sheet=sheet)
+    ) as rows:
         if headings := rows.unused_options():
             complain(
                 f"With a template, these columns are only data: {quoted(', '.join(headings))}. "

@@ -69,7 +69,8 @@ def batch(
 def results(
     name: Annotated[str, typer.Argument(help=_NAME_HELP)],
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="A .csv, .tsv, .jsonl or .json file.")
+        Path | None,
+        typer.Option("--output", "-o", help="An .xlsx, .csv, .tsv, .jsonl or .json file."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:

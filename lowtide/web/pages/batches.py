@@ -37,7 +37,7 @@ def batch_page(visit: Visiting, name: str) -> Response:
 
 
 @router.get("/batches/{name}/results.{kind}")
-def results_file(visit: Visiting, name: str, kind: Literal["csv", "jsonl"]) -> Response:
+def results_file(visit: Visiting, name: str, kind: Literal["xlsx", "csv", "jsonl"]) -> Response:
     """The file is whole before it is sent, so that a failure cannot pass for its end."""
     found, folder = visit.service.batches.results(name), TemporaryDirectory(prefix="lowtide-")
     save(path := Path(folder.name, f"results.{kind}"), found.columns, found.rows)
