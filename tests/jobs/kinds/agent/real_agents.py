@@ -325,10 +325,11 @@ def test_a_task_may_begin_with_a_slash(run, model):
 def test_the_users_excluded_commands_stay_in_the_sandbox(run, home):
     settings = {"sandbox": {"excludedCommands": ["sh:*"]}, "permissions": {"allow": ["Bash(sh:*)"]}}
     (home / ".claude/settings.json").write_text(json.dumps(settings))
-    (home / "note.sh").write_text(f"echo ran > ran.txt; echo out > {home}/outside.txt")
-    receipt = receipt_of(run(Shell(f"sh {home}/note.sh"), Say("DONE")))
+    own = home / ".claude"  # which lowtide's sandbox lets it write to
+    (own / "note.sh").write_text(f"echo ran > ran.txt; echo out > {own}/outside.txt")
+    receipt = receipt_of(run(Shell(f"sh {own}/note.sh"), Say("DONE")))
     assert Path(receipt.details["workspace"], "ran.txt").exists()
-    assert not (home / "outside.txt").exists()
+    assert not (own / "outside.txt").exists()
 
 
 @only("claude", "codex")
