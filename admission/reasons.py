@@ -188,6 +188,10 @@ def _rate(blocker: Blocker, scope: Scope) -> _Words:
     return f"{scope.label} allows {blocker['limit']:g} launches a second", None
 
 
+def _provider_batch(blocker: Blocker, _: Scope) -> _Words:
+    return blocker.get("where", "it is being gathered into a provider batch"), None
+
+
 @dataclass(frozen=True)
 class Code:
     words: Callable[[Blocker, Scope], _Words] | None  # None where no script gives the code
@@ -208,6 +212,7 @@ CODES = {
     "budget": Code(_budget, "a budget has no room for it", "warn"),
     "review": Code(_review, "earlier work waits for a review", "warn"),
     "peak": Code(_peak, "it waits for its provider's cheap hours", "calm"),
+    "provider_batch": Code(_provider_batch, "it waits for its provider's answer", "calm"),
     "no_worker": Code(None, "no worker serves it at present", "bad", is_runnable=True),
     "host": Code(_host, "its workers cannot start it at present", "bad", is_runnable=True),
     "concurrency": Code(_concurrency, "as many jobs are running as may", is_runnable=True),

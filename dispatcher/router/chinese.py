@@ -25,6 +25,7 @@ REASONS = {
     "breaker": "服务商的任务失败过多",
     "budget": "预算不足",
     "peak": "等待低价时段",
+    "provider_batch": "等待服务商的批量处理结果",
     "review": "之前的改动还在等待审阅",
     "no_worker": "没有可用的工作进程",
     "concurrency": "并发已满",

@@ -9,8 +9,11 @@ from http.client import HTTPConnection, HTTPException
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+from lowtide.admission.usage import Usage
 from lowtide.base.text import one_line
+from lowtide.jobs.kinds.batched import goes_in_batch, put_in_batch, without_reply
 from lowtide.jobs.kinds.host import Host
+from lowtide.jobs.meter.batching.joining import read_answers
 from lowtide.jobs.meter.job_meter import JobMeter
 from lowtide.jobs.meter.wire.formats import FORMATS
 from lowtide.jobs.meter.wire.interface import BuiltRequest, Question, WireFormat
@@ -42,12 +45,18 @@ def lacks(handler: LlmHandler, host: Host, is_metered: bool) -> str | None:
 
 
 def run(handler: LlmHandler, host: Host, job: RunningJob) -> Happened:
-    if not ((meter := job.meter) and meter.addresses):
-        return not_started(f"provider {job.claim.job.lane.provider} has no `api` to call")
     if not (question := question_for(handler, job.args, job.kwargs)):
         return not_started("a model needs one text as its prompt, and no other arguments")
+    if job.claim.is_poll:
+        return _take_answer(question, job)
+    if not ((meter := job.meter) and meter.addresses):
+        return not_started(f"provider {job.claim.job.lane.provider} has no `api` to call")
     name, base_url = next(iter(meter.addresses.items()))
     wire = FORMATS[name]
+    if goes_in_batch(job, question.model):
+        built = wire.build(question._replace(sends_schema=_sends_schema(question, base_url)))
+        if happened := put_in_batch(job, meter, wire, built):
+            return happened
     try:
         reply = _ask(question, wire, base_url, meter, job)
     except TimeoutError:
@@ -104,19 +113,38 @@ def _tell(verdict: Verdict, job: RunningJob) -> Happened:
     return Happened("failed", output=excerpt, error=verdict.error)
 
 
+def _take_answer(question: Question, job: RunningJob) -> Happened:
+    """From the provider batch that its call went into. That has charged it already."""
+    answer = next(iter(read_answers(job.claim.job.answers).values()), None)
+    if not (answer and answer.status):
+        return without_reply(job, answer)
+    question = question._replace(limit=answer.limit or question.limit)
+    happened = _tell(judge(question, FORMATS[answer.wire], answer.reply), job)
+    if answer.is_unpriced:  # so its estimate stands
+        happened.usage = Usage(tokens=0)
+    return happened
+
+
+def _sends_schema(question: Question, base_url: str) -> bool:
+    return bool(question.schema) and _asked(question, base_url) not in _refused_schemas
+
+
+def _asked(question: Question, base_url: str) -> tuple[str, str, str]:
+    return base_url, question.model, json.dumps(question.schema)
+
+
 def _ask(
     question: Question, wire: WireFormat, base_url: str, meter: JobMeter, job: RunningJob
 ) -> Reply:
     """A provider that refuses the request has not billed it, and may take it without a schema."""
-    asked = base_url, question.model, json.dumps(question.schema)
-    if question.schema and asked not in _refused_schemas:
+    if _sends_schema(question, base_url):
         reply = _post(wire, base_url, meter.token, wire.build(question), job)
         if reply.status not in (400, 422) or meter.refusals.hold:
             return reply
     plain = wire.build(question._replace(sends_schema=False))
     reply = _post(wire, base_url, meter.token, plain, job)
     if question.schema and reply.status == 200:
-        _refused_schemas.add(asked)
+        _refused_schemas.add(_asked(question, base_url))
     return reply
 
 
@@ -136,8 +164,7 @@ def _post(
                 line.shutdown(socket.SHUT_RDWR)
 
         with job.cancellation.calling(hang_up):
-            data = json.dumps(request.body, ensure_ascii=False).encode(errors="replace")
-            connection.request("POST", address.path, data, headers)
+            connection.request("POST", address.path, request.data, headers)
             response = connection.getresponse()
             return Reply(response.status, response.read())
 

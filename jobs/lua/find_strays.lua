@@ -36,8 +36,26 @@ local function check_reservation(id, json)
     end
     reserving.renew(reservation)
     reservations.save(id, reservation)
+    polls.hasten(lane.provider, id)
   end
   if gone[1] then return "missing_call", forget_calls end
+end
+
+local function check_batched_call(paid)
+  local name = paid.provider_batch
+  local is_listed = call("SISMEMBER", KEY.BATCHED_CALLS .. name, paid.id) == 1
+  if is_listed and call("HEXISTS", provider_batches.key(name), "provider") == 1 then
+    if has(KEY.PROVIDER_BATCHES, name) then return end
+    return "unscheduled_batch", function() call("ZADD", KEY.PROVIDER_BATCHES, now_ms, name) end
+  end
+  local function give_up()
+    call("SREM", KEY.BATCHED_CALLS .. name, paid.id)
+    local reservation = calls.finish(paid, { is_lost = true })
+    if not reservation then return end
+    reservations.save(paid.job, reservation)
+    polls.hasten(paid.provider, paid.job)
+  end
+  return "call_without_batch", give_up
 end
 
 local function check_call(id, json)
@@ -45,6 +63,7 @@ local function check_call(id, json)
   if not paid then
     return "damaged_call", function() call("HDEL", KEY.CALLS, id) end
   end
+  if paid.provider_batch then return check_batched_call(paid) end
   if has(KEY.CALL_LEASES, id) then return end
   local holder = paid.job and true_counts.decode(call("HGET", KEY.RESERVATIONS, paid.job), "calls")
   if holder and holder.calls[id] then return end

@@ -5,7 +5,8 @@
 -- Request  last_sweep_ms, when this process last swept; is_urgent, to do it all even if another
 --          process just did
 -- Reply    now_ms, lease_ms; is_behind if work is left; is_in_grace; laps, how often every lane
---          has been looked at; is_large if a lap takes several sweeps; must_extend
+--          has been looked at; is_large if a lap takes several sweeps; must_extend;
+--          has_provider_batches
 -- include jobs/relatives/batch_upkeep
 -- include jobs/records/byte_cap
 -- include jobs/running/workers
@@ -260,6 +261,7 @@ return reply(function()
     call("HSET", KEY.SWEEP, field, value)
   end
   answer.laps = tonumber(state.laps) or 0
+  answer.has_provider_batches = call("EXISTS", KEY.PROVIDER_BATCHES) == 1
   answer.must_extend = policy.global.extend_at_ms and policy.global.extend_at_ms <= now_ms
   return answer
 end)

@@ -3,6 +3,7 @@
 -- Request  id
 -- Reply    the job, its blockers, how many are ahead in its lane and the id of the first, or of
 --          one in another lane; earliest_ms, the workers; false if no such job
+-- include jobs/money/provider_batches
 -- include jobs/records/history
 -- include jobs/running/workers
 -- include jobs/waiting/front
@@ -151,7 +152,9 @@ local function blockers_of_call(job)
 end
 
 local function blockers_of_poll(job)
-  if policy.problem or not job.lt_handler or record.handler(job).can_track then return {} end
+  if policy.problem or not job.lt_handler or record.handler(job).can_track then
+    return provider_batches.describe(reservations.find(job.id) or {})
+  end
   return { { code = "no_policy", scope = "handler:" .. job.lt_handler, cause = "cannot_track" } }
 end
 

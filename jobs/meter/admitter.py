@@ -248,6 +248,7 @@ class Admitter:
             "is_repeat": call.id in self._unanswered,
             "model": call.model,
             "tier": call.tier,
+            "joins": call.joins,
             "terms": {},
             "tokens": 0,
         }

@@ -109,6 +109,11 @@ class Bill:
                 self._all_ended.notify_all()
         call.settled.add_done_callback(lambda _: self._unconfirmed.pop(call.id, None))
 
+    def let_go(self, call: PaidCall) -> None:
+        """Of one that is in a provider batch, and is charged by whoever collects that."""
+        with self._lock:
+            self._open.discard(call)
+
     @property
     def has_metered(self) -> bool:
         return self._earlier is not None

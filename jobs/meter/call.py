@@ -98,7 +98,7 @@ class Refused(LowtideError):
     def passes_with_time(self) -> bool:
         """Whether the call would fit in its budget on another day, or once its batch has more."""
         found = self.blocker
-        if found.get("scope", "").startswith("batch:"):
+        if found.get("scope", "").startswith("batch:") or found.get("cause") == "in_flight":
             return "needed" in found
         return "period" in found and "needed" in found and found["needed"] <= found["limit"]
 
@@ -123,6 +123,7 @@ class PaidCall:
     is_patient: bool = False  # whether it sits out a long wait, such as a peak
     on_wait: Callable[[Reason], None] | None = None
     tier: str = STANDARD
+    joins: dict[str, Any] | None = None  # a provider batch, as money/provider_batches.lua takes it
     id: str = field(default_factory=lambda: secrets.token_hex(12))
     granted: Future[Grant] = field(default_factory=Future)
     settled: Future[None] = field(default_factory=Future)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import cache
-from typing import NamedTuple
+from typing import IO, NamedTuple
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
@@ -42,6 +42,8 @@ _SILENCE_S = 900  # DeepSeek may take ten minutes to begin
 # Servers commonly close an idle connection after five seconds. A call that is sent as that
 # happens would have to be charged an estimate, since nobody can tell whether it arrived.
 _KEEP_ALIVE_S = 4
+
+Body = bytes | IO[bytes] | aiohttp.FormData | None
 
 
 class Envelope(NamedTuple):
@@ -96,7 +98,7 @@ class Upstream:
     def __init__(self) -> None:
         self._session: aiohttp.ClientSession | None = None
 
-    async def send(self, route: Route, body: bytes) -> aiohttp.ClientResponse:
+    async def send(self, route: Route, body: Body) -> aiohttp.ClientResponse:
         self._session = self._session or aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
             cookie_jar=aiohttp.DummyCookieJar(),

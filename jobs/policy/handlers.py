@@ -276,7 +276,7 @@ def _read_schema(given: Any) -> Any:
 class LlmHandler(BaseHandler):
     """One model call through the meter. The job's text is the prompt."""
 
-    is_model_call = True
+    is_model_call = can_track = True
 
     kind: Literal["llm"] = "llm"
     model: Annotated[str, Field(pattern=r"^[!-~]{1,200}$")]

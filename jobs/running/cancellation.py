@@ -16,7 +16,7 @@ class Cancellation:
     def __init__(self) -> None:
         self.requested = False
         self._lock = threading.Lock()
-        self._interrupt: Callable[[], None] | None = None
+        self._interrupt: Callable[[], object] | None = None
 
     def request(self) -> None:
         with self._lock:
@@ -29,7 +29,7 @@ class Cancellation:
         self.has_told_timeout = time.monotonic() >= self.times_out_at
         return self.requested or self.has_told_timeout
 
-    def calling(self, interrupt: Callable[[], None]) -> Self:
+    def calling(self, interrupt: Callable[[], object]) -> Self:
         """In a `with`, a request (even an earlier one) calls `interrupt`. It must not block."""
         with self._lock:
             self._interrupt = interrupt

@@ -27,6 +27,7 @@ class Sweeper:
         self._store = store
         self._last_sweep_ms: int | None = None
         self.is_behind = False
+        self.has_provider_batches = False
         self._laps = 0
         self.is_in_grace = False  # a lease has run out, but its worker may yet come back
 
@@ -50,6 +51,7 @@ class Sweeper:
     def read(self, reply: Any) -> float:
         self._last_sweep_ms, self._laps = reply["now_ms"], reply["laps"]
         self.is_behind, self.is_in_grace = reply["is_behind"], reply["is_in_grace"]
+        self.has_provider_batches = reply["has_provider_batches"]
         if reply.get("must_extend"):
             extend(self._store)
         if self.is_behind:

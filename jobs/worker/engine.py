@@ -15,6 +15,7 @@ from typing import Any
 from lowtide.admission.usage import NOTHING_USED
 from lowtide.base.errors import LowtideError
 from lowtide.jobs.kinds.host import Host
+from lowtide.jobs.meter.batching.courier import Courier
 from lowtide.jobs.meter.meter import Meter
 from lowtide.jobs.model import tracing
 from lowtide.jobs.model.outcome import Outcome
@@ -97,6 +98,7 @@ class Engine:
         )
         self._listener = Listener(store, self.name, self._messages.put)
         self._sweeper = Sweeper(store)
+        self._courier = Courier(store, self.name)
         self._witness = Witness(store, self.name, home)
         self._log = LogMessages(self._providers)
 
@@ -107,7 +109,7 @@ class Engine:
         self._patience_s = SHORTLY_S
         self._is_out_of_work = False
         self._is_tracing = False
-        self._is_draining = False
+        self._is_draining = self._is_aborted = False
         self._outage: LowtideError | None = None
 
     def stop(self, *, now: bool = False) -> None:
@@ -161,6 +163,8 @@ class Engine:
                     raise self._outage
             elif self._unsettled or self._late.jobs or self._claimer.is_unanswered:
                 pass
+            elif self._courier.is_busy and not self._is_aborted:
+                pass  # A create that is cut off takes minutes to clear up.
             elif self._is_ending or time.monotonic() - busy_at > max_idle_s:
                 return
             elif burst and self._witness.objection:
@@ -168,7 +172,7 @@ class Engine:
             elif burst and not self._backoff.slots:
                 if self._backoff.wait_s > SHORTLY_S:
                     return
-            elif burst and self._is_out_of_work:
+            elif burst and self._is_out_of_work and not self._has_batches_shortly:
                 if has_caught_up:
                     return
                 # The sweep may free jobs, so look once more after it.
@@ -233,6 +237,7 @@ class Engine:
             self._is_draining, self._heartbeat_at = True, 0
             self._log.draining(len(self._slots.busy))
             self._late.give_all_back()
+        self._is_aborted |= name == "abort"
         named_job = command.get("job_id") if name in ("stop-job", "stop-execution") else None
         for job in [*self._slots.busy.values(), *self._late.jobs]:
             execution_id = job.claim.execution_id
@@ -245,6 +250,12 @@ class Engine:
     @property
     def _is_ending(self) -> bool:
         return self._is_draining or self._claimed >= self._most_jobs
+
+    @property
+    def _has_batches_shortly(self) -> bool:
+        return self._sweeper.has_provider_batches and self._courier.has_work_within(
+            self._patience_s
+        )
 
     def _wanted(self) -> int:
         if self._is_ending or self._witness.objection or not self._witness.has_looked:
@@ -284,6 +295,12 @@ class Engine:
         if now >= self._sweep_at:
             may_join = False
             exchanges += [(self._sweeper.call(), self._read_sweep)]
+            if self._sweeper.has_provider_batches:
+                may_take = self._witness.has_looked and not (
+                    self._is_ending or self._witness.objection
+                )
+                taking = self._courier.call(self._providers, self._unable(), may_take=may_take)
+                exchanges += [(taking, self._courier.read)]
         if self._claimer.is_unanswered or (self._wanted() and now >= self._claim_at):
             script, request = self._claimer.call(self._wanted(), self._providers, self._unable())
             claiming = ((script, {**request, "mark": self._witness.mark}), self._read_claims)

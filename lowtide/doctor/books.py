@@ -16,6 +16,8 @@ _FAULTS = {
     "missing_call": "Jobs that hold money for a call that is gone",
     "damaged_call": "Calls that are unreadable",
     "call_without_lease": "Calls that belong to no job and have no lease",
+    "call_without_batch": "Calls whose provider batch is gone, so that their outcome is unknown",
+    "unscheduled_batch": "Calls whose provider batch would never be polled",
     "lease_without_call": "Leases of calls that are gone",
     "wrongly_listed": "Jobs that are listed where they no longer belong",
     "no_reservation": "Jobs under way without a reservation, whose outcome is unknown",

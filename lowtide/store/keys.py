@@ -87,6 +87,14 @@ WORKERS = "lowtide:workers"  # hash: name -> what the worker says of itself
 CLAIMED = "lowtide:claimed:"  # + worker; string: its last claim, in case the reply was lost
 SWEEP = "lowtide:sweep"  # hash: when the last sweep was, and its cursors
 
+# Provider batches.
+PROVIDER_BATCHES = "lowtide:provider_batches"  # sorted set: names, by when a worker takes each next
+PROVIDER_BATCH = "lowtide:provider_batch:"  # + name; hash: its figures, and how far it has got
+BATCHED_CALLS = "lowtide:batched_calls:"  # + name; set: the ids of its calls that have not ended
+UNSENT_CALLS = "lowtide:unsent_calls:"  # + name; list: each call's id and body, until it is sent
+GATHERING = "lowtide:gathering"  # hash: a group of like calls -> the one that they now join
+PROVIDER_QUOTA = "lowtide:provider_quota:"  # + "PROVIDER MODEL"; string: tokens that may be queued
+
 # What is kept of jobs.
 JOBS = "lowtide:jobs:"  # + state; sorted set: job ids, by when they entered it
 INDEX = "lowtide:index:"  # + state, a space and a facet; sorted set: the part of those that has it

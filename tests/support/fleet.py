@@ -24,7 +24,7 @@ LASTING = re.compile(
     "|stats:|sweep|turns|review|sizes|troubles|board:|children:|inputs:|shared:|waiters:|"
     "index:(succeeded|failed|canceled|expired|unknown) |indexes|batch|rows:|borrowed:|"
     "likenesses:|drop_order:|spared|keepers:|large_logs|"
-    "credit|lost_call:|charges:|window:)|rq:(canceled:|failed:|finished:|group|job:|queues|results:)"
+    "provider_quota:|credit|lost_call:|charges:|window:)|rq:(canceled:|failed:|finished:|group|job:|queues|results:)"
 )
 
 

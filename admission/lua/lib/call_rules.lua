@@ -26,7 +26,7 @@ on_first_use(call_rules, function()
   end
 
   -- Pauses, peaks and breakers let the calls of a running job pass, as they let the job finish,
-  -- unless it parks for them.
+  -- unless it parks for them. Without `tokens`, it is a call that no rate counts.
   function call_rules.check(who, tokens, is_of_job, parks)
     local found, blockers = {}, {}
     call_rules.check_parking(found, who, parks or {})
@@ -49,8 +49,10 @@ on_first_use(call_rules, function()
     end
     for _, scope in ipairs(paced_scopes(who)) do
       if not policy.problem and scope ~= who.provider_scope then policy.check(blockers, scope) end
-      window.check(blockers, "requests", scope, 1)
-      window.check(blockers, "tokens", scope, tokens)
+      if tokens then
+        window.check(blockers, "requests", scope, 1)
+        window.check(blockers, "tokens", scope, tokens)
+      end
     end
     return blockers
   end

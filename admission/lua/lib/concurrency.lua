@@ -26,7 +26,17 @@ on_first_use(concurrency, function()
 
   function concurrency.is_full(scope)
     local limit = concurrency.limit(scope)
-    return limit and counts.get(KEY.ACTIVE, scope) >= limit
+    local active = limit and counts.get(KEY.ACTIVE, scope)
+    return limit and active >= limit and active - concurrency.batched(scope) >= limit
+  end
+
+  -- Of those under way, the ones that wait in provider batches. They take no slot.
+  function concurrency.batched(scope) return counts.get(KEY.ACTIVE, "batched:" .. scope) end
+
+  function concurrency.count_batched(who, change)
+    for _, scope in ipairs({ who.provider_scope, who.account_scope, who.tenant_scope }) do
+      counts.add(KEY.ACTIVE, "batched:" .. scope, change)
+    end
   end
 
   function concurrency.check(blockers, scope)

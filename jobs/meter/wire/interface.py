@@ -27,6 +27,10 @@ class BuiltRequest(NamedTuple):
     headers: Mapping[str, str]  # without a key
     body: Mapping[str, Any]
 
+    @property
+    def data(self) -> bytes:
+        return json.dumps(self.body, ensure_ascii=False).encode(errors="replace")
+
 
 class Answer(NamedTuple):
     """What a model said to a `Question`."""

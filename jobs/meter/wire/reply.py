@@ -74,6 +74,10 @@ class ReplyReader(ABC):
             self.is_final = bool(self._counts)
         return lines
 
+    def name_tier(self, tier: str) -> None:
+        """Where the way that it came by decides its price, whatever it says itself."""
+        self._tier = tier
+
     @property
     def usage(self) -> Usage | None:
         return self._usage(self._counts) if self._counts else None

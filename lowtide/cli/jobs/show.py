@@ -88,6 +88,12 @@ def show(job_id: JobId, as_json: AsJson = False) -> None:
         render(table([], [row for row in facts if row[1]]))
 
 
+_WAITS_UNDER_WAY = {
+    "running": "is running, but one of its calls waits",
+    "tracking": "is with its provider",
+}
+
+
 def why(job_id: JobId, as_json: AsJson = False) -> None:
     """Say why a job waits, until when, and what would free it."""
     answer = open_service().jobs.why(job_id)
@@ -95,8 +101,8 @@ def why(job_id: JobId, as_json: AsJson = False) -> None:
     if as_json:
         print_json(why_view(answer))
         return
-    if job.state == "running" and answer.reasons:
-        say(f"Job {job.id} is running, but one of its calls waits: {job.title}")
+    if job.state in _WAITS_UNDER_WAY and answer.reasons:
+        say(f"Job {job.id} {_WAITS_UNDER_WAY[job.state]}: {job.title}")
         render(table([], [_reason(reason, now) for reason in answer.reasons]))
         return
     if job.state != "waiting":

@@ -2,11 +2,14 @@
 --
 -- A job's calls are listed in its reservation, and are lost with its worker. One that `is_lasting`
 -- goes on at its provider without a worker, so it keeps that reservation when the lease runs out.
--- A call of no job has a lease of its own.
+-- Those in provider batches are such. If its job ends first, one of those `is_left`, and holds its
+-- money by itself. A call of no job has a lease of its own.
 -- include admission/call_rules
 -- include admission/caps
+-- include admission/concurrency
 -- include admission/rate
 -- include jobs/money/charges
+-- include jobs/money/provider_batches
 -- include jobs/money/reserving
 -- include jobs/records/history
 -- include jobs/running/reservations
@@ -28,6 +31,8 @@ on_first_use(calls, function()
     return json and cjson.decode(json)
   end
 
+  calls.find = find
+
   function calls.renew(id) call("ZADD", KEY.CALL_LEASES, "XX", now_ms + policy.lease_ms, id) end
 
   local function money_of(reservation)
@@ -37,8 +42,28 @@ on_first_use(calls, function()
     return money
   end
 
+  local function join_batch(paid, reservation)
+    paid.provider_batch, paid.is_lasting = provider_batches.join(paid, paid.joins), true
+    paid.joins, reservation.batched = nil, reservation.batched or {}
+    reservation.batched[paid.id] = paid.provider_batch
+    -- An estimate is at the standard price, and would keep other jobs out of the budget for hours.
+    if paid.terms.guess then reservation.demand.cost = nil end
+  end
+
+  -- Money that provider batches hold may take hours to come back. A job that has nothing to lose
+  -- waits for it in its lane.
+  local function is_better_put_back(paid, who, reservation)
+    if not reservation or reservation.used or next(reservation.calls or {}) then return false end
+    return paid.joins
+      or concurrency.batched(who.provider_scope) + concurrency.batched(who.tenant_scope) > 0
+  end
+
   local function take(paid, who, grant, reservation)
-    call_rules.admit(who, paid.tokens)
+    if paid.joins then
+      join_batch(paid, reservation)
+    else
+      call_rules.admit(who, paid.tokens)
+    end
     caps.hold(who, grant.bound)
     local terms = paid.terms
     local guess = terms.guess and terms.guess * grant.ratio
@@ -59,7 +84,7 @@ on_first_use(calls, function()
 
   -- `paid` has id, provider, account, tenant, tokens (an estimate) and terms as caps.fit takes
   -- them, with `guess`, its worst case. It may have job and execution, handler, model,
-  -- listed_model, tier, peak_ratio, allow_peak and is_lasting.
+  -- listed_model, tier, peak_ratio, allow_peak and is_lasting; or it `joins` a provider batch.
   -- Returns {grant}, {blockers}, or {is_over} if its execution is.
   function calls.admit(paid)
     local reservation = paid.job and reservations.find(paid.job)
@@ -70,14 +95,19 @@ on_first_use(calls, function()
     if known then
       calls.renew(paid.id)
       return { grant = known.grant }
+    elseif paid.joins and (reservation.batched or {})[paid.id] then -- and it is answered already
+      return { grant = { bound = 0, ratio = 1, in_peak = false } }
     end
 
     local who = who_of(paid)
     local ratio = paid.peak_ratio and peak.is_now(paid.provider) and paid.peak_ratio or 1
     local parks = reservation and reservation.parks
     if parks then who.allow_peak = record.lane(reservation.lane).allow_peak end
-    local blockers = call_rules.check(who, paid.tokens, paid.job, parks)
+    local blockers = call_rules.check(who, not paid.joins and paid.tokens, paid.job, parks)
     local grant, cap = caps.fit(who, paid.terms, ratio, reservation and money_of(reservation))
+    if cap and cap.is_brief and is_better_put_back(paid, who, reservation) then
+      cap.is_brief, cap.is_final = nil, true
+    end
     -- Without a policy the call may not have been priced, so a cap must not refuse it for good.
     if not policy.problem or policy.is_waived then blockers[#blockers + 1] = cap end
     if not blockers[1] then
@@ -116,9 +146,11 @@ on_first_use(calls, function()
     local who, bound = who_of(paid), paid.grant.bound
     call("HDEL", KEY.CALLS, paid.id)
     caps.hold(who, -bound)
-    call_rules.correct(who, paid.tokens, paid.second, used.tokens or 0)
-    -- Launches are paced by the same setting, so they must see these tokens too.
-    rate.spend("tokens", paid.provider, used.tokens or 0)
+    if not paid.provider_batch then
+      call_rules.correct(who, paid.tokens, paid.second, used.tokens or 0)
+      -- Launches are paced by the same setting, so they must see these tokens too.
+      rate.spend("tokens", paid.provider, used.tokens or 0)
+    end
     paid.day = charges.day(paid)
     local row = charges.row(paid, used, reservation and ratio_waited_out(paid, reservation))
     if reservation then
@@ -128,7 +160,9 @@ on_first_use(calls, function()
       reserving.renew(reservation)
     else
       call("ZREM", KEY.CALL_LEASES, paid.id)
-      if not paid.job then budget.reserve(paid.provider, paid.tenant, -bound) end
+      if paid.is_left or not paid.job then budget.reserve(paid.provider, paid.tenant, -bound) end
+      shares.add(paid.shares, "reserved", -bound)
+      shares.add(paid.shares, "in_flight", -bound)
       put_late(row, paid.job and record.load(paid.job), paid.execution)
     end
     return row
@@ -146,6 +180,17 @@ on_first_use(calls, function()
     lost.row = release(paid, used, reservation)
     lost.corrected = paid.job and (record.load(paid.job) or {}).lt_corrected
     call("SET", KEY.LOST_CALL .. id, cjson.encode(lost), "PX", CORRECTABLE_MS)
+  end
+
+  -- Its execution is over. One that is in a provider batch may still be billed, and is charged then.
+  function calls.leave(id, reservation)
+    local paid = (reservation.batched or {})[id] and find(id)
+    if not paid then return calls.lose(id, reservation) end
+    reservation.calls[id], paid.is_left, paid.shares = nil, true, reservation.demand.shares
+    call("HSET", KEY.CALLS, id, cjson.encode(paid))
+    budget.reserve(paid.provider, paid.tenant, paid.grant.bound)
+    shares.add(paid.shares, "reserved", paid.grant.bound)
+    provider_batches.want_less(paid.provider_batch)
   end
 
   function calls.correct(id, used)
@@ -171,13 +216,26 @@ on_first_use(calls, function()
     if ended.hold and ended.hold.payer then return place_hold(ended.hold.payer, ended.hold) end
     local paid = find(ended.id)
     if not paid then return calls.correct(ended.id, ended) end
+    -- A worker that withdraws a call cannot know whether it is in a provider batch by now.
+    if paid.provider_batch then return end
+    local reservation = calls.finish(paid, ended)
+    if reservation then reservations.save(paid.job, reservation) end
+  end
+
+  -- Charges it as `ended` says; its bound if that `is_lost`. Returns the reservation that held it,
+  -- if one did, which the caller saves.
+  function calls.finish(paid, ended)
     local reservation = paid.job and reservations.find(paid.job)
     if reservation and not (reservation.calls or {})[paid.id] then reservation = nil end
-    release(paid, ended, reservation)
-    if reservation then reservations.save(paid.job, reservation) end
+    if ended.is_lost then
+      calls.lose(paid.id, reservation)
+    else
+      release(paid, ended, reservation)
+    end
     if ended.hold then place_hold(paid, ended.hold) end
     if ended.calls and not ended.is_estimate and troubles.exist() then
       troubles.note_served(who_of(paid))
     end
+    return reservation
   end
 end)

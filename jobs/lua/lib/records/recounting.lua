@@ -33,6 +33,9 @@ do
     local scopes =
       { lane.provider_scope, lane.account_scope, lane.tenant_scope, unpack(demand.locks) }
     if reservation.is_tracked then table.insert(scopes, "tracking:" .. lane.provider) end
+    for i = 1, reservation.is_slotless and 3 or 0 do
+      table.insert(scopes, "batched:" .. scopes[i])
+    end
     for _, scope in ipairs(scopes) do
       add(totals, KEY.ACTIVE, scope, 1)
     end
@@ -45,7 +48,7 @@ do
     local paid = true_counts.decode(json, "grant")
     if not paid then return end
     add_money(totals, KEY.IN_FLIGHT, paid, paid.grant.bound)
-    if not paid.job then add_money(totals, KEY.RESERVED, paid, paid.grant.bound) end
+    if paid.is_left or not paid.job then add_money(totals, KEY.RESERVED, paid, paid.grant.bound) end
   end
 
   function GROUPS.under_way()

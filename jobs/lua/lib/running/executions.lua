@@ -1,6 +1,7 @@
 -- An execution from its start to the moment that it gives back what it held.
 -- include jobs/money/calls
 -- include jobs/money/reports
+-- include jobs/running/batched
 -- include jobs/running/ending
 -- include jobs/running/polls
 -- include jobs/running/reservations
@@ -76,8 +77,9 @@ on_first_use(executions, function()
     local lane, demand = job.lane, reservation.demand
     policy.fetch(lane, job.lt_handler)
     for id in pairs(reservation.calls or {}) do
-      calls.lose(id, reservation)
+      calls.leave(id, reservation)
     end
+    if reservation.batched then batched.release(job, reservation) end
     local charged = reports.close(job, reservation, used)
     reservations.delete(job.id)
     if reservation.is_tracked then
@@ -102,6 +104,7 @@ on_first_use(executions, function()
     -- A remote job keeps its reservation between polls, but has no lease and no worker.
     function executions.track(job, reservation, poll_in_ms)
       if not reservation.is_tracked then concurrency.take("tracking:" .. job.lane.provider) end
+      if reservation.batched then poll_in_ms = batched.track(job, reservation) end
       reservation.fence, reservation.is_tracked = nil, true
       reservations.save(job.id, reservation)
       reservations.end_lease(job.id)
@@ -170,7 +173,7 @@ on_first_use(executions, function()
         reservation.lane,
         reservation.is_tracked and "tracking" or "running"
       )
-      if job.state == "tracking" or calls.outlast_lease(reservation) then
+      if job.state == "tracking" or reservation.batched or calls.outlast_lease(reservation) then
         return executions.track(job, reservation, 0)
       end
 

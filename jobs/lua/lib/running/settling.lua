@@ -55,7 +55,10 @@ on_first_use(settling, function()
     streaks.observe(job, outcome)
     local wanted = outcome.hold
     if wanted then troubles.place_hold(job.lane, wanted, "job " .. job.id, reservation.worker) end
-    if outcome.state == "tracking" or (outcome.state == "put_back" and reservation.is_tracked) then
+    -- A poll that is put back is made again, unless a provider batch has handed its job back.
+    outcome.back_at_ms = outcome.back_at_ms or reservation.back_at_ms
+    local is_still_away = reservation.is_tracked and not reservation.back_at_ms
+    if outcome.state == "tracking" or (outcome.state == "put_back" and is_still_away) then
       record.set(job, { lt_remote = outcome.remote })
       if outcome.state == "tracking" then charge_so_far(job, reservation, outcome) end
       executions.track(job, reservation, outcome.poll_in_ms or 0)
@@ -162,6 +165,7 @@ on_first_use(settling, function()
       local losses = (job.lt_losses or 0) + (reservation and 1 or 0)
       if losses > reservations.MOST_LOSSES then return false end
       if not reservation then return settling.settle_late(outcome) end
+      if reservation.batched then return false end -- It is tracked when its lease runs out.
       record.set(job, { lt_losses = losses })
       branches.open(job)
       outcome.cost = reservations.cost_if_lost(reservation)

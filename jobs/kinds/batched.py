@@ -1,0 +1,62 @@
+"""A job whose call goes into a provider batch: its launch, and a poll that finds no reply."""
+
+from concurrent.futures import CancelledError
+
+from lowtide.admission.tiers import choose_way
+from lowtide.base.errors import LowtideError, UsageError
+from lowtide.jobs.meter.batching.joining import Answer, batched_call, can_be_batched
+from lowtide.jobs.meter.call import CallEnd, Refused
+from lowtide.jobs.meter.job_meter import JobMeter
+from lowtide.jobs.meter.wire.interface import BuiltRequest, WireFormat
+from lowtide.jobs.model.outcome import Happened
+from lowtide.jobs.process.launch import describe_timeout
+from lowtide.jobs.running.job import RunningJob
+
+
+def goes_in_batch(job: RunningJob, model: str) -> bool:
+    claim = job.claim
+    tiers = claim.policy.provider(claim.job.lane.provider).tiers_of(model)
+    return choose_way(tiers, claim.time_left, may_batch=claim.job.may_batch) == "batch"
+
+
+def put_in_batch(
+    job: RunningJob, meter: JobMeter, wire: WireFormat, built: BuiltRequest
+) -> Happened | None:
+    """None if the call has to go the standard way, which also says why if it cannot pass at all."""
+    claim = job.claim
+    try:
+        request = wire.paid[built.path](built.data)
+    except UsageError:
+        return None
+    if not (can_be_batched(request) and (time_left := claim.time_left)):
+        return None
+    limits = claim.policy.provider(claim.job.lane.provider)
+    meter.ask(call := batched_call(meter.bill.payer, wire, built, request, limits, time_left))
+    try:
+        with job.cancellation.calling(call.granted.cancel):
+            call.granted.result(job.timeout_s)
+    except (LowtideError, CancelledError, TimeoutError) as error:
+        meter.end(call, CallEnd(id=call.id))
+        return _not_admitted(job, meter, error)
+    meter.bill.let_go(call)
+    return Happened("tracking")
+
+
+def _not_admitted(job: RunningJob, meter: JobMeter, error: BaseException) -> Happened | None:
+    if isinstance(error, CancelledError):
+        return Happened("canceled")
+    if isinstance(error, TimeoutError):
+        return Happened("failed", error=describe_timeout(job))
+    if not isinstance(error, Refused) or error.blocker.get("cause") == "no_price":
+        return None
+    meter.note_refusal(error)
+    return Happened("failed", error=str(error))
+
+
+def without_reply(job: RunningJob, answer: Answer | None) -> Happened:
+    if not answer:
+        return Happened("canceled" if job.claim.job.is_stopping else "tracking")
+    if answer.unknown:
+        return Happened("unknown", error=f"its call may or may not be billed: {answer.unknown}")
+    job.log.note(f"its call came back unanswered, and was not billed: {answer.missed}")
+    return Happened("put_back", error=answer.missed)

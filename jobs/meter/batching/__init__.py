@@ -1,0 +1,1 @@
+"""Provider batches: sets of calls that a provider answers in its own time, at a lower price."""
