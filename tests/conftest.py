@@ -1,3 +1,4 @@
+import logging
 import os
 import tempfile
 from contextlib import ExitStack
@@ -26,6 +27,8 @@ def _no_settings_from_outside(monkeypatch, tmp_path_factory):
     for name in os.environ:
         if name.startswith("LOWTIDE_") and not name.startswith("LOWTIDE_TEST"):
             monkeypatch.delenv(name)
+    # An `up` that runs in this process silences that logger, also for the tests after it.
+    monkeypatch.setattr(logging.getLogger("lowtide.worker.outcomes"), "disabled", False)
 
 
 @pytest.fixture

@@ -67,9 +67,14 @@ def test_a_wrong_address_is_explained_on_a_page(read):
         assert "This cannot be shown Not Found" in read(path, status=404)
 
 
-@pytest.mark.parametrize("path", ["/api", "/api/v1/nope", "/api/v2/jobs", "/meter/p/openai"])
+@pytest.mark.parametrize("path", ["/api", "/api/v1/nope", "/api/v2/jobs"])
 def test_a_wrong_address_of_the_api_gets_json_even_in_a_browser(ana, path):
     assert ana.get(path, headers={"Accept": "text/html"}).json() == {"error": "Not Found."}
+
+
+def test_a_wrong_address_of_the_meter_gets_an_error_that_sdks_read(ana):
+    reply = ana.get("/meter/p/openai", headers={"Accept": "text/html"})
+    assert (reply.status_code, reply.json()["error"]["type"]) == (404, "not_found_error")
 
 
 def test_failures_show_behind_later_successes_and_across_midnight(read, fleet, clock):

@@ -118,15 +118,16 @@ def test_the_real_key_reaches_neither_the_job_nor_redis(start, provider, project
 @pytest.mark.parametrize("isolation", ["process", "thread"])
 def test_a_module_level_client_charges_each_job_and_tenant(start, provider, project, isolation):
     client = start("", "--slots", 1, "--isolation", isolation)
-    first, second = (
+    first, second, other = (
         client.submit("work.chat", args=[times], provider="p", tenant=tenant)
-        for times, tenant in [(1, "a"), (3, "b")]
+        for times, tenant in [(1, "a"), (2, "a"), (3, "b")]
     )
 
     assert first.wait(60)[0] == second.wait(60)[0] != client.workers[0].pid
-    assert (first.receipt.calls, second.receipt.calls) == (1, 3)
-    assert spent(project.store, "tenant:a") * 4 == provider.bill
-    assert spent(project.store, "tenant:b") == second.receipt.cost
+    assert other.wait(60)[0] not in (first.wait(60)[0], client.workers[0].pid)
+    assert [job.receipt.calls for job in (first, second, other)] == [1, 2, 3]
+    assert spent(project.store, "tenant:a") * 2 == provider.bill
+    assert spent(project.store, "tenant:b") == other.receipt.cost
 
 
 def test_a_handler_that_passes_the_api_itself_is_metered_in_a_thread(start, provider):
