@@ -2,6 +2,8 @@
 
 from datetime import timedelta
 
+import pytest
+
 from lowtide.admission.audit import read_audit
 from lowtide.admission.pause import pause
 from lowtide.admission.scope import Scope
@@ -105,6 +107,7 @@ def test_a_lost_probe_makes_room_for_another(fleet, clock):
     clock.advance(minutes=1)
     assert len(fleet.claim()) == 1
     fleet.pass_time(31)
+    clock.advance(minutes=1)  # It has become unknown, which counts as a failure.
     assert len(fleet.claim()) == 1
 
 
@@ -124,6 +127,24 @@ def test_a_breaker_can_stay_open_until_a_person_closes_it(fleet, store, clock):
     assert (reason.until, reason.fix) == (None, "lowtide resume p")
     resume(store, Scope.of("p"))
     assert len(fleet.claim()) == 1
+
+
+@pytest.mark.parametrize(("seconds", "position"), [(5, "closed"), (6, "open")])
+def test_the_breaker_counts_a_slow_success_as_a_failure(fleet, clock, seconds, position):
+    fleet.apply('[providers.p]\nbreaker = { min_jobs = 1, slow_after = "5s" }')
+    fleet.add()
+    (claim,) = fleet.claim()
+    clock.advance(seconds=seconds)
+    assert (fleet.settle(claim), fleet.provider().breaker) == ("succeeded", position)
+
+
+@pytest.mark.parametrize(("idempotent", "position"), [(True, "closed"), (False, "open")])
+def test_the_breaker_counts_a_job_that_becomes_unknown(fleet, idempotent, position):
+    fleet.apply("[providers.p]\nbreaker = { min_jobs = 1 }")
+    fleet.add(idempotent=idempotent)
+    fleet.claim()
+    fleet.pass_time(31)
+    assert fleet.provider().breaker == position
 
 
 def test_without_a_breaker_failures_stop_nothing(fleet):

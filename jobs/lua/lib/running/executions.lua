@@ -91,7 +91,9 @@ on_first_use(executions, function()
 
     rules.release(lane, demand)
     rate.spend("tokens", lane.provider, charged.tokens - demand.tokens)
-    breaker.observe(lane.provider, job.id, verdict)
+    -- A provider batch is slow on purpose.
+    local took_ms = not reservation.is_slotless and now_ms - (job.lt_started or now_ms)
+    breaker.observe(lane.provider, job.id, verdict, took_ms)
 
     lines.open(lane.tenant_scope, lane.account_scope, unpack(demand.locks))
     -- A line for a shared cap is never closed, so a claim will find what this has freed.
@@ -178,13 +180,10 @@ on_first_use(executions, function()
       end
 
       local used = { cost = reservations.cost_if_lost(reservation) }
-      executions.leave_open(
-        job,
-        reservation.fence,
-        executions.release(job, reservation, used, "lost")
-      )
-      branches.open(job)
       local state = reservations.state_if_lost(reservation, job)
+      local charged = executions.release(job, reservation, used, state == "unknown" and "failed")
+      executions.leave_open(job, reservation.fence, charged)
+      branches.open(job)
       record.set(job, { lt_lost = reservation.fence, lt_losses = (job.lt_losses or 0) + 1 })
       local error = "worker "
         .. reservation.worker
