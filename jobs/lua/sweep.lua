@@ -10,7 +10,6 @@
 -- include jobs/relatives/batch_upkeep
 -- include jobs/records/byte_cap
 -- include jobs/running/workers
--- include jobs/waiting/fitness
 -- include jobs/waiting/hosts
 -- include jobs/records/index_upkeep
 -- include jobs/running/reaper
@@ -165,26 +164,29 @@ local function end_damaged_deferred_jobs()
   if ended < BATCH then state.deferred_cursor = step[1] end
 end
 
-local function cannot_work(member)
-  return following.is_shut(member)
-    or fitness.is_unserved(policy.entry("handler:" .. member).provider, member)
+-- Returns whether any of the page moved, and the place after which the next page begins.
+local function move_page(pool, member, after)
+  local page, has_moved = following.movable(pool, member, after, BATCH), false
+  for i = 1, #page, 2 do
+    local job = record.load(page[i])
+    if job and job.state == "waiting" and job.lt_handler == member then
+      has_moved = waiting.follow(job) or has_moved
+    else
+      following.forget_movable(pool, member, page[i])
+    end
+  end
+  if has_moved and page[2 * BATCH] then answer.is_behind = true end
+  return has_moved, page[2 * BATCH]
 end
 
--- In a pool that asks for it, jobs leave a member that cannot work for one that can.
+-- No claim comes by the jobs of a member that cannot work. Its oldest go first. If those stay,
+-- others may still move for reasons of their own, so a cursor goes round the rest.
 local function move_pooled_jobs(pool)
-  local members = policy.limits("handler:" .. pool).members or {}
-  for _, member in ipairs(members) do
-    local is_stuck = following.has_movable(pool, member) and cannot_work(member)
-    if is_stuck and following.least_active(members, cannot_work) then
-      local ids = following.take_movable(pool, member, BATCH)
-      for _, id in ipairs(ids) do
-        local job = record.load(id)
-        if job and job.state == "waiting" and job.lt_handler == member then
-          local other = following.least_active(members, cannot_work)
-          waiting.move(job, following.to_member(job, pool, other))
-        end
-      end
-      did(#ids)
+  for _, member in ipairs(policy.limits("handler:" .. pool).members or {}) do
+    local has_moved, after = move_page(pool, member, "0")
+    if after and not has_moved then
+      local cursor = "movable " .. pool .. " " .. member
+      state[cursor] = select(2, move_page(pool, member, state[cursor] or after)) or after
     end
   end
 end

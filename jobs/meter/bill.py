@@ -63,7 +63,7 @@ class Bill:
         in_peak: bool,
         allowance: Decimal | None,
     ) -> None:
-        self.payer, self._payers = payers[0], payers
+        self.payer, self.payers = payers[0], payers
         self.allowance = allowance  # what is left of its cap
         self._admitter, self._limits, self._in_peak = admitter, limits, in_peak
         self._lock = threading.RLock()
@@ -71,7 +71,7 @@ class Bill:
         self._unconfirmed: dict[str, CallEnd] = {}
 
     def payer_at(self, provider: str) -> Payer:
-        return next(payer for payer in self._payers if payer.provider == provider)
+        return next(payer for payer in self.payers if payer.provider == provider)
 
     @property
     def open_calls(self) -> set[PaidCall]:

@@ -35,12 +35,13 @@ class FleetPolicy(Policy):
     @model_validator(mode="after")
     def _check_providers(self) -> Self:
         for name, handler in self.handlers.items():
-            if handler.provider not in self.provider_names:
-                hint = did_you_mean(handler.provider, self.provider_names)
-                raise UsageError(
-                    f"handlers.{name}: there is no provider {handler.provider!r}. {hint} "
-                    f"A new one needs a table [providers.{handler.provider}]."
-                )
+            for provider in (handler.provider, *handler.also_calls):
+                if provider not in self.provider_names:
+                    hint = did_you_mean(provider, self.provider_names)
+                    raise UsageError(
+                        f"handlers.{name}: there is no provider {provider!r}. {hint} "
+                        f"A new one needs a table [providers.{provider}]."
+                    )
             if handler.is_model_call and not self.provider(handler.provider).api:
                 raise UsageError(
                     f"handlers.{name}: its calls go through the meter, so give it a provider "
@@ -173,7 +174,7 @@ def _compile(policy: FleetPolicy, now: datetime) -> Entries:
         "max_ended_bytes": policy.max_ended_bytes,
         "max_backlog": policy.max_backlog,
         "moving_pools": [
-            name for name, h in policy.handlers.items() if h.kind == "pool" and h.move_waiting
+            name for name, h in policy.handlers.items() if h.kind == "pool" and h.moves_jobs
         ],
     }
     for name, handler in policy.handlers.items():
@@ -185,10 +186,16 @@ def _compile(policy: FleetPolicy, now: datetime) -> Entries:
             "lock": handler.lock,
             "max_unreviewed": getattr(handler, "max_unreviewed", None),
             "is_remote": handler.is_remote,
+            "others": handler.also_calls or None,
+            "is_agent": handler.is_agent or None,
             "can_track": handler.can_track or None,
             "parks": dict.fromkeys(getattr(handler, "park", ()), True) or None,
         } | (
-            {"members": handler.members, "moves": handler.move_waiting}
+            {
+                "members": handler.members,
+                "moves": handler.moves_jobs,
+                "is_ordered": handler.strategy == "ordered",
+            }
             if handler.kind == "pool"
             else {"provider": handler.provider, "account": handler.account or DEFAULT}
         )

@@ -111,6 +111,6 @@ def _changed(old: Handlers, new: Handlers) -> set[str]:
     """The handlers that have come, gone, moved, or changed their kind."""
 
     def essence(handler: Handler | None) -> object:
-        return handler and (handler.kind, _place(handler), getattr(handler, "move_waiting", None))
+        return handler and (handler.kind, _place(handler), getattr(handler, "moves_jobs", None))
 
     return {name for name in {*old, *new} if essence(old.get(name)) != essence(new.get(name))}

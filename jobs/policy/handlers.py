@@ -64,6 +64,7 @@ Folder = Annotated[Word, AfterValidator(_anchor)]
 Words = Annotated[tuple[Word, ...], BeforeValidator(_check_list)]
 Variables = Annotated[tuple[Variable, ...], BeforeValidator(_check_list)]
 AgentName = Literal["dsh", "claude", "codex"]
+Strategy = Literal["round_robin", "random", "weighted", "hash", "least_active", "ordered"]
 ParkCause = Literal["hold", "budget", "peak", "paused"]
 
 
@@ -119,6 +120,11 @@ class BaseHandler(Model):
     @property
     def variables(self) -> tuple[str, ...]:
         """Those of the worker's that it lists for its jobs."""
+        return ()
+
+    @property
+    def also_calls(self) -> tuple[str, ...]:
+        """The providers that its jobs may call beside their own."""
         return ()
 
     @property
@@ -221,7 +227,17 @@ class LocalHandler(ProcessHandler):
         return self
 
 
-class CommandHandler(LocalHandler):
+class CodeHandler(LocalHandler):
+    """A handler that runs the user's own code."""
+
+    other_providers: Annotated[tuple[Name, ...], BeforeValidator(_check_list)] = ()
+
+    @property
+    def also_calls(self) -> tuple[str, ...]:
+        return self.other_providers
+
+
+class CommandHandler(CodeHandler):
     kind: Literal["command"] = "command"
     argv: Words
 
@@ -233,7 +249,7 @@ class CommandHandler(LocalHandler):
         return argv
 
 
-class FunctionHandler(LocalHandler):
+class FunctionHandler(CodeHandler):
     is_function = True
 
     kind: Literal["function"] = "function"
@@ -304,10 +320,14 @@ class PoolHandler(BaseHandler):
 
     kind: Literal["pool"] = "pool"
     members: Annotated[tuple[Name, ...], BeforeValidator(_check_list), Field(min_length=1)]
-    strategy: Literal["round_robin", "random", "weighted", "hash", "least_active"] = "round_robin"
+    strategy: Strategy = "round_robin"
     weights: dict[Name, Annotated[float, Field(gt=0)]] = Field(default_factory=dict)  # default 1
     hash_by: Literal["key", "tenant", "text"] = "key"
     move_waiting: bool = False  # away from a member that cannot work
+
+    @property
+    def moves_jobs(self) -> bool:
+        return self.move_waiting or self.strategy == "ordered"
 
     @model_validator(mode="after")
     def _check_settings(self) -> Self:

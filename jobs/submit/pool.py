@@ -71,6 +71,8 @@ class Picker:
 def _choose(settings: PoolHandler, pool: _Pool, request: JobRequest) -> str:
     members = list(pool.loads)
     match settings.strategy:
+        case "ordered":  # The script that stores the job passes over those that cannot work on it.
+            return members[0]
         case "round_robin":
             return members[pool.round % len(members)]
         case "least_active":

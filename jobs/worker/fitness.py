@@ -48,6 +48,9 @@ class Fitness:
         found = {name: lacks(limits) for name, limits in policy.providers.items()}
         for provider, name in sorted(pairs):
             handler, is_metered = policy.handlers.get(name), bool(policy.provider(provider).api)
-            if handler and (lack := table.lacks(handler, self._host, is_metered)):
+            if not handler:
+                continue
+            lack = next(filter(None, map(found.get, handler.also_calls)), None)
+            if lack := lack or table.lacks(handler, self._host, is_metered):
                 found[handler_key(provider, name)] = f"handler {name} cannot run: {lack}"
         return [(provider, lack) for provider, lack in found.items() if lack]

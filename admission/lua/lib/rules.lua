@@ -4,7 +4,8 @@
 -- A blocker has a code and a scope; wait_us if its end is known; needs_person if it has none;
 -- and is_brief if it only paces jobs that could otherwise run.
 -- `who` is what scopes_of gives, and may have allow_peak.
--- `demand` is a job's estimated cost and tokens, and the locks that it needs.
+-- `demand` is a job's estimated cost and tokens, the locks that it needs, and the `others` among
+-- the providers that it calls. It may have `short` {scopes, cost}, of a call to one of those.
 -- include admission/breaker
 -- include admission/budget
 -- include admission/concurrency
@@ -12,6 +13,7 @@
 -- include admission/pause
 -- include admission/peak
 -- include admission/rate
+-- include admission/scopes
 -- include admission/shares
 
 local rules = {}
@@ -73,7 +75,29 @@ on_first_use(rules, function()
     return has_room and blockers or budget.check_reserved(blockers, who.tenant_scope, demand.cost)
   end
 
+  -- What stops the work of a job's other providers. Their rates and money are asked at each call.
+  function rules.check_others(blockers, others, short)
+    local found = {}
+    for _, provider in ipairs(others or {}) do
+      local who = scopes_of(provider, "default", "default")
+      for _, scope in ipairs({ who.provider_scope, who.account_scope }) do
+        pause.check(found, scope)
+        hold.check(found, scope)
+      end
+      if breaker.position(provider) == "open" then breaker.check(found, provider) end
+    end
+    for _, scope in ipairs(short and short.scopes or {}) do
+      budget.check_spent(found, scope, short.cost)
+    end
+    for _, blocker in ipairs(found) do
+      blocker.is_of_other = true
+      blockers[#blockers + 1] = blocker
+    end
+    return blockers
+  end
+
   function rules.check_job(blockers, demand)
+    if demand.others then rules.check_others(blockers, demand.others, demand.short) end
     if demand.unknown_handler then
       blockers[1 + #blockers] = {
         code = "no_policy",

@@ -35,6 +35,11 @@ on_first_use(calls, function()
 
   function calls.renew(id) call("ZADD", KEY.CALL_LEASES, "XX", now_ms + policy.lease_ms, id) end
 
+  -- If the job goes back in line, that is the provider which it waits for, or which is held.
+  local function note_refused(reservation, paid)
+    if reservation.demand.others then reservation.refused_at = paid.provider end
+  end
+
   local function money_of(reservation)
     local money = reserving.describe(reservation)
     money.max_cost, money.shares = reservation.max_cost, reservation.demand.shares
@@ -115,6 +120,9 @@ on_first_use(calls, function()
       take(paid, who, grant, reservation)
     end
     if reservation then
+      for _, blocker in ipairs(blockers) do
+        if blocker == cap or blocker.code == "hold" then note_refused(reservation, paid) end
+      end
       reservation.waits = blockers[1] and { blockers = blockers, at_ms = now_ms }
       reservations.save(paid.job, reservation)
     end
@@ -231,6 +239,7 @@ on_first_use(calls, function()
       calls.lose(paid.id, reservation)
     else
       release(paid, ended, reservation)
+      if reservation and not ended.calls then note_refused(reservation, paid) end
     end
     if ended.hold then place_hold(paid, ended.hold) end
     if ended.calls and not ended.is_estimate and troubles.exist() then

@@ -15,16 +15,26 @@ local function known_job(wanted)
   return id and { id = id, fingerprint = fingerprint, state = state }
 end
 
+-- Whether a pool's job must run in a peak depends on its member, so that is settled first.
+local function lane_in_pool(fields, lane, due_ms)
+  local job = setmetatable({ lane = lane, lt_due = due_ms }, { __index = fields })
+  local member = pools.member_for(job)
+  if not member then return lane end
+  fields.lt_handler = member
+  return record.lane(following.to_member(job, fields.lt_pool, member).origin)
+end
+
 local function store(wanted, payload)
   local fields = wanted.fields
   local lane = record.lane(wanted.lane)
   local due_ms, peak_from = wanted.due_ms or now_ms + (wanted.delay_ms or 0), fields.lt_peak_from
+  if fields.lt_pool then lane = lane_in_pool(fields, lane, due_ms) end
   -- If no cheap hour comes in time, waiting would gain nothing.
   if
     peak_from
     and (peak.next_opening(lane.provider, math.max(due_ms, now_ms)) or math.huge) > peak_from
   then
-    lane, fields.lt_peak_from = record.lane(wanted.lane .. ".peak"), nil
+    lane, fields.lt_peak_from = record.lane(lane.name .. ".peak"), nil
   end
   if wanted.deadline_in_ms then fields.lt_deadline = now_ms + wanted.deadline_in_ms end
   fields.origin, fields.data, fields.created_at = lane.name, payload, rq.now()

@@ -52,9 +52,12 @@ on_first_use(settling, function()
       reservation.lane,
       reservation.is_tracked and "tracking" or "running"
     )
-    streaks.observe(job, outcome)
+    local other = reservation.refused_at and settling.other_refuser(job, reservation, outcome)
+    streaks.observe(job, outcome, other or job.lane)
     local wanted = outcome.hold
-    if wanted then troubles.place_hold(job.lane, wanted, "job " .. job.id, reservation.worker) end
+    if wanted then
+      troubles.place_hold(other or job.lane, wanted, "job " .. job.id, reservation.worker)
+    end
     -- A poll that is put back is made again, unless a provider batch has handed its job back.
     outcome.back_at_ms = outcome.back_at_ms or reservation.back_at_ms
     local is_still_away = reservation.is_tracked and not reservation.back_at_ms
@@ -74,7 +77,8 @@ on_first_use(settling, function()
     end
 
     local verdict = not (wanted or outcome.is_at_cap) and outcome.state
-    if verdict == "unknown" or (wanted and wanted.kind == "outage") then verdict = "failed" end
+    local is_down = wanted and wanted.kind == "outage" and not other
+    if verdict == "unknown" or is_down then verdict = "failed" end
     local charged = executions.release(job, reservation, outcome, verdict)
     if outcome.state == "unknown" then
       executions.leave_open(job, job.lt_execution or "", charged)
@@ -119,6 +123,17 @@ on_first_use(settling, function()
 
   -- An ordinary job needs none of the rest.
   on_first_use(settling, function()
+    -- What scopes_of gives for the provider that last refused a call, unless that is the job's own.
+    function settling.other_refuser(job, reservation, outcome)
+      local provider = reservation.refused_at
+      local other = provider ~= job.lane.provider
+        and scopes_of(provider, "default", job.lane.tenant)
+      if outcome.needs and job.lt_handler then
+        record.set(job, { ["lt_needs_at:" .. job.lt_handler] = other and other.provider_scope })
+      end
+      return other
+    end
+
     -- The lease ran out first. The outcome still counts, unless a person or a newer execution has
     -- decided since; then it only corrects the cost.
     function settling.settle_late(outcome)

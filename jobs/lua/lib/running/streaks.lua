@@ -4,18 +4,20 @@
 -- met the same. A job that goes back steps aside for a while, to let others show whose fault it is.
 -- include jobs/records/record
 -- include jobs/running/troubles
+-- include jobs/waiting/pools
 
 local streaks = {}
 on_first_use(streaks, function()
   -- Takes note of an outcome. It may change its state and hold, and add `back_at_ms`.
-  function streaks.observe(job, outcome)
+  -- `who` is what scopes_of gives, for the provider that any refusal came from.
+  function streaks.observe(job, outcome, who)
     local wanted = outcome.hold
     local is_served = outcome.has_worked or (outcome.state == "succeeded" and not wanted)
     if is_served and troubles.exist() then troubles.note_served(job.lane) end
     if wanted and wanted.kind == "outage" then
-      streaks.weigh_outage(job, outcome)
+      streaks.weigh_outage(job, outcome, who)
     elseif outcome.early_error then
-      streaks.weigh_refusal(job, outcome)
+      streaks.weigh_refusal(job, outcome, who)
     end
   end
 
@@ -62,34 +64,34 @@ on_first_use(streaks, function()
       return true
     end
 
-    local function blame(job, outcome, streak, is_another)
+    local function blame(job, outcome, who, streak, is_another)
       local is_shared = #streak.jobs >= IN_A_ROW and is_another
       local goes_on = outcome.state ~= "put_back" or count_try(job, outcome, streak, is_shared)
       if not (goes_on and is_shared) then return end
       local wanted = outcome.hold
       wanted.duration_ms = FIRST_HOLD_MS[wanted.kind]
-      troubles.place_hold(job.lane, wanted, "job " .. job.id)
-      local held = hold.find(troubles.scope_of(job.lane, wanted))
+      troubles.place_hold(who, wanted, "job " .. job.id)
+      local held = hold.find(troubles.scope_of(who, wanted))
       outcome.back_at_ms = outcome.back_at_ms and outcome.back_at_ms - now_ms + held.until_ms
     end
 
-    function streaks.weigh_outage(job, outcome)
+    function streaks.weigh_outage(job, outcome, who)
       outcome.hold.scope = "provider"
+      if job.lt_pool then pools.note_outage(job) end
       -- However long an outage lasts, the jobs that run into its hold are not to blame.
-      outcome.is_blameless = hold.find(job.lane.provider_scope) and true
+      outcome.is_blameless = hold.find(who.provider_scope) and true
       if outcome.is_blameless then return end
-      blame(job, outcome, extend(job.lane.provider_scope, "outage", job))
+      blame(job, outcome, who, extend(who.provider_scope, "outage", job))
     end
 
     -- The first jobs of a streak simply fail, as a bad request should.
-    function streaks.weigh_refusal(job, outcome)
+    function streaks.weigh_refusal(job, outcome, who)
       local wanted = { kind = "repeated_error", duration_ms = 0, reason = outcome.error }
-      local streak, is_another =
-        extend(troubles.scope_of(job.lane, wanted), outcome.early_error, job)
+      local streak, is_another = extend(troubles.scope_of(who, wanted), outcome.early_error, job)
       if #streak.jobs < IN_A_ROW then return end
       outcome.state, outcome.hold, outcome.retry_in_ms = "put_back", wanted, nil
       outcome.cost, outcome.tokens = 0, 0
-      blame(job, outcome, streak, is_another)
+      blame(job, outcome, who, streak, is_another)
     end
   end)
 end)

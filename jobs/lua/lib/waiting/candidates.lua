@@ -8,6 +8,7 @@ do
   -- Bounds the clearing that one claim does. What is left makes the worker ask again at once.
   local clearings_left = 20
   local MOST_OPEN_LINES = "64"
+  local NONE = {}
 
   function candidates.look_again_in(wait_us)
     if wait_us and (not candidates.wait_us or wait_us < candidates.wait_us) then
@@ -52,7 +53,17 @@ do
       local scope = "host:" .. redis.sha1hex(job.lt_host or ""):sub(1, 8)
       return { code = "host", scope = scope, is_for_this_worker = true }
     end
+    for _, provider in ipairs(demand.others or NONE) do
+      if hold.find(workers.scope(request.worker, provider)) then
+        return { code = "no_worker", scope = "unable:" .. provider, is_for_this_worker = true }
+      end
+    end
     local blocker = rules.check_job({}, demand)[1]
+    if blocker and blocker.is_of_other then
+      -- The scope's own lines are closed and opened for that provider's lanes, so this is apart.
+      candidates.look_again_in(blocker.wait_us)
+      return { code = blocker.code, scope = "other:" .. blocker.scope }
+    end
     local batch = blocker and blocker.needs_person and blocker.scope:match("^batch:(.*)")
     if batch then batches.note_spent(batch, blocker) end
     return blocker

@@ -15,9 +15,8 @@ on_first_use(editing, function()
     if job.state ~= "waiting" or job.lane.is_stock or job.lt_damaged then return false end
     if not wanted.to then return true end
     local handler = policy.entry("handler:" .. wanted.to) or {}
-    return (handler.provider or handler.members)
-      and job.lt_handler
-      and not (job.lt_then or job.lt_resumes)
+    if not ((handler.provider or handler.members) and job.lt_handler) then return false end
+    return pools.may_take_over(following.to_handler(job, wanted.to).lt_handler, job)
   end
 
   -- `wanted` may have priority, allow_peak, max_cost, and `to` with that handler's timeout_s.

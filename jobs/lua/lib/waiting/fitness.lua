@@ -1,8 +1,9 @@
 -- Jobs that one worker cannot run, and leaves to the others.
 --
 -- A worker names what it cannot run, in its claims and its heartbeat: "PROVIDER" for all the jobs
--- of a provider, or "PROVIDER:HANDLER" for those of one handler. Whether it can import a function
--- it learns only by trying, so a job lists the workers that could not in `lt_tried`.
+-- of a provider, or "PROVIDER:HANDLER" for those of one handler. Whether it can import a function,
+-- and call it with a job's arguments, it learns only by trying. So a job lists the workers that
+-- could not in `lt_tried`.
 -- include jobs/running/workers
 
 local fitness = {}
@@ -20,10 +21,11 @@ on_first_use(fitness, function()
     return is_assigned and not worker.is_draining and not lack
   end
 
-  -- Whether workers are alive, and none of them can run the handler.
-  function fitness.is_unserved(provider, handler)
+  -- Whether workers are alive, and none of them can run the handler; on that `host`, if given.
+  function fitness.is_unserved(provider, handler, host)
     for _, worker in ipairs(living("all")) do
-      if can_run(worker, provider, handler) then return false end
+      local is_there = not host or worker.sessions_at == host
+      if is_there and can_run(worker, provider, handler) then return false end
     end
     return living("all")[1] ~= nil
   end

@@ -1,22 +1,10 @@
--- A waiting job follows its handler: to another provider or account, or into a pool.
--- include admission/rules
--- include jobs/records/record
+-- A waiting job follows its handler: to another provider or account, into a pool, or to a member
+-- of its pool that can work.
+-- include jobs/waiting/pools
 
 local following = {}
 on_first_use(following, function()
   local function entry_of(name) return policy.entry("handler:" .. name) or {} end
-
-  -- Whether a pause, a hold or a breaker keeps a pool's member from working.
-  following.is_shut = once(function(name)
-    local member = entry_of(name)
-    if not member.provider then return true end
-    local who = scopes_of(member.provider, member.account, "default")
-    for _, found in ipairs(rules.check_account(rules.check_provider({}, who.provider), who)) do
-      if not found.is_brief and found.code ~= "peak" and found.scope ~= "global" then
-        return true
-      end
-    end
-  end)
 
   local function lane_name(lane, provider, account)
     return provider .. "." .. account .. lane.name:match("^[^.]+%.[^.]+(.*)$")
@@ -31,6 +19,8 @@ on_first_use(following, function()
     local is_gone = not policy.entry("handler:" .. name)
     local pool = is_gone and job.lt_pool or name
     if entry_of(pool).members then return following.to_handler(job, pool) end
+    local member = job.lt_pool and pools.member_for(job)
+    if member and member ~= name then return following.to_member(job, job.lt_pool, member) end
 
     -- A job may name a provider or an account of its own. Earlier versions did not note that, so
     -- only a job that is where its handler once was counts as having been left behind.
@@ -48,18 +38,6 @@ on_first_use(following, function()
 
   -- An ordinary job needs none of the rest.
   on_first_use(following, function()
-    -- The member with the fewest jobs, of those that `is_out` does not rule out.
-    function following.least_active(members, is_out)
-      local best, least
-      for _, name in ipairs(members) do
-        local load = counts.get(KEY.POOLED, name)
-        if not is_out(name) and (not best or load < least) then
-          best, least = name, load
-        end
-      end
-      return best
-    end
-
     -- The fields that hand a job to a member of a pool.
     function following.to_member(job, pool, name)
       local member = entry_of(name)
@@ -71,30 +49,32 @@ on_first_use(following, function()
         lt_own_provider = false,
         lt_own_account = false,
         lt_needs = false,
+        ["lt_needs:" .. job.lt_handler] = job.lt_needs,
         lt_tried = false,
       }
     end
 
-    -- The fields that give a job to a handler, or to the member of a pool that is least busy.
+    -- The fields that give a job to a handler, or to the member of a pool that is least busy. In an
+    -- ordered pool it then finds its own member, as it enters its lane.
     function following.to_handler(job, name)
       local members = entry_of(name).members
-      local member = members and (following.least_active(members, following.is_shut) or members[1])
-      return following.to_member(job, member and name or false, member or name)
+      if not members then return following.to_member(job, false, name) end
+      local function is_unfit(member) return not pools.may_take_over(member, job) end
+      local function is_out(member) return is_unfit(member) or pools.is_shut(member) end
+      local member = pools.least_active(members, is_out) or pools.least_active(members, is_unfit)
+      return following.to_member(job, name, member or members[1])
     end
 
     -- The waiting jobs of a member, listed only for a pool whose jobs move.
     local function movable_key(pool, member) return KEY.MOVABLE .. pool .. " " .. member end
 
-    function following.has_movable(pool, member)
-      return call("EXISTS", movable_key(pool, member)) == 1
+    -- Ids and places in turn, of the oldest that come after the place `after`.
+    function following.movable(pool, member, after, most)
+      local key, from = movable_key(pool, member), "(" .. after
+      return call("ZRANGE", key, from, "inf", "BYSCORE", "LIMIT", 0, most, "WITHSCORES")
     end
 
-    -- The ids of the oldest, which are listed no longer.
-    function following.take_movable(pool, member, most)
-      local ids = call("ZRANGE", movable_key(pool, member), 0, most - 1)
-      if ids[1] then call("ZREM", movable_key(pool, member), unpack(ids)) end
-      return ids
-    end
+    function following.forget_movable(pool, member, id) call("ZREM", movable_key(pool, member), id) end
 
     function following.list(job)
       if not (job.lt_pool and entry_of(job.lt_pool).moves) then return end
@@ -103,7 +83,7 @@ on_first_use(following, function()
 
     function following.unlist(job)
       if not (job.lt_pool and job.lt_handler) then return end
-      call("ZREM", movable_key(job.lt_pool, job.lt_handler), job.id)
+      following.forget_movable(job.lt_pool, job.lt_handler, job.id)
     end
   end)
 end)

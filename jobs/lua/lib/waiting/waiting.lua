@@ -28,10 +28,13 @@ on_first_use(waiting, function()
 
   -- Makes a job wait. `keep_place` is for one that was put back, or is "moved"; `due_ms` delays it.
   function waiting.enter(job, fields, keep_place, due_ms)
+    if job.lt_pool then pools.note_progress(job, fields) end
     local changes = job.lt_handler and following.changes(job)
     if changes then
       record.reassign(job, changes)
       fields.origin = nil
+      -- It need not step aside for the outage of a member that it has left.
+      if changes.lt_handler and job.lt_doubted and keep_place then due_ms = nil end
     end
     local lane = job.lane
     job.has_left = nil
