@@ -56,10 +56,12 @@ def explanation(receipt: Receipt) -> list[str]:
 
 def figures(receipt: Receipt) -> list[str]:
     """Its time, its cost and its attempts, where they say anything."""
+    replayed = f"{receipt.replayed:,} replayed, saving {format_money(receipt.replay_saved)}"
     return [
         *([f"took {format_duration(receipt.duration)}"] if receipt.duration is not None else []),
         *_cost(receipt.cost, " (estimate)" if receipt.cost_basis == "estimate" else ""),
         *([count_of(receipt.calls, "call")] if receipt.calls else []),
+        *([replayed] if receipt.replayed else []),
         *([count_of(receipt.tokens, "token")] if receipt.tokens else []),
         *([f"parked {count_of(receipt.times_parked, 'time')}"] if receipt.times_parked else []),
         *([f"attempt {receipt.attempts}"] if receipt.attempts > 1 else []),

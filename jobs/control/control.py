@@ -125,9 +125,14 @@ def edit(
     )
 
 
-def retry(store: Store, job_id: str, *, by: str | None = None, seen: Seen = UNSEEN) -> JobRecord:
-    """Run a job again that ended without success. It passes admission like a new one."""
-    job, is_done = _act(store, job_id, "retry", by, seen)
+def retry(
+    store: Store, job_id: str, *, fresh: bool = False, by: str | None = None, seen: Seen = UNSEEN
+) -> JobRecord:
+    """Run a job again that ended without success. It passes admission like a new one.
+
+    If `fresh`, it forgets its journal first.
+    """
+    job, is_done = _act(store, job_id, "retry", by, seen, is_fresh=bool(fresh))
     if is_done and job.receipt and job.state == "canceled":
         raise WrongState(
             f"Job {job.id} is canceled again: {job.receipt.error}. Retry that one first."

@@ -4,7 +4,7 @@ from concurrent.futures import CancelledError
 
 from lowtide.admission.tiers import choose_way
 from lowtide.base.errors import LowtideError, UsageError
-from lowtide.jobs.meter.batching.joining import Answer, batched_call, can_be_batched
+from lowtide.jobs.meter.batching.joining import Answer, batched_call, can_be_batched, read_answers
 from lowtide.jobs.meter.call import CallEnd, Refused
 from lowtide.jobs.meter.job_meter import JobMeter
 from lowtide.jobs.meter.wire.interface import BuiltRequest, WireFormat
@@ -51,6 +51,18 @@ def _not_admitted(job: RunningJob, meter: JobMeter, error: BaseException) -> Hap
         return None
     meter.note_refusal(error)
     return Happened("failed", error=str(error))
+
+
+def back_from_batch(job: RunningJob) -> Happened:
+    """The poll of an idempotent function. It finds its answers in its journal when it runs."""
+    if job.claim.job.is_stopping:
+        return Happened("canceled")
+    answers = read_answers(job.claim.job.answers).values()
+    for why in {answer.missed or answer.unknown for answer in answers} - {""}:
+        job.log.note(f"a call came back from its provider batch without an answer: {why}")
+    return Happened(
+        "put_back", error="its provider batch has ended", is_parked=True, has_worked=True
+    )
 
 
 def without_reply(job: RunningJob, answer: Answer | None) -> Happened:

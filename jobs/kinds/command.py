@@ -20,7 +20,7 @@ from lowtide.jobs.meter.reported import USAGE_FIELDS
 from lowtide.jobs.model.outcome import Happened
 from lowtide.jobs.policy.handlers import CommandHandler
 from lowtide.jobs.process.environment import job_variables
-from lowtide.jobs.process.launch import Launch, cut_short, job_input
+from lowtide.jobs.process.launch import Launch, cut_short, job_input, was_killed
 from lowtide.jobs.process.output import Stream
 from lowtide.jobs.process.result_file import ResultFile
 from lowtide.jobs.process.supervision import Process
@@ -73,6 +73,7 @@ def _run_command(argv: Sequence[str], host: Host, launch: Launch) -> Happened:
     elif happened is None:
         error = ": ".join(filter(None, [ending.describe_exit(), stderr.last_line()]))
         happened = Happened("failed", output=output, error=error, traceback=stderr.ending())
+        happened.is_interrupted = was_killed(ending)
     if happened.state != "succeeded":
         result.discard()
     report_file.finish()

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from lowtide.jobs.kinds.batched import back_from_batch
 from lowtide.jobs.kinds.host import Host
 from lowtide.jobs.kinds.workplace import (
     in_workplace,
@@ -24,6 +25,8 @@ def lacks(handler: FunctionHandler, host: Host, is_metered: bool) -> str | None:
 
 
 def run(handler: FunctionHandler, host: Host, job: RunningJob) -> Happened | Steps[Happened]:
+    if job.claim.is_poll:
+        return back_from_batch(job)
     variables = needed_variables(handler.env)
     if host.threads and _fits_thread(handler) and _can_be_limited_in_thread(handler, job):
         secrets = secrets_among(with_matches(variables, host, job), job)

@@ -20,7 +20,7 @@ from lowtide.jobs.meter.wire.interface import BuiltRequest, Question, WireFormat
 from lowtide.jobs.meter.wire.reply import Reply
 from lowtide.jobs.model.outcome import EXCERPT_BYTES, Happened, State, not_started
 from lowtide.jobs.policy.handlers import LlmHandler
-from lowtide.jobs.process.launch import describe_timeout, text_as_result
+from lowtide.jobs.process.launch import text_as_result, timed_out
 from lowtide.jobs.running.job import RunningJob
 
 _FENCED = re.compile(r"\s*```(?:json)?\s*(.*?)```\s*", re.DOTALL)
@@ -60,7 +60,7 @@ def run(handler: LlmHandler, host: Host, job: RunningJob) -> Happened:
     try:
         reply = _ask(question, wire, base_url, meter, job)
     except TimeoutError:
-        return Happened("failed", error=describe_timeout(job))
+        return timed_out(job)
     except (OSError, HTTPException) as error:
         state: State = "canceled" if job.cancellation.requested else "failed"
         return Happened(state, error=f"the call broke off: {error}")

@@ -43,7 +43,8 @@ end
 
 -- A job that waits in the middle of its work has started.
 local function is_unstarted(job)
-  return job.state == "waiting" and not (job.lt_resumes and job.lt_parks or job.lt_then)
+  return job.state == "waiting"
+    and not (job.lt_resumes and job.lt_parks or job.lt_parked or job.lt_then)
 end
 
 function actions.withdraw(job)
@@ -90,6 +91,7 @@ local MAY_RETRY = { failed = true, canceled = true, expired = true, unknown = tr
 
 function actions.retry(job)
   if not MAY_RETRY[job.state] or job.lt_damaged or job.lt_reply then return false end
+  if request.is_fresh then journal.forget(job) end
   ending.run_again(job, decision({ note = family.grant_afresh(job) }), request.is_one_of_many)
   return true
 end

@@ -48,7 +48,7 @@ class Bill:
     """Any thread may use it. The first payer is the job's own provider, to which it reports."""
 
     paid = Paid()
-    _metered = Paid()  # the part of `paid` that the meter counted itself
+    _metered = Paid()  # what the meter counted itself, with the answers that it replayed
     _reported = NOT_REPORTED
     _earlier: Usage | None = None  # what was reported before the meter first priced a call
     _reported_cost = 0.0
@@ -99,10 +99,7 @@ class Bill:
                     cost + ended.get("cost", 0),
                 )
             if ended.get("basis", "reported") != "reported":
-                tokens, cost = ended.get("tokens", 0), ended.get("cost", 0)
-                self._metered = Paid(
-                    tokens=self._metered.tokens + tokens, cost=self._metered.cost + cost
-                )
+                self.count_metered(ended.get("tokens", 0), ended.get("cost", 0))
             self._admitter.end(call, ended)
             self._open.discard(call)
             if self._all_ended:
@@ -122,6 +119,15 @@ class Bill:
         """From here on, a report may tell of a call that the meter has counted too."""
         if self._earlier is None:
             self._earlier = self._reported
+
+    @property
+    def has_unmetered_cost(self) -> bool:
+        return self._reported_cost >= 1  # Less than a millionth is only rounding.
+
+    def count_metered(self, tokens: int, cost: float) -> None:
+        with self._lock:
+            before = self._metered
+            self._metered = Paid(tokens=before.tokens + tokens, cost=before.cost + cost)
 
     def note_report(self, usage: Usage) -> None:
         """Takes the total of the job's reports so far."""

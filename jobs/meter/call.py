@@ -80,6 +80,7 @@ class CallEnd(Spent, total=False):
     basis: str
     calls: int  # 1 if it was billed
     hold: dict[str, Any]
+    kept: tuple[str, str]  # an answer for its job's journal: a name and a text
 
 
 class Refused(LowtideError):

@@ -9,17 +9,21 @@ import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from lowtide.admission.policy import Api
 from lowtide.admission.reasons import Reason, cap_in_words
 from lowtide.admission.usage import Usage
 from lowtide.jobs.meter.bill import Bill, Statement
 from lowtide.jobs.meter.call import CallEnd, PaidCall, Quote, Refused, Terms
+from lowtide.jobs.meter.journal import Journal
 from lowtide.jobs.model.outcome import Hold
 from lowtide.jobs.model.retries import hold_ms
 from lowtide.jobs.query.log import Log
 from lowtide.store import present
+
+if TYPE_CHECKING:
+    from lowtide.jobs.meter.batching.gathering import Gathering
 
 _MOST_NOTES = 20
 _ANSWER_S = 1.0  # A job is not kept waiting while Redis is away.
@@ -66,6 +70,8 @@ class JobMeter:
     """Any thread may use it. `apis` are those of its providers whose calls pass the proxy."""
 
     refusals = Refusals()
+    journal: Journal | None = None  # an agent has its session instead
+    gathering: "Gathering | None" = None  # if its calls may go into provider batches
     _token: str | None = None
     _is_closed = False
     ignores_reports = False  # once a call is metered, for a job that can pay in no other way
@@ -148,6 +154,10 @@ class JobMeter:
     def note_metered(self) -> None:
         self.bill.note_metered()
 
+    def note_replay(self) -> None:
+        self.note_life()
+        self._note("calls that it has paid for already are answered from its journal")
+
     def note_estimate(self, why: str) -> None:
         self._note(f"a call is charged an estimate: {why}")
 
@@ -176,7 +186,7 @@ class JobMeter:
 
     def close(self) -> Statement:
         with self._lock:
-            self._is_closed = True
+            self._is_closed, self.gathering = True, None
             if self._token:
                 del self._entrance.tokens[self._token]
         return self.bill.close()

@@ -20,6 +20,7 @@ from lowtide.jobs.meter.admitter import Admitter
 from lowtide.jobs.meter.call import CallEnd, Grant, PaidCall, Payer, Quote, Refused
 from lowtide.jobs.meter.charging import Charge
 from lowtide.jobs.meter.job_meter import JobMeter
+from lowtide.jobs.meter.journal import Entry
 from lowtide.jobs.meter.notes import ModelNotes
 from lowtide.jobs.meter.upstream import NOT_SENT, Envelope, Route, Upstream
 from lowtide.jobs.meter.wire.mending import mend
@@ -75,17 +76,26 @@ class Relay:
         is still read to its end, since only that tells what it cost. A reply that comes in pieces
         goes to the `listener` if there is one, and the body that is returned is the last piece.
 
+        An answer that the sender's job has paid for already comes from its journal, and takes
+        neither rate nor money.
+
         Raises Refused if a rule refuses the call, NoReply if the provider fails, and another
         LowtideError if the meter will not pass it.
         """
         notes = self._notes(sender.payer.provider, request.model)
         call = _Call(self._admitter, self._upstream, sender, envelope, request, notes)
-        try:
-            grant = await call.admit(gone)
-            return await call.send(grant, gone, listener) if grant else None
-        finally:
-            # Before the sender has the end of its reply, and so before it can ask again.
-            call.charge()
+        if not ((meter := sender.meter) and meter.journal):
+            return await call.make(gone, listener)
+        digest = request.digest(sender.payer.provider, envelope.path, envelope.own_headers)
+        async with meter.journal.entry(digest, gone) as entry:
+            if gone.done():
+                return None
+            if entry.kept:
+                meter.note_replay()
+                return meter.journal.replay(entry.kept, request)
+            if meter.gathering:
+                await meter.gathering.take(sender.payer, envelope, request, entry.name)
+            return await call.make(gone, listener, entry)
 
     async def ask_free(self, sender: Sender, envelope: Envelope, body: bytes) -> Reply:
         """For what the format lists as free. Raises NoReply or UsageError."""
@@ -115,6 +125,10 @@ class _Call:
     _quoted: Quote
     _unknown: str | None = None  # why no cap could be kept
 
+    _gone: asyncio.Future[Any]
+    _entry: Entry | None = None  # its place in its job's journal
+    _answer: Reply | None = None  # whole, for that place
+
     def __init__(
         self,
         admitter: Admitter,
@@ -131,6 +145,18 @@ class _Call:
         self._sending = Sending()
         self._reader: ReplyReader | None = None  # None while nothing can have been billed
         self._hold: dict[str, Any] | None = None
+        self._passed_on: list[bytes] = []  # to the listener, if the journal needs them
+
+    async def make(
+        self, gone: asyncio.Future[Any], listener: Listener | None, entry: Entry | None = None
+    ) -> Reply | None:
+        self._gone, self._entry = gone, entry
+        try:
+            grant = await self.admit(gone)
+            return await self.send(grant, gone, listener) if grant else None
+        finally:
+            # Before the sender has the end of its reply, and so before it can ask again.
+            self.charge()
 
     async def admit(self, gone: asyncio.Future[Any]) -> Grant | None:
         """None if the sender goes first."""
@@ -183,7 +209,10 @@ class _Call:
         if grant and reader:
             if self._meter and grant.cap and reader.is_at_limit and not self._sending.is_lowered:
                 self._meter.note_refusal(grant.cap, is_cut=True)
+                self._answer = None  # With more money, it would be a better one.
             ended = self._cost(grant, reader)
+            if self._entry and self._meter and self._meter.journal:
+                self._meter.journal.note_end(self._entry, ended, self._answer)
         elif self._hold:
             ended["hold"] = self._hold
         (self._meter or self._admitter).end(self._paid, ended)
@@ -233,6 +262,8 @@ class _Call:
                     await listener.begin(Reply(status, b"", headers))
                 body = await self._read_pieces(response.content, reader, listener)
             reply = Reply(status, route.mask(body + reader.feed(b"")), headers)
+            if self._entry and reader.is_whole:
+                self._answer = reply._replace(body=b"".join([*self._passed_on, reply.body]))
             if not reader.refusal:
                 return reply
             self._reader, refusal = None, behind_200(reader.refusal, headers)
@@ -251,7 +282,10 @@ class _Call:
             if not listener:
                 kept.append(lines)
             elif lines:
-                await listener.write(self._route.mask(lines))
+                await listener.write(lines := self._route.mask(lines))
+                if self._entry:
+                    self._passed_on.append(lines)
+                    self._entry.is_given |= reader.has_output and not self._gone.done()
         return b"".join(kept)
 
     def _turned_away(self, reply: Reply) -> Reply:

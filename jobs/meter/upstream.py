@@ -55,6 +55,13 @@ class Envelope(NamedTuple):
     query: str = ""
     method: str = "POST"
 
+    @property
+    def own_headers(self) -> dict[str, str]:
+        """Those of its format, which have a say in the answer. Others differ from try to try."""
+        return {
+            name: text for name, text in self.headers.items() if name.startswith(self.wire.name)
+        }
+
 
 class Route:
     """An envelope as it goes to one provider. Raises UsageError if it cannot go there."""

@@ -53,6 +53,17 @@ class Turn(NamedTuple):
     has_new_children: bool = False  # and it ended its turn, as it is told to after spawning
 
 
+class JournalUse(NamedTuple):
+    """What a run has made of its job's journal."""
+
+    replayed: int = 0
+    saved: float = 0  # what those answers had cost, in millionths
+    bought: int = 0  # calls that were billed
+    last: str | None = None  # the name of the latest answer that the job was given
+    can_resume: bool = False  # another run would get as far for nothing
+    is_batched: bool = False  # some of its calls are in provider batches
+
+
 class Setback(NamedTuple):
     """The work was done and paid for, but a step after it went wrong, such as its check."""
 
@@ -80,6 +91,8 @@ class Happened:
     is_host_fault: bool = False  # it is put back because this host could not start it
     is_unimportable: bool = False  # its function was not found here, but may be on another worker
     is_at_cap: bool = False  # a budget or its max_cost ended it, which is no fault of the provider
+    is_interrupted: bool = False  # it failed since it timed out or was killed, not by itself
+    is_parked: bool = False  # it is put back in the middle of its work
     setback: Setback | None = None
     branch: str | None = None  # that it worked on, even if that is gone for lack of changes
     hold: Hold | None = None  # to place, where the state already allows for it
@@ -118,7 +131,8 @@ class Outcome:
     rq: RqFields | None = None
 
     needs: int | None = None  # of a job that is put back: the millionths that its first call needs
-    is_parked: bool = False  # of a job that is put back: it goes on in its session
+    is_parked: bool = False  # of a job that is put back: it goes on in its session or journal
+    journal: dict[str, Any] | None = None  # as journal.lua settles it
     next_step: str | None = None  # of a success: what the job does once its children have ended
     run_anyway: bool = False  # even if some of them fail
     calls: Sequence[Mapping[str, Any]] = ()  # ends of calls that Redis may not have heard of yet

@@ -34,6 +34,8 @@ class Receipt:
     batch: str | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
     traceparent: str | None = None
+    replayed: int = 0  # calls that its journal answered, for nothing
+    replay_saved: Decimal = Decimal(0)  # what those would have cost
 
     @property
     def question(self) -> str | None:

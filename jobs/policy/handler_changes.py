@@ -82,7 +82,7 @@ def _fate_of_tracked(jobs: _Group, old: Handlers, new: Handlers, gone: Collectio
     name, before, after = jobs.handler, old.get(jobs.handler), new.get(jobs.handler)
     if not before or not before.can_track:
         return ""
-    if not after or not after.can_track:
+    if not after or after.kind != before.kind:
         return f"cannot be polled without handler {name}. Keep it as it is until they have ended."
     if before.provider != after.provider or jobs.provider in gone:
         return (

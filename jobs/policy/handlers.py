@@ -250,7 +250,7 @@ class CommandHandler(CodeHandler):
 
 
 class FunctionHandler(CodeHandler):
-    is_function = True
+    is_function = can_track = True
 
     kind: Literal["function"] = "function"
     function: DottedPath

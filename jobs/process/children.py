@@ -15,7 +15,7 @@ from lowtide.jobs.in_job.call import Answer
 from lowtide.jobs.meter.job_meter import new_token
 from lowtide.jobs.model.outcome import Happened
 from lowtide.jobs.process.environment import job_variables
-from lowtide.jobs.process.launch import Launch, cut_short
+from lowtide.jobs.process.launch import Launch, cut_short, was_killed
 from lowtide.jobs.process.output import Stream
 from lowtide.jobs.process.supervision import HostFault, Process, Supervisors, describe_refusal
 from lowtide.jobs.running.answers import read_answer
@@ -120,6 +120,7 @@ class Children:
             happened = Happened(
                 "failed", output=printed, error=error.strip(), traceback=stderr.ending()
             )
+            happened.is_interrupted = was_killed(ending)
         elif not child.is_ready and ending.cause in ("canceled", "timeout"):
             happened.usage = NOTHING_USED  # Python itself was still starting.
         return happened

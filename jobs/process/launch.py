@@ -2,6 +2,7 @@
 
 import errno
 import json
+import signal
 from typing import NamedTuple
 
 from lowtide.base.units import format_duration, parse_duration
@@ -42,6 +43,15 @@ def describe_timeout(job: RunningJob) -> str:
     return f"timed out after {format_duration(parse_duration(job.timeout_s))}"
 
 
+def timed_out(job: RunningJob, output: str = "") -> Happened:
+    return Happened("failed", output=output, error=describe_timeout(job), is_interrupted=True)
+
+
+def was_killed(ending: Ending) -> bool:
+    """From outside, as by a host that is out of memory."""
+    return ending.status == -signal.SIGKILL
+
+
 def cut_short(ending: Ending, job: RunningJob, program: str, output: str) -> Happened | None:
     """What happened to a process that did not get to end by itself."""
     match ending.cause:
@@ -52,9 +62,9 @@ def cut_short(ending: Ending, job: RunningJob, program: str, output: str) -> Hap
         case "timeout" if ending.is_idle:
             silence = format_duration(parse_duration(job.idle_timeout_s or 0))
             error = f"stopped after {silence} without a sign of life (idle_timeout)"
-            return Happened("failed", output=output, error=error)
+            return Happened("failed", output=output, error=error, is_interrupted=True)
         case "timeout":
-            return Happened("failed", output=output, error=describe_timeout(job))
+            return timed_out(job, output)
         case "lost":
             error = "the process that supervised the job was killed, or could not stop it"
             return Happened("unknown", output=output, error=error)

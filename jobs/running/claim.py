@@ -31,6 +31,7 @@ class ClaimedJob(NamedTuple):
     has_new_children: bool = False  # that it has not waited for yet
     is_child: bool = False
     row: str | None = None  # as JSON, the columns that its function may ask for
+    has_paid: bool = False  # for calls, in an earlier run
     answers: str = ""  # what came of its calls in provider batches
     may_batch: bool = True  # until those have failed it
 
@@ -55,6 +56,7 @@ class ClaimedJob(NamedTuple):
             session=fields.get("lt_session") if "lt_resumes" in fields else None,
             has_new_children="lt_spawned" in fields,
             is_child="lt_parent" in fields,
+            has_paid="lt_calls" in fields,
             answers=fields.get("lt_answers", ""),
             may_batch="lt_unbatched" not in fields,
         )

@@ -7,9 +7,10 @@ from typing import NamedTuple
 from lowtide.admission.usage import NOT_REPORTED, NOTHING_USED, Usage
 from lowtide.base.text import one_line
 from lowtide.jobs.meter.bill import Statement
+from lowtide.jobs.meter.call import Refused
 from lowtide.jobs.meter.job_meter import Refusals
 from lowtide.jobs.model import payload
-from lowtide.jobs.model.outcome import Happened, Hold, NextStep, Outcome, Setback, Turn
+from lowtide.jobs.model.outcome import Happened, Hold, JournalUse, NextStep, Outcome, Setback, Turn
 
 # A cap or a hold changes nothing about a job that a person stopped, or that may still be at work.
 _OUT_OF_OUR_HANDS = ("canceled", "unknown", "tracking")
@@ -24,6 +25,7 @@ class Heard(NamedTuple):
     hold: Hold | None = None
     has_spent: bool = False  # or has done something, at whatever cost
     refusals: Refusals = Refusals()
+    journal: JournalUse = JournalUse()
 
 
 class Spending(NamedTuple):
@@ -55,9 +57,12 @@ def decide(
     outcome = _as_told(happened)
     if heard is not NOTHING_HEARD:
         _add_reports(outcome, heard)
-        if not _stop_at_cap(outcome, heard):
+        if not _stop_at_cap(outcome, heard, is_idempotent):
             _give_way_to_hold(outcome, heard, is_idempotent)
         _doubt_unpaid_success(outcome, heard)
+        if heard.journal.is_batched:  # However it has ended, it did so without their answers.
+            outcome = Outcome("tracking", usage=outcome.usage, details=outcome.details)
+        _tell_journal(outcome, happened, heard.journal)
     if turn := happened.turn:
         _park(outcome, turn, heard.refusals)
         _wait_for_children(outcome, turn)
@@ -102,6 +107,7 @@ def _as_told(it: Happened) -> Outcome:
         it.session,
         it.has_worked,
         it.rq,
+        is_parked=it.is_parked,
     )
 
 
@@ -112,7 +118,7 @@ def _add_reports(outcome: Outcome, heard: Heard) -> None:
         outcome.details["follow_ups"] = heard.follow_ups
 
 
-def _stop_at_cap(outcome: Outcome, heard: Heard) -> bool:
+def _stop_at_cap(outcome: Outcome, heard: Heard, is_idempotent: bool) -> bool:
     """Returns whether a cap had a part in how it ended."""
     refusals, cap = heard.refusals, heard.refusals.cap
     if refusals.passed_cap and outcome.state in ("canceled", "failed"):
@@ -120,9 +126,12 @@ def _stop_at_cap(outcome: Outcome, heard: Heard) -> bool:
     elif not cap or outcome.state in _OUT_OF_OUR_HANDS:
         return False
     elif not heard.has_spent and cap.passes_with_time:
-        outcome.state, outcome.error, outcome.usage = "put_back", str(cap), NOTHING_USED
-        outcome.output, outcome.traceback, outcome.result_json = "", "", None
-        outcome.is_at_cap, outcome.needs, outcome.needs_person = True, cap.blocker["needed"], False
+        _wait_for_money(outcome, cap)
+        outcome.usage = NOTHING_USED
+        return True
+    elif is_idempotent and heard.journal.can_resume and cap.is_for_a_while:
+        _wait_for_money(outcome, cap)
+        outcome.is_parked, outcome.has_worked = True, heard.journal.bought > 0
         return True
     elif outcome.state == "succeeded" and not refusals.is_cut:
         error = f"it went on without a call that a cap refused, so check its result: {cap}"
@@ -133,6 +142,12 @@ def _stop_at_cap(outcome: Outcome, heard: Heard) -> bool:
     outcome.state, outcome.error = "failed", error
     outcome.is_at_cap = outcome.needs_person = True
     return True
+
+
+def _wait_for_money(outcome: Outcome, cap: Refused) -> None:
+    outcome.state, outcome.error, outcome.needs = "put_back", str(cap), cap.blocker.get("needed")
+    outcome.output, outcome.traceback, outcome.result_json = "", "", None
+    outcome.is_at_cap, outcome.needs_person = True, False
 
 
 def _give_way_to_hold(outcome: Outcome, heard: Heard, is_idempotent: bool) -> None:
@@ -152,6 +167,10 @@ def _give_way_to_hold(outcome: Outcome, heard: Heard, is_idempotent: bool) -> No
     error = _in_words(hold, outcome.error)
     if not heard.has_spent:
         outcome.state, outcome.error, outcome.usage = "put_back", error, NOTHING_USED
+    elif is_idempotent and heard.journal.can_resume:
+        outcome.state, outcome.error, outcome.needs_person = "put_back", error, False
+        # A run that got no further counts as turned away, which must not go on for ever.
+        outcome.is_parked = outcome.has_worked = heard.journal.bought > 0
     elif has_finished:
         outcome.error = f"it went on without its last call, so check its result: {error}"
         outcome.state, outcome.needs_person = "failed", True
@@ -172,6 +191,15 @@ def _doubt_unpaid_success(outcome: Outcome, heard: Heard) -> None:
     if outcome.state == "succeeded" and heard.refusals.problem and not heard.has_spent:
         outcome.state, outcome.error = "failed", "it went on without that call"
         outcome.unkept_json, outcome.needs_person = outcome.result_json, True
+
+
+def _tell_journal(outcome: Outcome, happened: Happened, use: JournalUse) -> None:
+    """A job that failed by itself may have done so over its last answer, and gets a new one."""
+    has_failed = happened.state == outcome.state == "failed"
+    is_interrupted = happened.is_interrupted or outcome.is_at_cap or outcome.hold
+    doubted = {"doubted": use.last} if use.last and has_failed and not is_interrupted else {}
+    if use.replayed or doubted:
+        outcome.journal = {"replayed": use.replayed, "saved": round(use.saved), **doubted}
 
 
 def _park(outcome: Outcome, turn: Turn, refusals: Refusals) -> None:

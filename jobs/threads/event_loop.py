@@ -16,7 +16,7 @@ from contextvars import Context, ContextVar
 from typing import Any, TypeVar
 
 from lowtide.jobs.model.outcome import Happened
-from lowtide.jobs.process.launch import describe_timeout
+from lowtide.jobs.process.launch import timed_out
 from lowtide.jobs.running.job import RunningJob
 
 CLEAN_UP_S = 3.0  # how long a canceled task has for its `finally` blocks
@@ -66,7 +66,7 @@ async def supervise(
     if is_late:
         if task.done() and not task.cancelled() and (value := task.result()[0]) is not None:
             keep_late(value)
-        return Happened("failed", error=describe_timeout(job))
+        return timed_out(job)
     value, error = (None, asyncio.CancelledError()) if task.cancelled() else task.result()
     if isinstance(error, asyncio.CancelledError) and job.cancellation.requested:
         return Happened("canceled")

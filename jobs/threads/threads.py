@@ -154,6 +154,6 @@ class _Run:
         if cancellation.has_told_timeout and not cancellation.requested:
             if happened.result_json and happened.result_json != "null":
                 self._job.log.note_returned(happened.result_json)
-            error = describe_timeout(self._job)
-            return replace(happened, state="failed", result_json=None, error=error)
+            happened.error, happened.is_interrupted = describe_timeout(self._job), True
+            return replace(happened, state="failed", result_json=None)
         return happened

@@ -26,7 +26,7 @@ _PASSING = re.compile(r"\b(?!\d{3}\b)[\w-]*\d[\w-]*")
 # These go into a settlement as they are, unless they are empty or false.
 _PASSED_ON = (
     *("needs_person", "remote", "remark", "calls", "next_step", "run_anyway", "has_worked"),
-    *("is_at_cap", "is_unimportable", "is_host_fault", "is_parked"),
+    *("is_at_cap", "is_unimportable", "is_host_fault", "is_parked", "journal"),
 )
 _read_passed_on = attrgetter(*_PASSED_ON)
 _PLACE = ("workspace", "repo", "branch", "base")
@@ -59,6 +59,7 @@ class Settlement(RqFields, Totals, total=False):
     needs: int
     session: dict[str, str]
     is_parked: bool
+    journal: dict[str, Any]
     is_lost: bool  # its worker never told how it ended, and none of its processes is left
     next_step: str
     run_anyway: bool

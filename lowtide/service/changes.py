@@ -72,7 +72,7 @@ class Changes:
         reason = f"canceled by {self._caller.signature}"
         return self._plan("cancel", selectors, wanted, {"reason": reason})
 
-    def retry(self, selectors: Selectors) -> Change:
+    def retry(self, selectors: Selectors, *, fresh: bool = False) -> Change:
         """Failed jobs, unless `state` names others: an unknown one may have been paid for."""
         self._caller.must_be_operator()
         others = ("canceled", "expired", "unknown") if selectors.get("state") else ()
@@ -85,7 +85,7 @@ class Changes:
             # An agent that waits for an answer would be paid for anew, only to ask again.
             return wanted.needs_person or not to_record(fields).asks
 
-        return self._plan("retry", selectors, wanted, {}, applies)
+        return self._plan("retry", selectors, wanted, {"is_fresh": bool(fresh)}, applies)
 
     def resolve(self, selectors: Selectors, state: Literal["succeeded", "failed"]) -> Change:
         self._caller.must_be_operator()

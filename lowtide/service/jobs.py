@@ -192,9 +192,9 @@ class Jobs:
         worker = fetch(self._store, job.id).worker  # A tenant's view of the job lacks it.
         return has_threads(self._store, worker or "") and is_function(self._store, job)
 
-    def retry(self, job_id: str, seen: Seen = UNSEEN) -> JobRecord:
+    def retry(self, job_id: str, seen: Seen = UNSEEN, *, fresh: bool = False) -> JobRecord:
         self._caller.must_be_operator()
-        return control.retry(self._store, self.read(job_id).id, **self._deciding(seen))
+        return control.retry(self._store, self.read(job_id).id, fresh=fresh, **self._deciding(seen))
 
     def edit(self, job_id: str, changes: Edit, seen: Seen = UNSEEN) -> JobRecord:
         self._caller.must_be_operator()

@@ -103,6 +103,7 @@ NEEDS_PERSON = "lowtide:needs_person"  # sorted set: job ids
 BRANCHES = "lowtide:branches"  # hash: a branch that waits for a review -> its handler and jobs
 UNREVIEWED = "lowtide:unreviewed:"  # + handler; set: those branches
 LOG = "lowtide:log:"  # + job id; string: its output
+JOURNAL = "lowtide:journal:"  # + job id; hash: a request and its number -> its answer; and "bytes"
 DROP_ORDER = "lowtide:drop_order:"  # + state; sorted set: jobs within the limits, by their end
 SPARED = "lowtide:spared"  # sorted set: jobs past the limits that are needed, by the next look
 LARGE_LOGS = "lowtide:large_logs"  # sorted set: ended jobs with one, by their end

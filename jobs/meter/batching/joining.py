@@ -59,10 +59,12 @@ def batched_call(
     request: ModelRequest,
     limits: Provider,
     time_left: timedelta,
+    entry: str | None = None,
 ) -> PaidCall:
     """Its admission puts it into a provider batch, and from then on no worker has it.
 
     `built` gives only its path and headers. It is refused with a UsageError if it has no such tier.
+    With an `entry`, its answer goes to that place in its job's journal.
     """
     model, tiers = request.model, limits.tiers_of(request.model)
     body = request.to_send(Sending(limit_field=limits.dialect_of(model).limit_field))
@@ -79,6 +81,8 @@ def batched_call(
         "most_calls": MOST_CALLS,
         "most_bytes": MOST_BYTES,
     }
+    if entry:
+        joins["entry"] = entry
     return PaidCall(payer, lambda now: _quote(request, now), model, tier=BATCH, joins=joins)
 
 

@@ -68,6 +68,7 @@ class Admitted(NamedTuple):
     limit: int | None
     guess: float
     tokens: int
+    entry: str | None  # in its job's journal
 
 
 class ProviderBatch:

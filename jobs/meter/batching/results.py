@@ -4,12 +4,14 @@ import json
 from typing import Any, cast
 
 from lowtide.admission.policy import Provider
+from lowtide.admission.tiers import Tiers
 from lowtide.admission.usage import BATCH
 from lowtide.jobs.meter.batching.joining import Answer
 from lowtide.jobs.meter.batching.protocol import in_words
 from lowtide.jobs.meter.batching.records import Admitted, End, Miss
 from lowtide.jobs.meter.call import Grant, Quote, Terms
 from lowtide.jobs.meter.charging import Charge
+from lowtide.jobs.meter.journal import Kept
 from lowtide.jobs.meter.upstream import Envelope
 from lowtide.jobs.meter.wire.refusals import OUT_OF_CREDIT, behind_200, hold_for, is_about_request
 from lowtide.jobs.meter.wire.reply import Reply
@@ -39,28 +41,38 @@ class Results:
 
     def end_of(self, call_id: str, reply: Reply, admitted: Admitted) -> End:
         if reply.status != 200:
-            return self._refused(call_id, reply)
+            return self._refused(call_id, reply, admitted)
         reader = self._request.new_reader()
         reader.feed(reply.body)
         reader.feed(b"")
         if reader.refusal:
-            return self._refused(call_id, behind_200(reader.refusal, {}))
+            return self._refused(call_id, behind_200(reader.refusal, {}), admitted)
         reader.name_tier(BATCH)
-        bound, ratio, in_peak, limit, guess, tokens = admitted
+        bound, ratio, in_peak, limit, guess, tokens, entry = admitted
         grant = Grant(self._limits, bound, ratio, in_peak, limit, None)
         quote = Quote(Terms(guess=guess / ratio), tokens)
         ended = Charge(self._request, quote, grant, reader).as_end(call_id)
+        if entry:
+            if not reader.is_whole or (limit and reader.is_at_limit):
+                return cast(End, {**missed("its answer was cut short", "final"), **ended})
+            share = (self._limits.tiers_of(self._request.model) or Tiers()).batch or 1
+            kept = Kept.of(reply, ended)
+            kept = kept._replace(cost=kept.cost / float(share), is_batched=True)
+            return cast(
+                End, {**ended, "kept": (entry, kept.pack()), "outcome": Answer(200).encode()}
+            )
         answer = Answer(200, reply.body.decode(), self._wire, limit, "cost" not in ended)
         return cast(End, {**ended, "outcome": answer.encode()})
 
-    def _refused(self, call_id: str, reply: Reply) -> End:
+    def _refused(self, call_id: str, reply: Reply, admitted: Admitted) -> End:
         """It is not billed."""
         why, hold = f"the provider refused it: {in_words(reply)}", hold_for(reply)
         if hold == OUT_OF_CREDIT:
             return missed(why, "blameless", call_id) | End(id=call_id, hold=wanted_hold(hold, why))
         if hold:
             return missed(why, "counted", call_id)
-        if is_about_request(said := reply.body.decode()):
+        # A journal keeps no errors, so a function has to meet this one the standard way.
+        if is_about_request(said := reply.body.decode()) and not admitted.entry:
             return End(id=call_id, outcome=Answer(reply.status, said, self._wire).encode())
         # The standard way mends some requests, and takes some that a Batch API does not.
         return missed(why, "final", call_id)

@@ -18,6 +18,7 @@ from lowtide.jobs.meter.wire.reply import (
     objects_in,
 )
 from lowtide.jobs.meter.wire.request import ModelRequest
+from lowtide.jobs.meter.wire.streaming import messages_stream
 
 _MESSAGES = "/messages"
 _VERSION = {"anthropic-version": "2023-06-01"}
@@ -26,10 +27,14 @@ _VERSION = {"anthropic-version": "2023-06-01"}
 class MessagesRequest(ModelRequest):
     limit_fields = ("max_tokens",)
     image_tokens = 8_000
+    can_restream = True
     shape = REQUEST | dict.fromkeys(["top_k", "compaction"])
 
     def new_reader(self) -> ReplyReader:
         return _MessagesReader(is_stream=self.is_stream)
+
+    def as_stream(self, reply: dict[str, Any]) -> bytes:
+        return messages_stream(reply)
 
     def _limit_searches(self) -> dict[str, Any]:
         def limited(tool: dict[str, Any]) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from lowtide.jobs.meter.wire.reply import (
     objects_in,
 )
 from lowtide.jobs.meter.wire.request import ModelRequest, Sending
+from lowtide.jobs.meter.wire.streaming import chat_stream
 
 _CHAT = "/chat/completions"
 _IMAGE_TOKENS = 50_000  # OpenAI's dearest picture takes 48,169
@@ -35,9 +36,13 @@ class _TieredRequest(ModelRequest):
 
 class ChatRequest(_TieredRequest):
     limit_fields = ("max_completion_tokens", "max_tokens")
+    can_restream = True
 
     def new_reader(self) -> ReplyReader:
         return _ChatReader(is_stream=self.is_stream, hides_usage=self._needs_usage_chunk())
+
+    def as_stream(self, reply: dict[str, Any]) -> bytes:
+        return chat_stream(reply, with_usage=not self._needs_usage_chunk())
 
     def _usual_limit_field(self) -> str:
         return _chat_limit_field(self.model)

@@ -53,6 +53,7 @@ class ReplyReader(ABC):
         self.has_failed = False  # an error followed the status 200
         self.has_output = False  # a stream has shown that the model is at work
         self.model: str | None = None
+        self._has_ended = False
         self._tier: str | None = None
         self._error: dict[str, Any] | None = None
         self._counts: dict[str, Any] = {}
@@ -70,13 +71,19 @@ class ReplyReader(ABC):
             return b"".join([line for line in lines.splitlines(True) if self._read_line(line)])
         self._whole.append(lines)
         if not chunk:
-            self._read_event(parse_object(b"".join(self._whole)) or {})
+            self._read_event(event := parse_object(b"".join(self._whole)) or {})
+            self._has_ended = bool(event)
             self.is_final = bool(self._counts)
         return lines
 
     def name_tier(self, tier: str) -> None:
         """Where the way that it came by decides its price, whatever it says itself."""
         self._tier = tier
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has come to its end, with no error on the way."""
+        return (self.is_final or self._has_ended) and not self.has_failed
 
     @property
     def usage(self) -> Usage | None:
@@ -126,6 +133,7 @@ class ReplyReader(ABC):
             self._counts |= {name: value for name, value in usage.items() if value is not None}
         self._tier = whole.get(TIER) or self._tier  # The first events only repeat the request's.
         self.model = self.model or model_at(whole)
+        self._has_ended |= any(endings)
         self.is_at_limit |= any(ending in CUT_ENDINGS for ending in endings)
         self.has_failed |= event.get("type") == "error" or bool(event.get("error"))
         if event.get("error") and not event.get("choices"):

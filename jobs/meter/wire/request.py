@@ -2,9 +2,10 @@
 
 import json
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 from lowtide.base.errors import UsageError
+from lowtide.base.text import digest
 from lowtide.jobs.in_job.reporting import parse_model
 from lowtide.jobs.meter.wire.contents import read_contents, whole_number
 from lowtide.jobs.meter.wire.listed import REQUEST, Shape
@@ -32,6 +33,7 @@ class ModelRequest(ABC):
     # Providers scale a picture down, so its size in bytes says nothing.
     image_tokens: ClassVar[int] = 0
     shape: ClassVar[Shape] = REQUEST
+    can_restream: ClassVar[bool] = False
 
     def __init__(self, data: bytes) -> None:
         self._data = data
@@ -50,6 +52,21 @@ class ModelRequest(ABC):
     @property
     def has_output(self) -> bool:
         return bool(self.limit_fields)
+
+    def unstreamed(self) -> Self:
+        """The same call for a whole reply, if `as_stream` can then tell that. Or else itself."""
+        if not (self.is_stream and self.can_restream):
+            return self
+        body = {name: value for name, value in self._body.items() if not name.startswith("stream")}
+        return type(self)(json.dumps(body).encode())
+
+    def as_stream(self, reply: dict[str, Any]) -> bytes:
+        """For a subclass that `can_restream`."""
+        raise NotImplementedError
+
+    def digest(self, *context: object) -> str:
+        """Is the same for requests that differ only in spacing or the order of their fields."""
+        return digest(self._body, *context)
 
     @abstractmethod
     def new_reader(self) -> ReplyReader:

@@ -60,6 +60,9 @@ def cancel(
 @with_selectors
 def retry(
     job_id: OneId = None,
+    fresh: Annotated[
+        bool, typer.Option("--fresh", help="Forget the answers that it has paid for, and ask anew.")
+    ] = False,
     if_state: IfState = None,
     if_version: IfVersion = None,
     dry_run: DryRun = False,
@@ -70,9 +73,9 @@ def retry(
     """Run jobs again that ended without success. Of many: the failed, unless --state says."""
     seen = _check_target(job_id, selectors, Seen(if_state, if_version), dry_run)
     if job_id is None:
-        change = open_service().changes.retry(selectors)
+        change = open_service().changes.retry(selectors, fresh=fresh)
         return _change_many(change, "retry", "Retried", dry_run, yes, as_json)
-    job = open_service().jobs.retry(job_id, seen)
+    job = open_service().jobs.retry(job_id, seen, fresh=fresh)
     note = job.history[-1].note if job.history else None
     return _report(job, "waits for another run" + (f", and {note}" if note else ""), as_json)
 

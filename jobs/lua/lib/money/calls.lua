@@ -12,6 +12,7 @@
 -- include jobs/money/provider_batches
 -- include jobs/money/reserving
 -- include jobs/records/history
+-- include jobs/records/journal
 -- include jobs/running/reservations
 -- include jobs/running/troubles
 
@@ -43,12 +44,13 @@ on_first_use(calls, function()
   local function money_of(reservation)
     local money = reserving.describe(reservation)
     money.max_cost, money.shares = reservation.max_cost, reservation.demand.shares
-    money.can_wait = reservation.parks and reservation.parks.budget
+    money.can_wait = reservation.idempotent or reservation.parks and reservation.parks.budget
     return money
   end
 
   local function join_batch(paid, reservation)
     paid.provider_batch, paid.is_lasting = provider_batches.join(paid, paid.joins), true
+    paid.entry = paid.joins.entry
     paid.joins, reservation.batched = nil, reservation.batched or {}
     reservation.batched[paid.id] = paid.provider_batch
     -- An estimate is at the standard price, and would keep other jobs out of the budget for hours.
@@ -206,6 +208,7 @@ on_first_use(calls, function()
     if not json then return end
     local lost = cjson.decode(json)
     local job = lost.job and record.load(lost.job)
+    if used.kept then journal.keep_late(job, used.kept) end
     -- A person who has corrected the job's cost since has had the last word on it.
     if job and job.lt_corrected ~= lost.corrected then return end
     put_late(charges.negative(lost.row), job, lost.execution)
@@ -219,7 +222,8 @@ on_first_use(calls, function()
   end
 
   -- `ended` has the call's id, and what it used as charges.row takes it. It may have a `hold` to
-  -- place; one that names its own `payer` belongs to no call.
+  -- place; one that names its own `payer` belongs to no call. It may have an answer to be `kept` in its
+  -- job's journal.
   function calls.settle(ended)
     if ended.hold and ended.hold.payer then return place_hold(ended.hold.payer, ended.hold) end
     local paid = find(ended.id)
@@ -240,6 +244,11 @@ on_first_use(calls, function()
     else
       release(paid, ended, reservation)
       if reservation and not ended.calls then note_refused(reservation, paid) end
+    end
+    if ended.kept and reservation then
+      journal.keep(paid.job, ended.kept)
+    elseif ended.kept then
+      journal.keep_late(record.load(paid.job), ended.kept)
     end
     if ended.hold then place_hold(paid, ended.hold) end
     if ended.calls and not ended.is_estimate and troubles.exist() then

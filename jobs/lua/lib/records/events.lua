@@ -26,6 +26,8 @@ on_first_use(events, function()
       "lt_basis",
       "lt_used_tokens",
       "lt_calls",
+      "lt_replayed",
+      "lt_replay_saved",
       "lt_parks",
       "lt_needs_person",
       "lt_corrects",

@@ -13,6 +13,7 @@ on_first_use(job_keys, function()
       KEY.AWAITED .. id,
       KEY.CHILDREN .. id,
       KEY.INPUTS .. id,
+      KEY.JOURNAL .. id,
       KEY.KEEPERS .. id,
       KEY.SHARED .. "family:" .. id,
       KEY.WAITERS .. id,

@@ -1,4 +1,5 @@
 -- The memory that ended jobs take: kept small, and counted for `max_ended_bytes`.
+-- include jobs/records/journal
 -- include jobs/records/record
 
 local sizes = {
@@ -27,6 +28,7 @@ on_first_use(sizes, function()
     if has_large_log then rq.shrink(KEY.LOG .. job.id) end
     size = size + #(job.data or "") + #(job.lt_history or "")
     size = size + #(outcome.return_value or "") + #(outcome.exc_string or "")
+    if job.lt_calls and job.state ~= "succeeded" then size = size + journal.size(job) end
     if size < LEAST_COUNTED or not is_ours then return end
     sizes.forget(job.id)
     call("HSET", KEY.SIZES, job.id, size)

@@ -17,6 +17,7 @@ on_first_use(batched, function()
     rate.spend("rate", lane.provider, -1)
     rate.spend("tokens", lane.provider, -demand.tokens)
     demand.tokens = 0
+    reservation.reported = nil -- What its run has reported stands, whatever its poll reports.
     breaker.observe(lane.provider, job.id) -- Its answer is too far off to serve as a probe.
     lines.open(lane.tenant_scope, lane.account_scope)
     wake_workers()

@@ -4,6 +4,7 @@
 -- include jobs/records/events
 -- include jobs/records/history
 -- include jobs/records/job_keys
+-- include jobs/records/journal
 -- include jobs/records/keeping
 -- include jobs/rq/meddling
 -- include jobs/rq/runs
@@ -78,6 +79,7 @@ on_first_use(ending, function()
       record.set(job, { lt_stop = false, lt_stop_reason = false })
     end
     rq.add_result(job, outcome.rq_result or state, outcome)
+    if job.lt_calls and state == "succeeded" then journal.forget(job) end
     sizes.settle(job, outcome)
     if needs_person then call("ZADD", KEY.NEEDS_PERSON, now_us, job.id) end
     stats.count(job.lane.provider, "ended:" .. state)

@@ -28,7 +28,7 @@ on_first_use(retries, function()
     }, true, outcome.back_at_ms)
   end
 
-  -- The agent has stopped in the middle of its work, and keeps its place and its attempt. However
+  -- The job has stopped in the middle of its work, and keeps its place and its attempt. However
   -- often it is turned away, giving up would only throw that work away.
   function retries.park(job, outcome)
     history.add_execution(job, {
@@ -57,6 +57,7 @@ on_first_use(retries, function()
       { state = "waited_for_children", summary = outcome.summary, details = outcome.details }
     )
     if outcome.session then sessions.tie(job) end
+    journal.forget(job) -- The next part asks anew, even if it asks the same.
     waiting.enter(job, {
       lt_deferred = 1,
       lt_then = outcome.next_step,

@@ -13,6 +13,7 @@ on_first_use(settling, function()
     local state = outcome.state
     if outcome.session then sessions.keep(job, outcome.session) end
     if outcome.place or job.lt_place or job.lt_heard then branches.settle(job, outcome) end
+    if outcome.journal then journal.settle(job, outcome.journal) end
     local goes_on = state == "put_back" or outcome.retry_in_ms or outcome.next_step
     if job.lt_stop and (goes_on or state == "canceled") then
       outcome.error = job.lt_stop_reason .. (outcome.remark or "")
@@ -63,6 +64,7 @@ on_first_use(settling, function()
     local is_still_away = reservation.is_tracked and not reservation.back_at_ms
     if outcome.state == "tracking" or (outcome.state == "put_back" and is_still_away) then
       record.set(job, { lt_remote = outcome.remote })
+      if outcome.journal then journal.settle(job, outcome.journal) end
       if outcome.state == "tracking" then charge_so_far(job, reservation, outcome) end
       executions.track(job, reservation, outcome.poll_in_ms or 0)
       return job.state

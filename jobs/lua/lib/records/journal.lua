@@ -1,0 +1,40 @@
+-- The answers that a job has paid for. jobs/meter/journal.py makes and reads them.
+-- Only a job with `lt_calls` can have any.
+-- include jobs/records/record
+
+local journal = {}
+on_first_use(journal, function()
+  local SIZE = "bytes"
+
+  -- `answer` is its name and its text.
+  function journal.keep(id, answer)
+    local key, name, text = KEY.JOURNAL .. id, unpack(answer)
+    if call("HSETNX", key, name, text) == 1 then call("HINCRBY", key, SIZE, #text) end
+  end
+
+  -- For a call that has outlasted its execution. The job may be gone, or need it no more.
+  function journal.keep_late(job, answer)
+    if job and job.state ~= "succeeded" then journal.keep(job.id, answer) end
+  end
+
+  function journal.size(job) return tonumber(call("HGET", KEY.JOURNAL .. job.id, SIZE)) or 0 end
+
+  function journal.forget(job)
+    if job.lt_calls then call("UNLINK", KEY.JOURNAL .. job.id) end
+  end
+
+  -- `use` is what an execution made of it: replayed, saved, and perhaps an answer that is `doubted`.
+  function journal.settle(job, use)
+    if use.replayed > 0 then
+      record.set(job, {
+        lt_replayed = (job.lt_replayed or 0) + use.replayed,
+        lt_replay_saved = (job.lt_replay_saved or 0) + use.saved,
+      })
+    end
+    local key = KEY.JOURNAL .. job.id
+    local size = use.doubted and call("HSTRLEN", key, use.doubted) or 0
+    if size == 0 then return end
+    call("HDEL", key, use.doubted)
+    if call("HINCRBY", key, SIZE, -size) <= 0 then journal.forget(job) end
+  end
+end)
