@@ -121,7 +121,8 @@ def edit(
     if job.is_stock:
         raise WrongState(f"Job {job.id} is a stock RQ job, which has none of these options.")
     raise WrongState(
-        f"Job {job.id} cannot go to another handler: it has none, or has done part of its work."
+        f"Job {job.id} cannot go to another handler: it has none, or has done part of its work. "
+        "Only a parked agent's task can go on, with another agent."
     )
 
 

@@ -98,7 +98,7 @@ class Changes:
         self._caller.must_be_operator()
 
         def is_editable(job: Fields) -> bool:
-            can_move = "lt_handler" in job and job.keys().isdisjoint({"lt_then", "lt_resumes"})
+            can_move = "lt_handler" in job and job.keys().isdisjoint({"lt_then", "lt_replies_to"})
             return not Lane.parse(job[LANE]).is_stock and (can_move or edit.to is None)
 
         wanted = self._check(selectors, "waiting")
