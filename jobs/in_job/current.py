@@ -28,6 +28,7 @@ class MeterAccess:
     """For each SDK, the arguments that send its calls through the meter: `OpenAI(**api.openai)`."""
 
     _by_sdk: dict[str, dict[str, Any]] = field(repr=False)
+    _whose: str = "The job's provider"
 
     @property
     def openai(self) -> dict[str, Any]:
@@ -39,7 +40,7 @@ class MeterAccess:
 
     def _arguments(self, sdk: str) -> dict[str, Any]:
         if sdk not in self._by_sdk:
-            raise UsageError(f"The job's provider has no `api` for the {sdk} SDK. Give it one.")
+            raise UsageError(f"{self._whose} has no `api` for the {sdk} SDK. Give it one.")
         return dict(self._by_sdk[sdk])
 
 
@@ -81,7 +82,8 @@ class CurrentJob:
     id: str
     tenant: str
     attempt: int
-    api: MeterAccess = field(repr=False)
+    api: MeterAccess = field(repr=False)  # for each SDK, the first provider that speaks to it
+    apis: Mapping[str, MeterAccess] = field(repr=False)  # by provider
     _link: Link = field(repr=False)
 
     @property
@@ -141,13 +143,18 @@ class CurrentJob:
     def permit(
         self,
         *,
+        provider: str | None = None,
         cost: str | float | Decimal | None = None,
         tokens: int | None = None,
         model: str | None = None,
         timeout: str | float | timedelta | None = None,
     ) -> Permit:
-        """Admission for one call to the job's provider, which is charged to the job."""
-        return Permit(self._link.ask_permit, cost, tokens, model, timeout)
+        """Admission for one call, which is charged to the job. By default, to its own provider."""
+        if provider is not None and provider not in self.apis:
+            raise UsageError(
+                f"The job may not call {provider!r:.80}. Add it to its handler's `other_providers`."
+            )
+        return Permit(self._link.ask_permit, cost, tokens, model, timeout, provider)
 
 
 @dataclass(frozen=True)
@@ -195,8 +202,9 @@ def _job_at(address: str) -> CurrentJob:
 
 def _describe(link: Link) -> CurrentJob:
     found = link.ask("job")
+    apis = {name: MeterAccess(api, f"Provider {name}") for name, api in found["apis"].items()}
     return CurrentJob(
-        found["id"], found["tenant"], found["attempt"], MeterAccess(found["api"]), link
+        found["id"], found["tenant"], found["attempt"], MeterAccess(found["api"]), apis, link
     )
 
 

@@ -25,6 +25,7 @@ class Wanted(TypedDict, total=False):
     cost: str
     tokens: int
     model: str
+    provider: str
 
 
 class PermitEnd(TypedDict, total=False):
@@ -60,6 +61,7 @@ class Permit:
         tokens: int | None,
         model: str | None,
         timeout: str | float | timedelta | None,
+        provider: str | None = None,
     ) -> None:
         self._ask = ask
         self._wanted = Wanted()
@@ -69,6 +71,8 @@ class Permit:
             self._wanted["tokens"] = parse_count(tokens)
         if name := parse_model(model):
             self._wanted["model"] = name
+        if provider is not None:
+            self._wanted["provider"] = provider
         self._timeout_s = None if timeout is None else parse_duration(timeout).total_seconds()
         self._reports: list[dict[str, Any]] | None = None
         self._request: PermitRequest | None = None

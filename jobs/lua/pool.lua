@@ -11,7 +11,9 @@ return reply(function()
   for i, member in ipairs(request.members) do
     local handler, provider, account = unpack(member)
     local who, codes = scopes_of(provider, account, "default"), {}
-    for _, blocker in ipairs(rules.check_account(rules.check_provider({}, provider), who)) do
+    local blockers = rules.check_account(rules.check_provider({}, provider), who)
+    local others = (policy.entry("handler:" .. handler) or {}).others
+    for _, blocker in ipairs(rules.check_others(blockers, others)) do
       if blocker.scope ~= "global" then table.insert(codes, blocker.code) end
     end
     members[i] = { codes, counts.get(KEY.POOLED, handler) }

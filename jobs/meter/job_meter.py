@@ -103,10 +103,14 @@ class JobMeter:
     def addresses(self) -> dict[str, str]:
         """For each SDK, the proxy's base URL for the first provider that speaks to it."""
         found: dict[str, str] = {}
-        for provider, api in self.apis.items():
-            for sdk in api.addresses:
-                found.setdefault(sdk, f"{self._entrance.proxy_url}/{provider}/{sdk}")
+        for provider in self.apis:
+            for sdk, url in self.addresses_of(provider).items():
+                found.setdefault(sdk, url)
         return found
+
+    def addresses_of(self, provider: str) -> dict[str, str]:
+        sdks = self.apis[provider].addresses if provider in self.apis else ()
+        return {sdk: f"{self._entrance.proxy_url}/{provider}/{sdk}" for sdk in sdks}
 
     @contextmanager
     def lent_to(self, token: str) -> Iterator[None]:
@@ -152,7 +156,9 @@ class JobMeter:
         self.bill.end(call, CallEnd(id=call.id, hold=wanted | {"payer": present(payer._asdict())}))
 
     def note_metered(self) -> None:
-        self.bill.note_metered()
+        # A job reports to its own provider. If the meter sees no call there, it counts none twice.
+        if self.bill.payer.provider in self.apis:
+            self.bill.note_metered()
 
     def note_replay(self) -> None:
         self.note_life()

@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import Any
 
 from lowtide.base.errors import LowtideError, RedisUnavailable, UsageError
-from lowtide.jobs.in_job.permit import PermitEnd
+from lowtide.jobs.in_job.permit import PermitEnd, Wanted
 from lowtide.jobs.meter.job_meter import JobMeter
 from lowtide.jobs.meter.permit_call import PermitCall
 
@@ -55,8 +55,7 @@ class LinkServer:
             elif request["ask"] == "job":
                 _send(connection, {"value": describe(meter)})
             elif request["ask"] == "permit":
-                permit = PermitCall(meter, meter.bill.payer, request["wanted"])
-                _serve_permit(connection, lines, permit)
+                _serve_permit(connection, lines, ask_permit(meter, request["wanted"]))
             else:
                 meter.note_life()
                 try:
@@ -66,8 +65,16 @@ class LinkServer:
 
 
 def describe(meter: JobMeter) -> dict[str, Any]:
-    api = {sdk: {"base_url": url, "api_key": meter.token} for sdk, url in meter.addresses.items()}
-    return meter.job.describe() | {"api": api}
+    def for_sdks(addresses: dict[str, str]) -> dict[str, Any]:
+        return {sdk: {"base_url": url, "api_key": meter.token} for sdk, url in addresses.items()}
+
+    apis = {it.provider: for_sdks(meter.addresses_of(it.provider)) for it in meter.bill.payers}
+    return meter.job.describe() | {"api": for_sdks(meter.addresses), "apis": apis}
+
+
+def ask_permit(meter: JobMeter, wanted: Wanted) -> PermitCall:
+    payer = meter.bill.payer_at(wanted.get("provider", meter.bill.payer.provider))
+    return PermitCall(meter, payer, wanted)
 
 
 def _serve_permit(connection: socket.socket, lines: Any, permit: PermitCall) -> None:

@@ -11,8 +11,7 @@ from lowtide.base.errors import LowtideError
 from lowtide.jobs.in_job.link import GONE, encode
 from lowtide.jobs.in_job.permit import PermitRequest, Wanted
 from lowtide.jobs.meter.job_meter import JobMeter
-from lowtide.jobs.meter.link_server import describe
-from lowtide.jobs.meter.permit_call import PermitCall
+from lowtide.jobs.meter.link_server import ask_permit, describe
 
 _sender = ThreadPoolExecutor(1, "lowtide-progress")
 
@@ -39,7 +38,7 @@ class DirectLink:
     def ask_permit(self, wanted: Wanted) -> PermitRequest:
         self._check()
         # A thread that the worker starts for it must not be taken for the job's.
-        return Context().run(PermitCall, self._meter, self._meter.bill.payer, wanted)
+        return Context().run(ask_permit, self._meter, wanted)
 
     def _check(self) -> None:
         if self.is_over:

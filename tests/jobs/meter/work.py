@@ -133,3 +133,24 @@ def report_from_threads():
     thread.join()
     _pool.submit(lowtide.report, cost=0.02).result()
     return _pool.submit(describe).result()
+
+
+def embed_and_answer(times=1):
+    import anthropic
+    import openai
+
+    gpt, claude = openai.OpenAI(max_retries=0), anthropic.Anthropic()
+    for _ in range(times):
+        gpt.embeddings.create(model="m", input="Hi", encoding_format="float")
+        reply = claude.messages.create(model="m", max_tokens=500, messages=ASK)
+    return reply.content[0].text
+
+
+def call_by_name(provider):
+    import openai
+
+    job = lowtide.current_job()
+    with job.permit(provider=provider, cost=0.25):
+        pass
+    client = openai.OpenAI(**job.apis[provider].openai)
+    return client.chat.completions.create(model="m", messages=ASK).choices[0].message.content
