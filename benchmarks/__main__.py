@@ -15,6 +15,7 @@ from benchmarks.rows.growth import accounts, conversation, ended, herd, provider
 from benchmarks.rows.meter import meter
 from benchmarks.rows.migration import migration
 from benchmarks.rows.producers import latency, startup, submit
+from benchmarks.rows.provider_batches import provider_batches
 from benchmarks.rows.rate import rate
 from benchmarks.rows.scale import backlog, blocked, selectors, table
 from benchmarks.rows.scripts import relatives, scripts
@@ -25,7 +26,8 @@ USUAL = (
     *(accounts, providers, tracked, herd, ended, conversation),
     *(backlog, blocked, scripts, relatives, idle, memory, startup, capacity, awaiting),
 )
-LONG = (meter, selectors, table, migration)  # Each takes minutes, so it runs only when named.
+# Each takes minutes, so it runs only when named.
+LONG = (meter, selectors, table, migration, provider_batches)
 ROWS = {row.__name__: row for row in (*USUAL, *LONG)}
 
 

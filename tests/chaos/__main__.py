@@ -16,6 +16,7 @@ from pathlib import Path
 from random import Random
 
 from tests.chaos import chances
+from tests.chaos.batched import run_batched
 from tests.chaos.faults import ALONE, ANYWHERE, CHANGES, UNDER_SENTINEL, UNFIT
 from tests.chaos.fleet import lay_out
 from tests.chaos.history import History
@@ -141,6 +142,11 @@ def squeezed(run: Run) -> Findings:
     return run_squeezed(run.network, run.folder, run.seed, rounds=3 if run.is_short else 12)
 
 
+def batched(run: Run) -> Findings:
+    """Rows in provider batches, with every worker or Redis killed at each step of the way."""
+    return run_batched(run.network, run.folder, run.seed, rounds=1 if run.is_short else 6)
+
+
 def muddled(run: Run) -> Findings:
     """A control: a build with mistakes in following the policy, in families and in schedules."""
     run.tamper("jobs/worker/claims.py", "self.policy, self._revision = policy,", _KEEPS_ITS_POLICY)
@@ -251,7 +257,7 @@ def steady(run: Run) -> Findings:
 TRIALS: dict[str, Callable[[Run], Findings]] = {
     trial.__name__: trial
     for trial in (
-        *(single, dense, sentinel, billed, tangled, varied, squeezed),
+        *(single, dense, sentinel, billed, tangled, varied, squeezed, batched),
         *(muddled, careless, miscounted, unfenced, unreplicated, stock, steady),
     )
 }

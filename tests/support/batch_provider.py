@@ -67,8 +67,8 @@ def standard_price(prompt):
 
 
 class BatchProvider(LoopbackServer):
-    def __init__(self, *, clock=time.time):
-        super().__init__()
+    def __init__(self, *, clock=time.time, host="127.0.0.1"):
+        super().__init__(host)
         self.url, self.key, self.clock = f"http://{self.address}", KEY, clock
         self.script, self.usual = [], Fate()
         self.quota = None  # the calls that may be queued

@@ -10,7 +10,7 @@ DROP = object()
 class LoopbackServer:
     """Serves `answer(method, path, headers, body) -> (status, reply)`, or drops the connection."""
 
-    def __init__(self):
+    def __init__(self, host="127.0.0.1"):
         owner = self
 
         class Handler(BaseHTTPRequestHandler):
@@ -32,8 +32,8 @@ class LoopbackServer:
             def log_message(self, *_):
                 pass
 
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-        self.address = f"127.0.0.1:{self._server.server_port}"
+        self._server = ThreadingHTTPServer((host, 0), Handler)
+        self.address = f"{host}:{self._server.server_port}"
 
     def read(self, raw):
         return json.loads(raw or "0")
