@@ -3,6 +3,7 @@
 from concurrent.futures import CancelledError
 
 from lowtide.admission.tiers import choose_way
+from lowtide.admission.usage import NOTHING_USED
 from lowtide.base.errors import LowtideError, UsageError
 from lowtide.jobs.meter.batching.joining import Answer, batched_call, can_be_batched, read_answers
 from lowtide.jobs.meter.call import CallEnd, Refused
@@ -71,4 +72,4 @@ def without_reply(job: RunningJob, answer: Answer | None) -> Happened:
     if answer.unknown:
         return Happened("unknown", error=f"its call may or may not be billed: {answer.unknown}")
     job.log.note(f"its call came back unanswered, and was not billed: {answer.missed}")
-    return Happened("put_back", error=answer.missed)
+    return Happened("put_back", error=answer.missed, usage=NOTHING_USED)

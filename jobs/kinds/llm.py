@@ -9,7 +9,7 @@ from http.client import HTTPConnection, HTTPException
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from lowtide.admission.usage import Usage
+from lowtide.admission.usage import NOTHING_USED
 from lowtide.base.text import one_line
 from lowtide.jobs.kinds.batched import goes_in_batch, put_in_batch, without_reply
 from lowtide.jobs.kinds.host import Host
@@ -120,8 +120,8 @@ def _take_answer(question: Question, job: RunningJob) -> Happened:
         return without_reply(job, answer)
     question = question._replace(limit=answer.limit or question.limit)
     happened = _tell(judge(question, FORMATS[answer.wire], answer.reply), job)
-    if answer.is_unpriced:  # so its estimate stands
-        happened.usage = Usage(tokens=0)
+    if answer.status != 200:  # Otherwise a model that has no price costs the job's estimate.
+        happened.usage = NOTHING_USED
     return happened
 
 

@@ -72,6 +72,16 @@ local function check_call(id, json)
     function() call("ZADD", KEY.CALL_LEASES, now_ms + policy.lease_ms, id) end
 end
 
+-- The calls come first, so none that it lists is left.
+local function check_provider_batch(name)
+  if call("HEXISTS", provider_batches.key(name), "provider") == 1 then return end
+  local function drop()
+    call("UNLINK", provider_batches.key(name), KEY.BATCHED_CALLS .. name, KEY.UNSENT_CALLS .. name)
+    call("ZREM", KEY.PROVIDER_BATCHES, name)
+  end
+  return "damaged_batch", drop
+end
+
 local function check_call_lease(id)
   if call("HEXISTS", KEY.CALLS, id) == 1 then return end
   return "lease_without_call", function() call("ZREM", KEY.CALL_LEASES, id) end
@@ -151,6 +161,7 @@ local PARTS = {
   reservations = { "HSCAN", KEY.RESERVATIONS, check_reservation },
   calls = { "HSCAN", KEY.CALLS, check_call },
   call_leases = { "ZSCAN", KEY.CALL_LEASES, check_call_lease },
+  provider_batches = { "ZSCAN", KEY.PROVIDER_BATCHES, check_provider_batch },
   running = { "ZSCAN", record.index("running"), check_under_way("running") },
   tracking = { "ZSCAN", record.index("tracking"), check_under_way("tracking") },
   waiting = { "ZSCAN", record.index("waiting"), check_waiting },

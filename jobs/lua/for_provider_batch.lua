@@ -53,7 +53,7 @@ function actions.close()
   if call("EXISTS", OPEN) == 1 then return false end
   call("UNLINK", KEY_OF_BATCH, UNSENT)
   call("ZREM", KEY.PROVIDER_BATCHES, name)
-  return {}
+  return { is_closed = true }
 end
 
 function actions.survey()

@@ -188,6 +188,7 @@ def _compile(policy: FleetPolicy, now: datetime) -> Entries:
             "is_remote": handler.is_remote,
             "others": handler.also_calls or None,
             "is_agent": handler.is_agent or None,
+            "is_model_call": handler.is_model_call or None,
             "can_track": handler.can_track or None,
             "parks": dict.fromkeys(getattr(handler, "park", ()), True) or None,
         } | (

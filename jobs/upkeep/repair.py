@@ -17,6 +17,7 @@ _PARTS = (
     "reservations",
     "calls",
     "call_leases",
+    "provider_batches",
     "running",
     "tracking",
     "waiting",

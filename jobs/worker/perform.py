@@ -59,7 +59,8 @@ def _run(job: RunningJob, host: Host, stock: StockOptions, fitness: Fitness) -> 
 
     if claim.log_offset and not claim.is_poll:
         _head_log(job)
-    if not handler.is_remote:
+    # The poll of a model call only reads its answer.
+    if not (handler.is_remote or (claim.is_poll and handler.is_model_call)):
         if claim.allowance is not None and claim.allowance <= 0 and _has_run(claim):
             return job.end(_USED_UP)
         try:

@@ -18,6 +18,7 @@ _FAULTS = {
     "call_without_lease": "Calls that belong to no job and have no lease",
     "call_without_batch": "Calls whose provider batch is gone, so that their outcome is unknown",
     "unscheduled_batch": "Calls whose provider batch would never be polled",
+    "damaged_batch": "Provider batches whose record is gone",
     "lease_without_call": "Leases of calls that are gone",
     "wrongly_listed": "Jobs that are listed where they no longer belong",
     "no_reservation": "Jobs under way without a reservation, whose outcome is unknown",

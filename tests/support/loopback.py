@@ -2,6 +2,7 @@
 
 import json
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 DROP = object()
@@ -24,8 +25,9 @@ class LoopbackServer:
                     reply = b"" if reply is None else json.dumps(reply).encode()
                 self.send_response(status)
                 self.send_header("Content-Length", str(len(reply)))
-                self.end_headers()
-                self.wfile.write(reply)
+                with suppress(ConnectionError):  # Its client may have been killed.
+                    self.end_headers()
+                    self.wfile.write(reply)
 
             do_GET = do_POST = do_DELETE = serve
 

@@ -29,7 +29,6 @@ class Answer(NamedTuple):
     body: str = ""
     wire: str = ""  # the format of that body
     limit: int | None = None  # on its output, if a cap lowered that
-    is_unpriced: bool = False
     missed: str = ""  # why it came back unanswered and unbilled
     unknown: str = ""  # why nobody knows whether it was billed
 

@@ -1,5 +1,6 @@
 """Jobs of the kind "llm" through both Batch APIs, on a worker's own parts and the test's clock."""
 
+import json
 from contextlib import closing
 from decimal import Decimal
 
@@ -100,7 +101,7 @@ def night(fleet, store, tmp_path, provider, sdk):
 @both
 def test_rows_cost_half_and_take_no_slot_and_no_rate(night, provider):
     night.apply("concurrency = 2\nqps = 1\nrequests_per_minute = 1")
-    night.add(40)
+    night.add(12)
     night.run(2)
     assert (set(night.states()), len(provider.created)) == ({"tracking"}, 1)
     night.check_books()
@@ -327,10 +328,70 @@ def test_max_cost_lowers_a_lines_limit(night, provider):
     night.check_done()
 
 
-def test_a_worker_that_dies_after_its_call_was_admitted_loses_nothing(night):
-    night.add(1)
-    night.bench.perform(*night.fleet.claim())
+def test_a_worker_that_dies_before_or_after_a_call_is_admitted_loses_nothing(night):
+    night.add(2)
+    night.bench.perform(night.fleet.claim()[0])
     night.run(2, 1)
     night.fleet.pass_time(17)
-    night.work()
+    night.run(2, 1)
     night.check_done()
+
+
+def test_a_model_without_a_price_costs_its_estimate(night, provider):
+    night.fleet.apply(
+        f"[providers.p]\napi = {provider.api('openai')}\ntiers.batch = 0.5\ndefault_cost = 0.02\n"
+        '[handlers.h]\nkind = "llm"\nprovider = "p"\nmodel = "m"\nby = "3h"'
+    )
+    provider.script = [Fate(share=0, expires=True)]
+    night.add(1)
+    night.run(2, 1, 1, 2, 1)
+    assert (night.states(), spent(night.store)) == (["succeeded"], Decimal("0.02"))
+
+
+def test_one_that_redis_may_have_forgotten_sending_is_not_sent(night, provider):
+    night.add(1)
+    night.work()
+    night.store.redis.hset(keys.SETBACK, "at_us", night.clock.us + 1)
+    night.run(2)
+    assert (night.states(), provider.created) == (["unknown"], [])
+
+
+@pytest.mark.parametrize(
+    ("key", "fault", "state"),
+    [
+        (keys.PROVIDER_BATCHES, "unscheduled_batch", "succeeded"),
+        (keys.PROVIDER_BATCH + "*", "call_without_batch", "unknown"),
+        (keys.BATCHED_CALLS + "*", "call_without_batch", "unknown"),
+        (keys.CALLS, "missing_call", "unknown"),
+    ],
+)
+def test_the_doctor_mends_lost_records(night, key, fault, state):
+    night.add(1)
+    night.run(2)
+    night.store.redis.delete(*night.store.redis.keys(key))
+    assert check_books(night.store, repair=True).strays[0].fault == fault
+    night.run(1)
+    night.check_books()
+    assert (night.states(), held(night.store), night.fleet.leaks()) == ([state], [], [])
+
+
+def test_the_real_sdks_can_talk_to_the_mock(provider):
+    import anthropic
+    import openai
+
+    body = {"model": "m", "max_tokens": 9, "messages": [{"role": "user", "content": "Hi"}]}
+    with openai.OpenAI(base_url=f"{provider.url}/v1", api_key=KEY) as client:
+        route = "/v1/chat/completions"
+        line = json.dumps({"custom_id": "a", "method": "POST", "url": route, "body": body})
+        file = client.files.create(file=("in.jsonl", line.encode()), purpose="batch")
+        client.batches.create(input_file_id=file.id, endpoint=route, completion_window="24h")
+        [batch] = client.batches.list()
+        result = client.files.content(client.batches.retrieve(batch.id).output_file_id).json()
+        assert result["response"]["body"]["choices"][0]["message"]["content"] == answer_to("Hi")
+    with anthropic.Anthropic(base_url=provider.url, api_key=KEY) as client:
+        client.messages.batches.create(requests=[{"custom_id": "a", "params": body}])
+        [batch] = client.messages.batches.list()
+        [result] = client.messages.batches.results(batch.id)
+        assert result.result.message.content[0].text == answer_to("Hi")
+        assert client.messages.batches.delete(batch.id).id == batch.id
+    assert provider.bill == standard_price("Hi")

@@ -25,6 +25,7 @@ on_first_use(executions, function()
       is_metered = policy.limits(job.lane.provider_scope).is_metered
           and not (job.lane.is_stock or handler.is_remote)
         or nil,
+      is_model_call = handler.is_model_call,
       idempotent = job.lt_idempotent == "1"
         or (not job.lt_idempotent and handler.idempotent)
         or nil,

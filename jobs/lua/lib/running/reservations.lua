@@ -41,11 +41,17 @@ on_first_use(reservations, function()
 
   reservations.MOST_LOSSES = 4 -- of its workers, after which a job still goes on by itself
 
+  -- A job that is one model call does nothing before that is admitted, unless Redis has forgotten.
+  local function has_done_nothing(reservation, job)
+    if not reservation.is_model_call or reservation.calls then return false end
+    return (job.lt_started or 0) * 1000 >= (tonumber(call("HGET", KEY.SETBACK, "at_us")) or 0)
+  end
+
   -- The state that a job takes if its lease runs out. An idempotent one runs again, but one that
   -- takes its worker down every time stops at the fifth.
   function reservations.state_if_lost(reservation, job)
     if
-      not reservation.idempotent
+      not (reservation.idempotent or has_done_nothing(reservation, job))
       or job.lt_damaged
       or (job.lt_losses or 0) >= reservations.MOST_LOSSES
     then

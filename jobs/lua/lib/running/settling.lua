@@ -40,6 +40,7 @@ on_first_use(settling, function()
 
   local function charge_so_far(job, reservation, outcome)
     if not outcome.cost and not outcome.tokens then return end
+    if reservation.batched and outcome.cost == 0 and outcome.tokens == 0 then return end
     reports.take(reservation, outcome)
     local max_cost = reservation.max_cost
     if max_cost and reserving.describe(reservation).spent > max_cost and not job.lt_stop then
