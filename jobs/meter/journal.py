@@ -99,9 +99,9 @@ class Journal:
     def use(self) -> JournalUse:
         # A job that leaves answers unused asks differently each time, as with a clock in a prompt.
         is_followed = self._found >= (self._earlier or 0)
-        # What it has paid for under a permit would be paid for again.
-        is_all_kept = self._use.bought >= self._bill.paid.calls and not self._is_full
-        return self._use._replace(can_resume=is_followed and is_all_kept)
+        # What it has paid for under a permit, or only reported, would be paid for again.
+        has_paid_apart = self._bill.paid.calls > self._use.bought or self._bill.has_unmetered_cost
+        return self._use._replace(can_resume=is_followed and not (has_paid_apart or self._is_full))
 
     @asynccontextmanager
     async def entry(self, digest: str, gone: asyncio.Future[Any]) -> AsyncIterator[Entry]:
@@ -126,6 +126,9 @@ class Journal:
 
     def replay(self, kept: Kept, request: ModelRequest) -> Reply:
         use = self._use
+        # The job may well report this answer's tokens, which must not be charged again.
+        self._bill.note_metered()
+        self._bill.count_metered(kept.tokens, kept.cost)
         # A provider batch can reach a job in no other way, so its answers count as no saving here.
         if not kept.is_batched:
             self._use = use._replace(replayed=use.replayed + 1, saved=use.saved + kept.cost)
