@@ -176,6 +176,7 @@ def what_it_costs() -> list:
         chart("This month", spending("monthly")),
         chart("Share of each budget used", {"{{scope}} {{name}} {{period}}": used}, "percentunit"),
         chart("Cost an hour", cost),
+        stacked(chart("Cost an hour by tier", {"{{provider}} {{tier}}": an_hour("tier_cost")})),
         chart("Saved an hour by waiting", {"{{provider}}": an_hour("saved")}),
         chart("Calls and tokens a minute", calls).override_by_query("B", tokens_apart),
     ]

@@ -10,6 +10,7 @@ from decimal import Decimal
 from itertools import compress
 from typing import Any, cast
 
+from lowtide.admission.spending import cost_by_tier
 from lowtide.base.errors import LowtideError
 from lowtide.base.units import LONGEST_DURATION, format_money, from_micros, from_ms, to_micros
 from lowtide.jobs.query.records import ENDED, STATES, Fields, load_result, money
@@ -62,6 +63,8 @@ class BatchStatus:
     time_left: timedelta | None  # at the pace of its latest ends; None if it has none yet
     columns: list[str]  # the rows' own
     first_waiting: str | None  # the id of the job to ask `why` about
+    tiers: dict[str, Decimal]  # the cost of the runs that are over, by tier
+    saved: Decimal  # by those, through the cheap hours and tiers
 
     @property
     def ended(self) -> int:
@@ -98,6 +101,8 @@ def read_batch(store: Store, name: str) -> BatchStatus:
         time_left=_time_left(found, left),
         columns=json.loads(found.get("columns", "[]")),
         first_waiting=found.get("waiting"),
+        tiers=cost_by_tier(from_micros(spent), found),
+        saved=money(found, "saved") or Decimal(0),
     )
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from lowtide.admission.pause import Pause
 from lowtide.admission.reasons import CODES, RUNNABLE, WEIGHTS, Reason, by_weight, explain
 from lowtide.admission.scope import Scope
-from lowtide.admission.spending import Used
+from lowtide.admission.spending import Used, cost_by_tier
 from lowtide.base.units import from_micros, from_ms
 from lowtide.jobs.query.records import ENDED, money
 from lowtide.jobs.query.selection import list_jobs
@@ -77,6 +77,7 @@ class ProviderStatus:
     run_time: Histogram
     used: Used  # ever; a correction adds to it, and takes nothing away
     refunded: Used  # what corrections have taken back of that
+    tiers: dict[str, Decimal]  # the cost of `used`, by tier
 
     @property
     def waiting(self) -> int:
@@ -235,6 +236,7 @@ def _provider(found: Reply, workers: Sequence[WorkerInfo], reply: Reply) -> Prov
         run_time=_histogram(stats, "run", reply["bounds_s"]),
         used=Used.from_counts(stats, "used:"),
         refunded=Used.from_counts(stats, "refunded:"),
+        tiers=cost_by_tier(from_micros(stats.get("used:cost", 0)), stats),
     )
 
 

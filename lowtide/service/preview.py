@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from decimal import Decimal
 
@@ -12,6 +12,7 @@ from lowtide.jobs.query.records import Lane
 from lowtide.jobs.query.status import Status
 from lowtide.jobs.submit.prepare import Prepared
 from lowtide.service.forecast import drain_time
+from lowtide.service.quotes import Lot, Way, quote_ways
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Preview:
     unpriced: int  # jobs without one
     finishes_at: datetime | None  # None if nothing tells the pace, or it is over a year away
     limited_by: str | None
+    ways: list[Way]  # for each handler whose provider has a cheaper way, or could have
 
 
 @dataclass
@@ -39,6 +41,7 @@ def make_preview(
 ) -> Preview:
     loads, duplicates, unpriced = defaultdict[str, _Load](_Load), 0, 0
     first_due = last_due = None
+    lots = defaultdict[tuple[str, str | None], Lot](Lot)  # by provider and handler
     for job, is_known in checked:
         duplicates += is_known
         if is_known:
@@ -52,10 +55,21 @@ def make_preview(
         due = max(
             now, from_ms(job.wanted.get("due_ms", to_ms(now) + job.wanted.get("delay_ms", 0)))
         )
+        fields = job.wanted["fields"]
+        lots[lane.provider, fields.get("lt_handler")].add(job, due, lane.allow_peak)
         first_due, last_due = min(first_due or due, due), max(last_due or due, due)
 
     ends = [_end(policy, status, name, load, first_due or now) for name, load in loads.items()]
     end, limit = max(ends, key=lambda it: (it[0] is None, it[0] or now), default=(None, None))
+    ways = []
+    for (name, handler), lot in lots.items():
+        off_peak, at_once = (
+            _end(
+                policy, status, name, replace(loads[name], waits_out_peaks=waits), first_due or now
+            )[0]
+            for waits in (True, False)
+        )
+        ways += quote_ways(policy, name, handler, lot, first_due or now, off_peak, at_once)
     return Preview(
         jobs=sum(load.jobs for load in loads.values()),
         duplicates=duplicates,
@@ -63,6 +77,7 @@ def make_preview(
         unpriced=unpriced,
         finishes_at=end and max(end, last_due or end),
         limited_by=limit,
+        ways=ways,
     )
 
 

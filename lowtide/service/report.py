@@ -8,11 +8,12 @@ from decimal import Decimal
 from itertools import islice
 
 from lowtide.admission.reasons import APPLY, POLICY_PROBLEMS
+from lowtide.admission.spending import tiers_of_job
 from lowtide.base.text import count_of, one_line
 from lowtide.base.units import format_duration
 from lowtide.dispatcher.health import DispatcherHealth
 from lowtide.jobs.control import branches
-from lowtide.jobs.query.records import ENDED, NEEDS_PERSON, JobRecord, to_record
+from lowtide.jobs.query.records import ENDED, NEEDS_PERSON, Fields, JobRecord, to_record
 from lowtide.jobs.query.selection import Selection, select
 from lowtide.jobs.query.status import Status
 from lowtide.jobs.upkeep.sweep import sweep_if_nobody_does
@@ -43,11 +44,14 @@ class Total:
     states: Counter[str] = field(default_factory=Counter)
     cost: Decimal = Decimal(0)
     estimated: Decimal = Decimal(0)  # the part of that which rests on estimates
-    saved: Decimal = Decimal(0)  # by waiting for the cheap hours
+    saved: Decimal = Decimal(0)  # by the cheap hours and the cheaper tiers
     unpriced: int = 0  # jobs that ran with neither an estimate nor a reported cost
+    tiers: dict[str, Decimal] = field(default_factory=dict)  # the cost at each
 
-    def add(self, job: JobRecord) -> None:
+    def add(self, job: JobRecord, charges: str) -> None:
         assert job.receipt
+        for tier, cost in tiers_of_job(charges):
+            self.tiers[tier] = self.tiers.get(tier, 0) + cost
         self.states[job.state] += 1
         self.cost += job.receipt.cost or 0
         self.estimated += job.estimated
@@ -84,13 +88,13 @@ def report_between(service: Service, start: datetime, end: datetime | None = Non
     latest, failed = list[JobRecord](), list[JobRecord]()
     found, earliest = Counter[str](), dict[str, datetime]()  # by state
     failures = asked = 0
-    for job in _visible(service, *ENDED, since=start):
+    for job, fields in _with_fields(service, *ENDED, since=start):
         found[job.state] += 1
         earliest[job.state] = job.receipt.ended_at if job.receipt else now
         if end and job.receipt and job.receipt.ended_at >= end:
             continue
-        total.add(job)
-        providers[job.provider].add(job)
+        total.add(job, charges := fields.get("lt_charges", ""))
+        providers[job.provider].add(job, charges)
         if len(latest) < MOST_LISTED:
             latest.append(job)
         is_seen_to = job.reply or job.review in ("kept", "dropped")
@@ -167,13 +171,19 @@ def change_of(job: JobRecord) -> str:
     return one_line(f"{details.get('repo')}: {diffstat}, {where.get(job.review, job.review)}", 300)
 
 
-def _visible(service: Service, *states: str, since: datetime | None = None) -> Iterator[JobRecord]:
+def _visible(service: Service, *states: str) -> Iterator[JobRecord]:
+    return (job for job, _ in _with_fields(service, *states))
+
+
+def _with_fields(
+    service: Service, *states: str, since: datetime | None = None
+) -> Iterator[tuple[JobRecord, Fields]]:
     wanted = Selection(tenant=service.caller.tenant, since=since).within(*states)
     for fields, _ in select(service.store, wanted):
         job = service.caller.view(to_record(fields))
         # An end that reached Redis late belongs to the period in which it happened.
         if not (since and job.receipt and job.receipt.issued_at < since):
-            yield job
+            yield job, fields
 
 
 def _of_jobs(jobs: list[JobRecord], kind: str) -> Iterator[Need]:

@@ -2,12 +2,15 @@
 
 import calendar
 import re
+from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from datetime import date, datetime, timedelta
+from decimal import Decimal
 from typing import Any, cast, get_args
 
-from lowtide.admission.spending import KEPT_DAYS, Group, Grouping, Used, read_spending
+from lowtide.admission.spending import KEPT_DAYS, Group, Grouping, Used, read_crossed
 from lowtide.base.errors import UsageError, as_text, did_you_mean, quoted
 from lowtide.base.names import check_name
 from lowtide.base.units import parse_duration, parse_moment
@@ -31,13 +34,13 @@ class Statement:
     last: date
     zone: str
     is_cut: bool  # it was asked to begin before the first day that is kept
-    by: str
-    groups: dict[Group, Used]  # days in their order; anything else with the dearest first
+    by: tuple[str, ...]
+    groups: dict[tuple[Group, ...], Used]  # by a name for each of those
 
     @property
     def rows(self) -> list[dict[str, Any]]:
         return [
-            {self.by: group, **{name: getattr(used, name) for name in MEASURES}}
+            dict(zip(self.by, group, strict=True)) | asdict(used)
             for group, used in self.groups.items()
         ]
 
@@ -48,11 +51,15 @@ class Spend:
     _caller: Caller
     _local_policy: FleetPolicy
 
-    def read(self, since: Day | None, until: Day | None, by: str, tenant: str | None) -> Statement:
+    def read(
+        self, since: Day | None, until: Day | None, by: str | Sequence[str], tenant: str | None
+    ) -> Statement:
         """Whole days in the policy's zone, both ends included. A tenant gets only its own."""
-        if by not in GROUPINGS:
-            hint = did_you_mean(by, GROUPINGS)
-            raise UsageError(f"Spending is not kept by {quoted(by)}. {hint}")
+        for name in (by := by if by and isinstance(by, list | tuple) else [cast(str, by)]):
+            if name not in GROUPINGS:
+                hint = did_you_mean(name, GROUPINGS)
+                raise UsageError(f"Spending is not kept by {quoted(name)}. {hint}")
+        by = tuple(dict.fromkeys(by))
         own = self._caller.tenant
         if own and tenant not in (None, own):
             raise Forbidden(f"This token sees only what tenant {own} has spent.")
@@ -63,9 +70,26 @@ class Spend:
         zone = (applied.policy or self._local_policy).zone
         first, last, is_cut = _period(since, until, applied.now.astimezone(zone))
         days = (first + timedelta(days=n) for n in range((last - first).days + 1))
-        groups = read_spending(self._store, days, cast(Grouping, by), tenant)
-        order = sorted(groups, key=lambda g: (0 if by == "day" else -groups[g].cost, g or ""))
-        return Statement(first, last, zone.key, is_cut, by, {g: groups[g] for g in order})
+        groups = read_crossed(self._store, days, cast(Sequence[Grouping], by), tenant)
+        return Statement(first, last, zone.key, is_cut, by, _in_order(groups, by))
+
+
+def _in_order(
+    groups: dict[tuple[Group, ...], Used], by: Sequence[str]
+) -> dict[tuple[Group, ...], Used]:
+    """Rows that begin alike stay together. Days are in order; all else has the dearest first."""
+    costs = defaultdict[tuple[Group, ...], Decimal](Decimal)
+    for group, used in groups.items():
+        for length in range(1, len(by) + 1):
+            costs[group[:length]] += used.cost
+
+    def place(group: tuple[Group, ...]) -> list[tuple[Decimal | int, str]]:
+        return [
+            (0 if name == "day" else -costs[group[: at + 1]], group[at] or "")
+            for at, name in enumerate(by)
+        ]
+
+    return {group: groups[group] for group in sorted(groups, key=place)}
 
 
 def _period(since: Day | None, until: Day | None, now: datetime) -> tuple[date, date, bool]:

@@ -22,6 +22,7 @@ from prometheus_client.registry import Collector
 
 from lowtide.admission.reasons import CODES
 from lowtide.admission.scope import Scope, is_pausable
+from lowtide.admission.usage import BATCH, FLEX
 from lowtide.base.errors import LowtideError
 from lowtide.dispatcher.health import DispatcherHealth, read_health
 from lowtide.dispatcher.router.inbox import VERDICTS, read_funnel
@@ -193,11 +194,23 @@ def _used(status: Status) -> Iterator[Metric]:
         ("estimated_cost_total", "used.estimated", "The part of the cost that nothing measured."),
         ("refunded_total", "refunded.cost", "Money that corrections have taken back."),
         ("estimated_refunded_total", "refunded.estimated", "Estimates that were taken back."),
-        ("saved_total", "used.saved", "Money saved by waiting for the cheap hours."),
+        ("saved_total", "used.saved", "Money saved by the cheap hours and the cheaper tiers."),
         ("tokens_total", "used.tokens", "Tokens that were metered or reported."),
         ("calls_total", "used.calls", "Calls that passed the meter or had a permit."),
     ]:
         yield _by_provider(status, name, text, attrgetter(amount))
+    # Zeros too: `rate` would miss the first charge of a series that begins with it.
+    usual = dict.fromkeys([FLEX, BATCH], Decimal(0))
+    yield _metric(
+        "tier_cost_total",
+        "Money charged, by the tier that it was bought at.",
+        ["provider", "tier"],
+        [
+            (p.name, tier, cost)
+            for p in status.providers
+            for tier, cost in (usual | p.tiers).items()
+        ],
+    )
 
 
 def _workers(status: Status) -> Iterator[Metric]:

@@ -51,6 +51,11 @@ def migrated(load, migrate, fleet, clock, tmp_path):
     return migrated
 
 
+def measures_of(used):
+    """Those that a release kept: it did not split tokens by their kind."""
+    return {name: amount for name, amount in asdict(used).items() if "_tokens" not in name}
+
+
 def assert_says_the_same(said, store, clock):
     """As `said` in make_snapshot.py. The money is compared as text, and so to the millionth."""
     days = [clock.now.date() - timedelta(days=n) for n in range(4)]
@@ -65,7 +70,10 @@ def assert_says_the_same(said, store, clock):
             for s in provider.spending
         },
         "spending": {
-            by: {str(name): asdict(used) for name, used in read_spending(store, days, by).items()}
+            by: {
+                str(name): measures_of(used)
+                for name, used in read_spending(store, days, by).items()
+            }
             for by in ("provider", "tenant", "handler", "model", "day")
         },
         "batches": {b.name: [b.rows, b.states, b.cost] for b in list_batches(store, 9)},

@@ -331,8 +331,9 @@ def spend_as_two_tenants(fleet):
 
 def test_spending_is_grouped_and_selected(door, fleet):
     spend_as_two_tenants(fleet)
+    kinds = {f"{kind}_tokens": 0 for kind in ("input", "cached", "cache_write", "output")}
     assert door.spend(since="2d") == [
-        {"provider": "p", "cost": 2.5, "estimated": 2, "saved": 0, "tokens": 70, "calls": 0}
+        kinds | {"provider": "p", "cost": 2.5, "estimated": 2, "saved": 0, "tokens": 70, "calls": 0}
     ]
     by_handler = door.spend(since="2d", by="handler")
     assert [(row["handler"], row["cost"]) for row in by_handler] == [(None, 2), ("echo", 0.5)]

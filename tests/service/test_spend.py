@@ -69,6 +69,7 @@ def test_every_grouping_has_the_whole_cost(fleet, service):
     pay(fleet, "4", tenant="acme")
 
     assert {by: costs(service, by) for by in GROUPINGS} == {
+        "tier": [("standard", 11)],
         "provider": [("p", 9), ("q", 2)],
         "tenant": [("acme", 5), ("initech", 4), ("globex", 2)],
         "model": [(None, 8), ("small", 2), ("big one", 1)],
@@ -192,7 +193,7 @@ def test_only_a_measured_cost_that_waited_out_a_peak_saves(fleet, service, print
 def test_a_spreadsheet_takes_a_name_as_text(fleet, service, capsys, model, cell):
     pay(fleet, "0.000001", model, 1234)
     spend.spend(by="model", as_csv=True)
-    assert list(csv.reader(io.StringIO(capsys.readouterr().out))) == [
+    assert [row[:6] for row in csv.reader(io.StringIO(capsys.readouterr().out))] == [
         ["model", "cost", "estimated", "saved", "tokens", "calls"],
         [cell, "0.000001", "0.00", "0.00", "1234", "0"],
     ]

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from lowtide.admission.spending import tiers_in_words
 from lowtide.base.errors import UsageError
 from lowtide.base.text import count_of, counted, one_line
 from lowtide.base.units import format_money
@@ -123,9 +124,9 @@ def _figures(total: Total) -> str:
     unpriced = f", without {count_of(total.unpriced, 'job')} of unknown cost" * (total.unpriced > 0)
     estimated = f" ({format_money(total.estimated)} by estimate)" if total.estimated else ""
     saved = f"; waiting saved {format_money(total.saved)}" if total.saved else ""
-    return (
-        f"{count_states(total.states)}; cost {format_money(total.cost)}{estimated}{unpriced}{saved}"
-    )
+    tiers = f"; by tier {words}" if (words := tiers_in_words(total.tiers)) else ""
+    cost = f"cost {format_money(total.cost)}{estimated}{unpriced}"
+    return f"{count_states(total.states)}; {cost}{tiers}{saved}"
 
 
 def _job_line(job: JobRecord) -> str:

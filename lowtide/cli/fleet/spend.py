@@ -34,16 +34,20 @@ def spend(
         str | None, typer.Option(metavar="T", help="The last day, included. Default: today.")
     ] = None,
     by: Annotated[
-        str, typer.Option(metavar="FIELD", help=f"A row for each: {', '.join(GROUPINGS)}.")
-    ] = "provider",
+        list[str] | None,
+        typer.Option(
+            metavar="FIELD",
+            help=f"A row for each: {', '.join(GROUPINGS)}. Repeat it for more. Default: provider.",
+        ),
+    ] = None,
     tenant: Annotated[str | None, typer.Option(help="Only what this tenant spent.")] = None,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV, for a spreadsheet.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show what was spent, and what waiting for the cheap hours saved."""
+    """Show what was spent, and what the cheap hours and tiers saved."""
     if as_csv and as_json:
         raise UsageError("Give either --csv or --json.")
-    statement = open_service().spend.read(since, until, by, tenant)
+    statement = open_service().spend.read(since, until, by or "provider", tenant)
     if statement.is_cut:
         complain(f"Spending is kept for {KEPT_DAYS} days, so this begins on {statement.first}.")
     if as_json:
@@ -61,13 +65,16 @@ def _print_table(statement: Statement, tenant: str | None) -> None:
     if not groups:
         say(f"Nothing was spent {words}.")
         return
-    names = [one_line(group or "(none)") for group in groups]
-    measures = [[getattr(used, name) for used in groups.values()] for name in MEASURES]
-    if len(groups) > 1:
-        names, measures = [*names, "Total"], [[*amounts, sum(amounts)] for amounts in measures]
-    columns = [_padded([statement.by.upper(), *names], str.ljust)]
-    for name, amounts in zip(MEASURES, measures, strict=True):
-        columns.append(_padded([name.upper(), *_figures(amounts)], str.rjust))
+    columns, has_total = [], len(groups) > 1
+    for at, by in enumerate(statement.by):
+        names = [one_line(group[at] or "(none)") for group in groups]
+        total = ["" if at else "Total"] * has_total
+        columns.append(_padded([by.upper(), *names, *total], str.ljust))
+    for name in MEASURES:
+        amounts = [getattr(used, name) for used in groups.values()]
+        if any(amounts) or not name.endswith("_tokens"):
+            figures = _figures(amounts + [sum(amounts)] * has_total)
+            columns.append(_padded([name.removesuffix("_tokens").upper(), *figures], str.rjust))
     # Not `table`, which takes most of a second for each thousand tenants.
     say("\n".join([f"Spent {words}:", *map("  ".join, zip(*columns, strict=True))]))
 
@@ -86,11 +93,12 @@ def _padded(cells: list[str], pad: Callable[[str, int], str]) -> list[str]:
 
 def _print_csv(statement: Statement) -> None:
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow([statement.by, *MEASURES])
-    for group, used in statement.groups.items():
-        name = group if statement.by == "day" else _as_text(group or "")
-        money = map(format_money, (used.cost, used.estimated, used.saved))
-        writer.writerow([name, *money, used.tokens, used.calls])
+    writer.writerow([*statement.by, *MEASURES])
+    for row in statement.rows:
+        names = (row[by] if by == "day" else _as_text(row[by] or "") for by in statement.by)
+        amounts = (row[name] for name in MEASURES)
+        figures = (format_money(it) if isinstance(it, Decimal) else it for it in amounts)
+        writer.writerow([*names, *figures])
 
 
 def _as_text(name: str) -> str:

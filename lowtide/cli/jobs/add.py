@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
+from datetime import datetime
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Unpack
@@ -17,12 +18,13 @@ from lowtide.cli.context import AsJson, open_service
 from lowtide.cli.jobs.options import with_job_options
 from lowtide.cli.jobs.text_argument import text_of
 from lowtide.cli.jobs.waiting import await_all, follow
-from lowtide.cli.output import complain, json_array, print_json, say, when
+from lowtide.cli.output import Cell, complain, json_array, print_json, render, say, table, when
 from lowtide.cli.progress import progress_bar
 from lowtide.jobs.model.request import JobRequest, Options
 from lowtide.jobs.query.batches import BatchStatus, NoSuchBatch
 from lowtide.jobs.submit.enqueue import BadRequest, Enqueued, NewBatch
 from lowtide.service import Service
+from lowtide.service.quotes import Way
 from lowtide.service.views import added_view, plain
 
 
@@ -207,7 +209,8 @@ def _show_preview(
     known = f"; {found.duplicates:,} had been added before" if found.duplicates else ""
     say(f"This would add {count_of(found.jobs, 'job')}{known}. Nothing was added.")
     if found.unpriced < found.jobs:
-        say(f"Estimated cost: {format_money(found.cost)}.")
+        is_cheaper = any(way.is_taken and way.share < 1 for way in found.ways)
+        say(f"Estimated cost: {format_money(found.cost)}{' at the standard price' * is_cheaper}.")
     if found.unpriced:
         say(f"No estimate tells the cost of {count_of(found.unpriced, 'job')}; --cost gives one.")
     budget = joined.budget if joined and batch.budget is None else batch.budget
@@ -219,3 +222,12 @@ def _show_preview(
         say(f"Estimated end: {end}, limited by {found.limited_by}, unless paused or held.")
     elif found.jobs:
         say("Its end cannot be estimated yet. That takes a worker, and a job that has run.")
+    if found.ways:
+        render(table(["HANDLER", "WAY", "COST", "END", ""], [_way(it, now) for it in found.ways]))
+
+
+def _way(way: Way, now: datetime) -> list[Cell]:
+    cost = f"{way.share:.0%}" if way.cost is None else f"{format_money(way.cost)} ({way.share:.0%})"
+    end = when(way.finishes_at, now)
+    note = "this is taken" if way.is_taken else way.needs and f"needs {way.needs}"
+    return [way.handler or way.provider, way.name, cost, end and f"by {end}", note]

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from lowtide.admission.reasons import Reason
+from lowtide.admission.spending import tiers_in_words
 from lowtide.base.errors import UsageError
 from lowtide.base.text import count_of, counted
 from lowtide.base.units import format_duration, format_money
@@ -160,6 +161,8 @@ def _facts(service: Service, status: BatchStatus) -> list[list[Cell]]:
         ["progress", f"{status.ended:,} of {count_of(status.total, 'job')} ended"],
         ["states", counted(status.states)],
         ["cost", _cost(status) if status.cost or status.projected_cost else None],
+        ["tiers", tiers_in_words(status.tiers)],
+        ["saved", _money(status.saved) if status.saved else None],
         ["budget", None if status.budget is None else format_money(status.budget)],
         ["time left", f"about {format_duration(left)}" if left else None],
         ["waits", _explain(reason) if reason else None],

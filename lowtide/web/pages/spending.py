@@ -12,7 +12,7 @@ from lowtide.admission.spending import KEPT_DAYS, Group, Used
 from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.web.pages.visit import Visiting
 
-By = Literal["provider", "model", "tenant", "handler"]
+By = Literal["provider", "model", "tenant", "handler", "tier"]
 
 _COLORS = 5  # the dearest groups get one each, and the others share a sixth
 _MOST_ROWS = 20
@@ -41,9 +41,8 @@ def spending_page(
     whole = spend.read(since or (None if until else f"{days}d"), until or None, by, None)
     dates = [whole.first + timedelta(days=n) for n in range((whole.last - whole.first).days + 1)]
     costs = defaultdict[Group, dict[date, Decimal]](dict)
-    for day in map(str, spend.read(whole.first, whole.last, "day", None).groups):
-        for name, used in spend.read(day, day, by, None).groups.items():
-            costs[name][date.fromisoformat(day)] = used.cost
+    for (name, day), used in spend.read(whole.first, whole.last, [by, "day"], None).groups.items():
+        costs[name][date.fromisoformat(str(day))] = used.cost
     series = [
         Series(
             name=name,
@@ -52,7 +51,7 @@ def spending_page(
             color=min(place, _COLORS),
             daily_budget=_daily_budget(visit.policy, by, name),
         )
-        for place, (name, used) in enumerate(whole.groups.items())
+        for place, ((name,), used) in enumerate(whole.groups.items())
     ]
     stacks = [[Decimal(0)] * (_COLORS + 1) for _ in dates]
     for each in series:

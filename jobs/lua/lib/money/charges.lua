@@ -2,7 +2,8 @@
 --
 -- A charge is a row. It names its day, provider, account and tenant, and may name a handler, a model
 -- and a tier. It may have any of the amounts cost, estimated (the part of the cost that nothing
--- measured), saved, tokens and calls. Nothing is ever unwritten: a correction is a negative row.
+-- measured), saved, tokens and calls, and `kinds`, which splits its tokens for the day's sums alone.
+-- Nothing is ever unwritten: a correction is a negative row.
 --
 -- The rows of a job are also kept by their holder, so that a correction can find where they fell.
 -- While the job is under way that is its reservation, as `charges` with their totals in `used`, so a
@@ -57,11 +58,12 @@ on_first_use(charges, function()
       saved = used.saved,
       tokens = used.tokens,
       calls = used.calls,
+      kinds = used.kinds,
     }
     if used.is_estimate then
       row.estimated = used.cost
     elseif peak_ratio and used.cost then
-      row.saved = used.cost * (peak_ratio - 1)
+      row.saved = (used.cost + (used.saved or 0)) * peak_ratio - used.cost
     end
     return row
   end
@@ -123,7 +125,7 @@ on_first_use(charges, function()
   end
 
   local function add_to_job(job, used, kept)
-    if job.batch or job.lt_borrowers then batches.charge(job, used.cost) end
+    if job.batch or job.lt_borrowers then batches.charge(job, used, kept) end
     local fields = charges.totals_with(job, used)
     fields.lt_charges = kept and kept_with(job, kept)
     record.set(job, fields)
@@ -177,7 +179,14 @@ on_first_use(charges, function()
         counts.add(stats.key(row.provider), counter, math.abs(amount))
       end
     end
-    return names and row.day .. " " .. names
+    if not names then return nil end
+    for kind, tokens in pairs(row.kinds or {}) do
+      counts.add_to_sum(key, kind .. " " .. names, tokens, budget.KEPT_MS)
+    end
+    if (row.tier or charges.STANDARD) ~= charges.STANDARD and (row.cost or 0) > 0 then
+      counts.add(stats.key(row.provider), "tier:" .. row.tier, row.cost)
+    end
+    return row.day .. " " .. names
   end
 
   -- Writes a row, and every total that it is a part of. It leaves the row's money rounded.

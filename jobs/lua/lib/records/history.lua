@@ -121,6 +121,7 @@ on_first_use(history, function()
   function history.export(job)
     local fields, entries = record.export(job), history.read(job)
     fields.version, fields.history = history.version(job), entries[1] and entries
+    fields.lt_charges = job.lt_charges
     return fields
   end
 end)

@@ -86,9 +86,19 @@ on_first_use(batches, function()
     call("XADD", KEY.EVENTS, "*", from_map(event))
   end
 
-  function batches.charge(job, cost)
-    for _, name in ipairs(cost and names_of(job) or {}) do
-      call("HINCRBY", batches.key(name), "spent", digits(cost))
+  -- `rows` are the parts of what it has `used`, by their day and names, as a job keeps them.
+  function batches.charge(job, used, rows)
+    local amounts = { spent = used.cost, saved = used.saved }
+    for names, row in pairs(rows or {}) do
+      local field = "tier:" .. names:match("^%S+ %S+ %S* %S+ %S* (%S+)")
+      if row.cost and field ~= "tier:standard" then
+        amounts[field] = (amounts[field] or 0) + row.cost
+      end
+    end
+    for _, name in ipairs(used.cost and names_of(job) or {}) do
+      for field, amount in pairs(amounts) do
+        call("HINCRBY", batches.key(name), field, digits(amount))
+      end
     end
   end
 

@@ -1,0 +1,114 @@
+"""What people see of the cheaper ways: before they add, and after they have paid."""
+
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+
+import pytest
+
+from lowtide.cli.fleet import spend
+from lowtide.cli.fleet.report import report_lines
+from lowtide.cli.jobs import add, batch
+from lowtide.jobs.model.request import JobRequest
+from lowtide.jobs.policy.fleet import FleetPolicy
+from lowtide.jobs.submit.enqueue import NewBatch
+from lowtide.service import Service
+from lowtide.service.report import make_report
+from lowtide.web.metrics import Exporter
+from tests.support.calls import admit, end
+
+NOON = datetime(2027, 1, 4, 12, tzinfo=UTC)
+POLICY = """
+timezone = "UTC"
+[handlers.ask]
+kind = "llm"
+provider = "p"
+model = "gpt-5"
+cost = 2
+[providers.p]
+api = "openai"
+qps = 1
+"""
+TIERS = "tiers = { batch = 0.5, flex = 0.6 }"
+
+
+@pytest.fixture
+def service(fleet, monkeypatch):
+    fleet.clock.set(NOON)
+    fleet.apply(POLICY + TIERS)
+    service = Service(fleet.store, FleetPolicy())
+    for module in (batch, spend):
+        monkeypatch.setattr(module, "open_service", lambda: service)
+    return service
+
+
+def rows(**options):
+    return [JobRequest(target="ask", args=[str(n)], **options) for n in range(5)]
+
+
+def ways(service, **options):
+    return {way.name: way for way in service.batches.preview(rows(**options), NewBatch()).ways}
+
+
+def lines(capsys):
+    return [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+
+
+@pytest.mark.parametrize(
+    ("by", "taken"), [("12h", "batch"), ("45m", "flex"), ("10m", "standard"), (None, "standard")]
+)
+def test_a_dry_run_quotes_each_way_and_marks_the_one_that_is_taken(service, by, taken):
+    found = ways(service, by=by)
+
+    assert {name: way.cost for name, way in found.items()} == {
+        "batch": 5,
+        "flex": 6,
+        "standard": 10,
+    }
+    assert [name for name, way in found.items() if way.is_taken] == [taken]
+    assert found["standard"].finishes_at < NOON + timedelta(seconds=5)
+
+
+def test_a_provider_without_tiers_is_quoted_with_what_to_set(service, fleet, capsys):
+    fleet.apply(POLICY)
+    found = ways(service, by="12h")["batch"]
+    assert (found.cost, found.is_taken) == (5, False)
+    assert found.finishes_at == NOON + timedelta(hours=11, minutes=30)
+    assert found.needs == "tiers = { batch = 0.5 } for provider p"
+
+    add._show_preview(service, rows(), NewBatch(), None, as_json=False)
+    assert any(line.startswith("ask batch 5.00 (50%) by") for line in lines(capsys))
+
+
+def test_a_peak_is_quoted_beside_waiting_it_out(service, fleet):
+    fleet.apply(POLICY + 'peak = { windows = ["09:00-18:00"] }\nprice = { peak_ratio = 3 }')
+    found = ways(service)
+
+    assert (found["off peak"].cost, found["off peak"].finishes_at.hour) == (10, 18)
+    assert (found["standard"].cost, found["standard"].finishes_at.hour) == (30, 12)
+    assert found["off peak"].is_taken
+
+
+def test_tiers_savings_and_kinds_of_tokens_show_everywhere(service, fleet, store, capsys):
+    service.batches.add([fleet.request(batch="b")], NewBatch())
+    (claim,) = fleet.claim()
+    kinds = {"input_tokens": 70, "output_tokens": 30}
+    for name, cost, more in [("a", 1, {"tier": "flex", "saved": 1e6}), ("b", 2, {})]:
+        admit(store, name, cost, claim, model="m")
+        end(store, name, cost, tokens=100, kinds=kinds, **more)
+    fleet.settle(claim, cost="0")
+
+    assert service.batches.read("b").tiers == {"standard": Decimal(2), "flex": Decimal(1)}
+    batch.batch("b")
+    assert {"tiers 2.00 standard, 1.00 flex", "saved 1.00"} <= {*lines(capsys)}
+    spend.spend(by=["model", "tier"])
+    assert lines(capsys)[1:] == [
+        "MODEL TIER COST ESTIMATED SAVED TOKENS CALLS INPUT OUTPUT",
+        "m standard 2.00 0.00 0.00 100 1 70 30",
+        "m flex 1.00 0.00 1.00 100 1 70 30",
+        "Total 3.00 0.00 1.00 200 2 140 60",
+    ]
+    headline = next(report_lines(make_report(service, "1h", UTC)))
+    assert headline.endswith("by tier 2.00 standard, 1.00 flex; waiting saved 1.00.")
+    metrics = Exporter(store).scrape().decode()
+    assert 'lowtide_tier_cost_total{provider="p",tier="flex"} 1.0' in metrics
+    assert 'lowtide_tier_cost_total{provider="p",tier="standard"} 2.0' in metrics
