@@ -307,6 +307,7 @@ class AsyncClient(_Mirror):
     retry = _awaited(Client.retry)
     resolve = _awaited(Client.resolve)
     edit = _awaited(Client.edit)
+    keep = _awaited(Client.keep)
     permit = _unawaited(Client.permit)
     status = _awaited(Client.status)
     spend = _awaited(Client.spend)

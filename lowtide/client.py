@@ -26,6 +26,7 @@ from lowtide.service.batches import Batches
 from lowtide.service.changes import Changed
 from lowtide.service.jobs import JobPage, Jobs
 from lowtide.service.requests import request_from_python
+from lowtide.service.review import Kept, Reviewed
 from lowtide.service.selectors import Selectors
 from lowtide.service.spend import Day
 from lowtide.service.views import status_view
@@ -97,13 +98,13 @@ class Job(Generic[Result]):
         """What it changed in its repository, as a patch."""
         return self._jobs.review.diff(self.id, stat=stat).decode(errors="replace")
 
-    def keep(self) -> None:
+    def keep(self) -> Reviewed:
         """Merge its branch into its base, or change nothing and raise an error that says why."""
-        self._jobs.review.keep(self.id)
+        return self._jobs.review.keep(self.id)
 
-    def drop(self, *, force: bool = False) -> None:
+    def drop(self, *, force: bool = False) -> Reviewed:
         """Discard its branch and worktree."""
-        self._jobs.review.drop(self.id, force=force)
+        return self._jobs.review.drop(self.id, force=force)
 
     def cancel(self, *, if_state: str | None = None, if_version: str | None = None) -> None:
         self._jobs.cancel(self.id, Seen(if_state, if_version))
@@ -338,6 +339,10 @@ class Client:
         """Change the waiting jobs that match. `to` is the handler to give them to."""
         changes = Edit(priority, to, max_cost, allow_peak)
         return self._service.changes.edit(selectors, changes).make(dry_run=dry_run)
+
+    def keep(self, *job_ids: str) -> Kept:
+        """Merge each job's branch into its base, in turn. A refusal does not stop the rest."""
+        return self._service.review.keep_all(job_ids)
 
     def permit(
         self,

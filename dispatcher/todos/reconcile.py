@@ -14,7 +14,7 @@ from lowtide.dispatcher.receipts.delivery import GIVE_UP_AFTER
 from lowtide.dispatcher.settings import TodoSettings
 from lowtide.dispatcher.todos.decide import Decision, decide, is_next_occurrence, pair, terms_of
 from lowtide.dispatcher.todos.faults import reason_to_hold
-from lowtide.dispatcher.todos.inputs import job_text
+from lowtide.dispatcher.todos.inputs import earlier_jobs, job_text
 from lowtide.dispatcher.todos.ledger import Entry, Ledger
 from lowtide.dispatcher.todos.limits import hold_excessive, limits_of
 from lowtide.dispatcher.todos.notes import added_note
@@ -296,6 +296,7 @@ class Reconciler:
             key=f"task:{entry.job_id}",
             target=handler_for(task, settings),
             args=[self._text(task, entry) if last else job_text(self.store, self.name, task)],
+            builds_on=earlier_jobs(self.store, self.name, task),
             replies_to={"job": last, "by": by} if last else None,
             title=one_line(task.title, TITLE_LENGTH),
             priority=task.priority,

@@ -26,12 +26,17 @@ def check_at_rest(store: Store, job: JobRecord) -> None:
             )
 
 
-def unreviewed(store: Store) -> Iterator[JobRecord]:
-    """For each branch that can be reviewed now, the latest job that worked on it."""
+def all_open(store: Store) -> list[JobRecord]:
+    """For each branch that waits for a review, the latest job that worked on it, oldest first."""
     with store.errors():
         stored = cast(list[bytes], store.redis.hvals(keys.BRANCHES))
     jobs = fetch_many(store, [json.loads(branch)["jobs"][-1] for branch in stored])
-    for job in sorted(jobs, key=lambda job: job.created_at):
+    return sorted(jobs, key=lambda job: job.created_at)
+
+
+def unreviewed(store: Store) -> Iterator[JobRecord]:
+    """Those that can be reviewed now."""
+    for job in all_open(store):
         if job.state in ENDED and last_reply(store, job).state in ENDED:
             yield job
 

@@ -2,28 +2,35 @@
 
 import errno
 import os
+import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 
 from lowtide.admission.usage import NOTHING_USED
-from lowtide.base.errors import UsageError
+from lowtide.base.errors import LowtideError, RedisUnavailable, UsageError
 from lowtide.base.text import first_few, one_line
 from lowtide.jobs.git.command import GitError
+from lowtide.jobs.git.lock import InUse, alone_with
 from lowtide.jobs.git.publish import NotPublished, publish
-from lowtide.jobs.git.repository import Repository, Start
-from lowtide.jobs.git.worktree import LOOSE_WORK, RECORD_SUFFIX, InUse, Worktree, alone_with
+from lowtide.jobs.git.repository import Start
+from lowtide.jobs.git.starting import Starting
+from lowtide.jobs.git.worktree import JOB_TRAILER, RECORD_SUFFIX, Worktree
 from lowtide.jobs.git.worktrees import Worktrees
 from lowtide.jobs.model.outcome import Happened, Outcome, Setback, host_fault, not_started
 from lowtide.jobs.policy.handlers import LocalHandler
 from lowtide.jobs.process.supervision import SHORTAGES, Supervisors
 from lowtide.jobs.process.workspace import Checkout
 from lowtide.jobs.running.job import RunningJob
-from lowtide.jobs.submit.repo import choose_repo
+from lowtide.jobs.submit.repo import is_own_repo
 
 _SUBJECT_LENGTH = 72
 _LOOK_EVERY_S = 0.1
 _CANNOT_STORE = "lowtide runs no git filter, and commits in no submodule. Take them over by hand"
+
+
+class NotReady(LowtideError):
+    """A worktree could not be prepared. The message is the cause."""
 
 
 class OnBranch:
@@ -37,11 +44,13 @@ class OnBranch:
         worktrees: Worktrees,
         supervisors: Supervisors,
         directory: str,
+        prepare: Callable[[Worktree], Worktree],
     ) -> None:
         self._handler, self._job, self._worktrees = handler, job, worktrees
         self._supervisors, self._directory = supervisors, directory
         self._path = worktrees.path_of(job)
-        self._lock = ExitStack()
+        self._prepare = prepare
+        self._lock, self._committing = ExitStack(), threading.Lock()
 
     def run(self, work: Callable[[Checkout], Happened]) -> Happened:
         """A step before the work returns what happened only if the job cannot go on.
@@ -52,7 +61,9 @@ class OnBranch:
             if happened := self._open():
                 return happened
             happened = self._set_up() or work(self._checkout)
-            self._commit(happened)
+            with self._committing:
+                self._job.before_spawn = None
+                self._commit(happened)
         self._publish(happened)
         return happened
 
@@ -62,15 +73,18 @@ class OnBranch:
             os.makedirs(self._worktrees.root, 0o700, exist_ok=True)
             self._wait_for_lock()
             is_remade = bool(job.session) and not os.path.isdir(path)
-            worktree = self._worktree = self._find_or_make().taken_by(job.id)
-            self._checkout = Checkout(
-                path,
-                read_only=(worktree.repo, worktree.repository.git_dir),
+            starting = Starting(self._handler, job, path)
+            worktree = self._worktree = starting.open().noting(job=job.id)
+            self._checkout = worktree.checkout._replace(
                 is_remade=is_remade,
-                has_earlier_work=not job.session and worktree.tip() != worktree.start,
+                has_earlier_work=not job.session and worktree.has_own_work,
+                has_caught_up=starting.has_caught_up,
+                conflicts=sorted({*starting.conflicts, *worktree.unsettled(worktree.tip())}),
             )
         except UsageError as error:
             return not_started(str(error), needs_person=True)
+        except RedisUnavailable as error:
+            return host_fault(f"the jobs that it builds on cannot be read: {error}")
         except (GitError, OSError) as error:
             trouble, cause = f"cannot make a worktree: {error}", error.__cause__ or error
             if isinstance(cause, OSError) and cause.errno in (errno.EROFS, *SHORTAGES):
@@ -84,7 +98,49 @@ class OnBranch:
         # If this worker is lost, nobody would review a branch that its job does not name.
         if not self._job.note_place(self._place):
             return host_fault("Redis did not note its branch")
+        self._job.before_spawn = self._commit_for_child
+        try:
+            self._worktree = self._prepare(self._worktree)
+        except NotReady as error:
+            self._worktree = (
+                Worktree.find(self._path) or self._worktree
+            )  # It names what was copied.
+            return self._without_preparation(str(error))
         return None
+
+    def _without_preparation(self, problem: str) -> Happened | None:
+        """The handler's other jobs wait too, unless the cause lies with this job's files."""
+        job, worktree = self._job, self._worktree
+        is_hosts = worktree.tip() == worktree.start or not self._base_gets_ready()
+        if job.cancellation.requested:
+            return Happened("canceled", usage=NOTHING_USED)
+        if not is_hosts and (worktree.has_own_work or self._checkout.conflicts):
+            job.log.note(problem)  # Only another run can mend what it has broken.
+            return None
+        if is_hosts and is_own_repo(self._handler, worktree.repo):
+            self._worktrees.note_trouble(self._handler, problem)
+            return not_started(problem)
+        where = f"in {worktree.repo}" if is_hosts else "on the work that it builds on"
+        return not_started(f"{where}, {problem}", needs_person=True)
+
+    def _base_gets_ready(self) -> bool:
+        repository, at = self._worktree.repository, Start(self._worktree.base, self._worktree.start)
+        self._job.log.note(f"trying that on {at.base} alone")
+        try:
+            with Worktree.on_trial(self._worktrees.root, repository, at) as trial:
+                self._prepare(trial)
+        except (NotReady, GitError, OSError):
+            return False
+        return True
+
+    def _commit_for_child(self) -> None:
+        """A child starts from the branch, and may do so at once."""
+        with self._committing:
+            try:
+                if self._job.before_spawn:
+                    self._worktree.commit(f"Save the work so far\n\n{JOB_TRAILER}{self._job.id}\n")
+            except (GitError, OSError) as error:
+                self._job.log.note(f"its child will lack its latest changes: {error}")
 
     def _commit(self, happened: Happened) -> None:
         worktree, details = self._worktree, happened.details
@@ -101,6 +157,10 @@ class OnBranch:
                 names = first_few(left_out)
                 details["diffstat"] = "; ".join(filter(None, [diffstat, f"not stored: {names}"]))
                 problem = f"its changes to {names} are only in its workspace: {_CANNOT_STORE}"
+            elif unsettled := first_few(worktree.unsettled(worktree.tip())):
+                problem = f"the markers of a conflict are left in {unsettled}"
+                if worktree.has_own_work:
+                    details["diffstat"] = diffstat or "only markers"
             elif diffstat:
                 details["diffstat"] = diffstat
             elif is_over and not outcome.goes_on and not worktree.has_unstored_files():
@@ -139,24 +199,6 @@ class OnBranch:
                     raise
             time.sleep(_LOOK_EVERY_S)
 
-    def _find_or_make(self) -> Worktree:
-        found = Worktree.find(self._path)
-        if found and found.exists and not found.is_outdated:
-            left_out = found.commit(LOOSE_WORK)
-            # An agent that goes on in its session must find the files as it remembers them.
-            if self._job.session or left_out or found.tip() != found.start:
-                return found
-            return found.moved_to(self._start(found.repository, found))
-        if not (repo := found.repo if found else choose_repo(self._handler, self._job.own_repo)):
-            raise UsageError("its worktree is gone, and its handler has no `repo` any more.")
-        repository = Repository.open(repo)
-        return Worktree.create(self._path, repository, self._start(repository, found))
-
-    def _start(self, repository: Repository, earlier: Worktree | None) -> Start:
-        """Where this job's branch begins. The worktree takes whichever commit it is given."""
-        with repository.locked():
-            return repository.fresh_base(self._handler.base or (earlier.base if earlier else None))
-
     @property
     def _place(self) -> dict[str, str]:
         worktree = self._worktree
@@ -173,5 +215,5 @@ def _message(job: RunningJob, outcome: Outcome) -> str:
     why = outcome.state != "succeeded" and (outcome.error or outcome.state)
     why = "it waits for its children" if outcome.next_step else why
     unfinished = why and f"Unfinished: {why}"
-    paragraphs = [subject, outcome.output.strip(), unfinished, f"Lowtide-Job: {job.id}"]
+    paragraphs = [subject, outcome.output.strip(), unfinished, JOB_TRAILER + job.id]
     return "\n\n".join(paragraph for paragraph in paragraphs if paragraph) + "\n"

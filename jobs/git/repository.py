@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -18,6 +18,7 @@ WHOLE = {"core.sparseCheckout": "false", "index.sparse": "false", "core.splitInd
 _STAND_IN = {"user.name": "lowtide", "user.email": "lowtide@localhost"}
 _UNFINISHED = ("MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD")
 _REBASES = ("rebase-merge", "rebase-apply")
+_MERGE_TRIES = 3
 _SQUASH_PATHS = 100  # so many of a branch's files tell which commits may have squashed it
 
 
@@ -76,17 +77,40 @@ class Repository:
         text = message.replace("\0", "").encode(errors="replace")
         return git("commit-tree", *options, tree, stdin=text)
 
-    def merge(self, commit: str, into: str, message: str) -> str:
-        """Returns the branch's new tip. If it raises, no branch and no file has changed."""
-        if not (old := self.find(HEADS + into)):
-            raise GitError(f"{self.path} has no branch {into}")
+    def merge(
+        self, commit: str, into: str, message: str, vet: Callable[[str], None] = lambda _: None
+    ) -> str:
+        """Returns the branch's new tip. If it raises, no branch and no file has changed.
+
+        Where the branch has moved, `vet` is given the merged commit first, and may raise.
+        """
+        for _ in range(_MERGE_TRIES):
+            if not (old := self.find(HEADS + into)):
+                raise GitError(f"{self.path} has no branch {into}")
+            if (new := self._merged(commit, old, into, message)) == old:
+                return old
+            if new != commit:
+                self._checkout_to_update(into, old, new)  # It may refuse, and that is quick.
+                vet(new)  # Without the lock, since it takes minutes, in which jobs must start.
+            with self.locked():
+                if self.find(HEADS + into) == old:
+                    self._advance(into, old, new)
+                    return new
+        raise GitError(f"{into} kept moving meanwhile. Keep again")
+
+    def conflicts(self, ours: str, theirs: str) -> list[str]:
+        """There are none where `ours` has that work already, under another name."""
+        paths = self.merged_tree(ours, theirs)[1]
+        return [] if paths and self._was_squashed(theirs, ours) else paths
+
+    def _merged(self, commit: str, old: str, into: str, message: str) -> str:
         if self.contains(old, commit):
             return old
         new = commit
         if not self.contains(commit, old):
             if self._was_squashed(commit, old):
                 return old
-            tree, conflicts = self._merged_tree(old, commit)
+            tree, conflicts = self.merged_tree(old, commit)
             if conflicts:
                 raise Conflict(f"it conflicts with {into} in {first_few(conflicts)}")
             new = self.commit(tree, [old, commit], message)
@@ -94,18 +118,24 @@ class Repository:
             raise GitError(
                 f"a filter would have to run on {first_few(filtered)}, and none ever does"
             )
-        if checkout := self._checkout_of(into):
+        return new
+
+    def _checkout_to_update(self, branch: str, old: str, new: str) -> Git | None:
+        if checkout := self._checkout_of(branch):
             self._refuse_obstacles(checkout, old, new)
+        return checkout
+
+    def _advance(self, branch: str, old: str, new: str) -> None:
+        if checkout := self._checkout_to_update(branch, old, new):
             with suppress(GitError):  # If it matters, the next command says so in better words.
                 checkout("update-index", "-q", "--ignore-submodules", "--refresh")
             checkout("read-tree", "-m", "-u", old, new)
         try:
-            self.git("update-ref", "-m", "lowtide keep", HEADS + into, new, old)
+            self.git("update-ref", "-m", "lowtide keep", HEADS + branch, new, old)
         except GitError:
             if checkout:
                 checkout("read-tree", "-m", "-u", new, old)
             raise
-        return new
 
     def changed(self, old: str, new: str, *options: str) -> list[str]:
         return self.git.names("diff-tree", "-r", "-z", "--name-only", *options, old, new)
@@ -132,7 +162,7 @@ class Repository:
         with tempfile.TemporaryDirectory(prefix="lowtide-", dir=self.git_dir) as folder:
             yield os.path.join(folder, "index")
 
-    def _merged_tree(self, ours: str, theirs: str) -> tuple[str, list[str]]:
+    def merged_tree(self, ours: str, theirs: str) -> tuple[str, list[str]]:
         """The tree, and where the two conflict."""
         options = ("--write-tree", "--name-only", "--no-messages", "-z")
         done = self.git.run("merge-tree", *options, ours, theirs, allowed=(0, 1))
@@ -147,7 +177,7 @@ class Repository:
             "rev-list", "--format=%H %T", "--no-commit-header", tip, f"^{commit}", "--", *paths
         )
         candidates = map(str.split, found.splitlines())
-        return any(self._merged_tree(each, commit) == (tree, []) for each, tree in candidates)
+        return any(self.merged_tree(each, commit) == (tree, []) for each, tree in candidates)
 
     def _checkout_of(self, branch: str) -> Git | None:
         folder = ""

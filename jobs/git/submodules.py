@@ -1,4 +1,4 @@
-"""Finds work inside a worktree's submodules, which its branch cannot hold.
+"""Fills a worktree's submodules, and finds work inside them, which its branch cannot hold.
 
 A job writes a submodule's configuration, so the files are compared under the repository's own.
 """
@@ -7,6 +7,7 @@ import os
 from dataclasses import replace
 
 from lowtide.jobs.git.command import Git, GitError
+from lowtide.jobs.process.workspace import remove
 
 SUBMODULE = "160000"  # its mode in a tree
 
@@ -15,6 +16,42 @@ def submodules_of(git: Git, commit: str) -> dict[str, str]:
     """The commit that each path should hold."""
     entries = (line.split("\t", 1) for line in git.names("ls-tree", "-rz", "--full-tree", commit))
     return {path: entry.split()[2] for entry, path in entries if entry.startswith(SUBMODULE)}
+
+
+def fill_submodules(git: Git, checkout: str, worktree: str, commit: str) -> None:
+    """From the user's checkout, with no network. One that is empty there stays empty."""
+    for path, held in submodules_of(git, commit).items():
+        source, folder = os.path.join(checkout, path), os.path.join(worktree, path)
+        is_empty = _is_own_folder(folder) and not os.listdir(folder)
+        if not (is_empty and os.path.exists(os.path.join(source, ".git"))):
+            continue
+        own = Git.at(source)
+        if own.ask("rev-parse", "--quiet", "--verify", f"{held}^{{commit}}") is None:
+            raise GitError(f"{source} lacks commit {held[:12]}. Run `git submodule update` there")
+        try:
+            # Shared, and not linked: a job could write through a hard link to the user's objects.
+            own("clone", "--quiet", "--shared", "--no-checkout", "--template=", ".", folder)
+            replace(own, folder=folder)("checkout", "--quiet", "--detach", held)
+            fill_submodules(own, source, folder, held)
+        except GitError:
+            _empty(folder)  # Half of it would pass for the job's work.
+            raise
+
+
+def empty_moved(git: Git, worktree: str, old: str, new: str) -> None:
+    """They are filled anew, since git must not run under a configuration that a job wrote."""
+    for path, _ in submodules_of(git, old).items() - submodules_of(git, new).items():
+        _empty(os.path.join(worktree, path))
+
+
+def _empty(folder: str) -> None:
+    if _is_own_folder(folder):
+        remove(folder)
+        os.mkdir(folder)
+
+
+def _is_own_folder(folder: str) -> bool:
+    return os.path.isdir(folder) and os.path.realpath(folder) == folder
 
 
 def changed_submodules(files: Git, commit: str, start: str) -> list[str]:

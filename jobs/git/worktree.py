@@ -4,31 +4,27 @@ Its folder belongs to the job, so git is told where the repository is, and never
 lowtide knows of it is in a file beside the folder.
 """
 
-import fcntl
 import json
 import os
-import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from lowtide.jobs.git.command import Git, GitError, listed
+from lowtide.jobs.git.merging import combine, with_markers
 from lowtide.jobs.git.repository import HEADS, WHOLE, Repository, Start
-from lowtide.jobs.git.submodules import SUBMODULE, changed_submodules, submodules_of
-from lowtide.jobs.process.workspace import remove
+from lowtide.jobs.git.staging import add_all, ignored
+from lowtide.jobs.git.submodules import changed_submodules, empty_moved
+from lowtide.jobs.process.workspace import Checkout, remove
 
 RECORD_SUFFIX = ".json"
+JOB_TRAILER = "Lowtide-Job: "
 LOOSE_WORK = "Save the work that was left in the worktree"
 
 _OUTDATED = "lowtide-outdated"  # a file in git's own folder for the worktree
-# Claude Code's sandbox makes empty files of these names, to mount something over them.
-_MOUNT_POINTS = {
-    *(".bashrc", ".bash_profile", ".profile", ".zshrc", ".zprofile", ".ripgreprc"),
-    *(".gitconfig", ".gitmodules", ".mcp.json", ".idea", ".vscode", ".claude"),
-    *("HEAD", "config", "hooks", "objects", "refs"),
-}
 
 
 @dataclass(frozen=True)
@@ -37,9 +33,18 @@ class Worktree:
     repo: str
     branch: str
     base: str  # the branch that `keep` merges it into
-    start: str  # the commit that it began at
+    start: str  # the base's commit that it began at, or has caught up with
     git_dir: str  # git's own folder for it, inside the repository's
     job: str = ""  # the latest that worked in it
+    began: str = ""  # its `first`, where that is not `start`
+    # For each other job's branch, the commit that it has of it: from before its own work began,
+    # and from its children. Only the former are left out of its diff.
+    rests_on: Mapping[str, str] = field(default_factory=dict)
+    took_in: Mapping[str, str] = field(default_factory=dict)
+    marked: str = ""  # the latest merge that put the markers of a conflict into its files
+    is_ready: bool = False  # `copy` and `setup` have run since others' work last came in
+    brought: Sequence[str] = ()  # the files from those two that no commit may hold
+    installed: Sequence[str] = ()  # what git ignored once they had run
 
     @classmethod
     def create(cls, path: str, repository: Repository, at: Start) -> "Worktree":
@@ -59,9 +64,20 @@ class Worktree:
         git_dir = Git(path)("rev-parse", "--absolute-git-dir")
         worktree = cls(path, repository.path, branch, base, start, git_dir)
         worktree._check_out(tip)
-        worktree._save()
+        worktree.noting()
         worktree._outdate_others(tip)
         return worktree
+
+    @classmethod
+    @contextmanager
+    def on_trial(cls, root: str, repository: Repository, at: Start) -> Iterator["Worktree"]:
+        """One of no job's, to try a commit in."""
+        os.makedirs(root, 0o700, exist_ok=True)
+        worktree = cls.create(os.path.join(root, f"trial-{os.urandom(6).hex()}"), repository, at)
+        try:
+            yield worktree
+        finally:
+            worktree.remove()
 
     @classmethod
     def find(cls, path: str) -> "Worktree | None":
@@ -94,9 +110,26 @@ class Worktree:
     def tip(self) -> str:
         return self.repository.find(HEADS + self.branch) or self.start
 
-    def taken_by(self, job_id: str) -> "Worktree":
-        (taken := replace(self, job=job_id))._save()
-        return taken
+    @property
+    def first(self) -> str:
+        """The last commit before its own work."""
+        return self.began or self.start
+
+    @property
+    def has_own_work(self) -> bool:
+        return self.tip() != self.first
+
+    @property
+    def checkout(self) -> Checkout:
+        return Checkout(self.path, read_only=(self.repo, self.repository.git_dir))
+
+    def noting(self, **changes: Any) -> "Worktree":
+        """Saves its record."""
+        record = asdict(changed := replace(self, **changes))
+        draft = Path(record.pop("path") + ".new")
+        draft.write_text(json.dumps(record))
+        draft.replace(self.path + RECORD_SUFFIX)
+        return changed
 
     def commit(self, message: str) -> list[str]:
         """Put what the folder holds on top of the branch, if that changes anything.
@@ -140,13 +173,13 @@ class Worktree:
             return self._commit(index, self.tip(), message)
 
     def diff(self, commit: str, *options: str) -> bytes:
-        git = self.repository.git
-        since = self.start
-        # Someone may have merged the base into it, or rebased it, to settle a conflict.
-        if (base := self.repository.find(HEADS + self.base)) and (
-            fork := git.ask("merge-base", base, commit)
-        ):
-            since = fork if self.repository.contains(fork, since) else since
+        """All that `keep` would add, but for what has a review of its own."""
+        git, find = self.repository.git, self.repository.find
+        others = [held for branch, held in self.rests_on.items() if self._is_open(branch, held)]
+        # The base may have been merged into it, or it rebased, to settle a conflict.
+        others = [self.start, *filter(None, [find(HEADS + self.base)]), *others]
+        forks = (git.ask("merge-base", "--all", other, commit) or self.start for other in others)
+        since, _ = combine(self.repository, " ".join(forks).split(), "")
         # Unlike `git diff`, this starts no program of the user's to show a file.
         return git.but({"core.quotePath": "false"}).read(
             "diff-tree", "-r", "--find-renames", *options, since, commit
@@ -156,26 +189,41 @@ class Worktree:
         """Like "2 files changed, 3 insertions(+)"; empty if there is nothing to review."""
         return self.diff(commit, "--shortstat").decode().strip()
 
-    def has_unstored_files(self) -> bool:
-        """Those that git ignores, and those inside a submodule."""
+    def others_held(self) -> list[str]:
+        """The branches, not yet kept or dropped, of which it has some work or all."""
+        held = {**self.rests_on, **self.took_in}
+        return [branch for branch, commit in held.items() if self._is_open(branch, commit)]
+
+    def unsettled(self, commit: str) -> list[str]:
+        """The files in which the markers of a conflict are left."""
+        may_have_any = self.marked or self.rests_on or self.took_in
+        return with_markers(self.repository, self.start, commit) if may_have_any else []
+
+    def untracked(self) -> tuple[list[str], list[str]]:
+        """The files that git would add, and what it ignores."""
         with self.repository.own_index() as index:
             files = self._files(index)
             files("read-tree", self.tip())
-            options = ("-z", "--others", "--ignored", "--exclude-standard", "--directory")
-            if files.names("ls-files", *options, "--no-empty-directory"):
-                return True
-        submodules = submodules_of(self.repository.git, self.tip())
-        return any(any(Path(self.path, path).glob("*")) for path in submodules)
+            return files.names("ls-files", "-z", "--others", "--exclude-standard"), ignored(files)
 
-    def moved_to(self, at: Start) -> "Worktree":
-        """Only for a branch that has no work on it."""
-        base, start = at
-        if start == self.start:
-            return self
-        self._check_out(start)
-        self.repository.git("update-ref", HEADS + self.branch, start)
-        (moved := replace(self, base=base, start=start))._save()
-        return moved
+    def has_unstored_files(self) -> bool:
+        """Those that the job wrote, and git ignores."""
+        return bool({*self.untracked()[1]} - {*self.installed})
+
+    def moved_to(self, commit: str, **changes: Any) -> "Worktree":
+        """Its files and its branch. Whatever is not committed is lost."""
+        if commit == (tip := self.tip()):
+            return self.noting(**changes)
+        # In this order, a crash can neither hide markers nor leave files that undo the commit.
+        moving = self.noting(is_ready=False, marked=changes.get("marked", self.marked))
+        empty_moved(self.repository.git, self.path, tip, commit)
+        self._check_out(commit)
+        self.repository.git("update-ref", HEADS + self.branch, commit)
+        return moving.noting(**changes)
+
+    def restore(self) -> None:
+        """Undo all changes to the files that its branch has."""
+        self._check_out(self.tip())
 
     def remove(self, *, is_latest: bool = True) -> None:
         """The folder, the branch and the record. Cut short, it can be run again.
@@ -199,6 +247,11 @@ class Worktree:
                     self.repository.git("branch", "--quiet", "-D", self.branch)
         Path(self.path + RECORD_SUFFIX).unlink(missing_ok=True)
 
+    def _is_open(self, branch: str, commit: str) -> bool:
+        """After a review, a reply may make a new branch of the same name."""
+        tip = self.repository.find(HEADS + branch)
+        return bool(tip and self.repository.contains(tip, commit))
+
     def _outdate_others(self, tip: str) -> None:
         """They keep their files, and give up the branch, which git would otherwise not delete."""
         name = os.path.basename(self.path)
@@ -211,12 +264,6 @@ class Worktree:
 
     def _check_out(self, commit: str) -> None:
         self._files(os.path.join(self.git_dir, "index"))("read-tree", "--reset", "-u", commit)
-
-    def _save(self) -> None:
-        record = {name: value for name, value in asdict(self).items() if name != "path"}
-        draft = Path(self.path + ".new")
-        draft.write_text(json.dumps(record))
-        draft.replace(self.path + RECORD_SUFFIX)
 
     def _files(self, index: str) -> Git:
         return replace(self.repository.git, folder=self.path).but(
@@ -231,12 +278,16 @@ class Worktree:
             return parent
         files = self._files(index)
         files("read-tree", parent)
-        self._add_all(files)
+        add_all(files, self.brought)
         return self._commit_index(files, parent, message)
 
     def _commit_index(self, files: Git, parent: str, message: str) -> str:
         tree, before = files("write-tree"), files("rev-parse", f"{parent}^{{tree}}")
-        return parent if tree == before else self.repository.commit(tree, [parent], message)
+        if tree == before:
+            return parent
+        # What settles a conflict takes the place of its merge, so that no history has the markers.
+        parents = files("rev-parse", f"{parent}^@").split() if parent == self.marked else [parent]
+        return self.repository.commit(tree, parents, message)
 
     def _filtered(self, old: str, new: str) -> list[str]:
         """The attributes at the start count too, since the job may have deleted them."""
@@ -247,47 +298,6 @@ class Worktree:
         """For the HEAD of the worktree that git keeps in that folder."""
         return self.repository.git.but(GIT_DIR=git_dir, GIT_COMMON_DIR=self.repository.git_dir)
 
-    def _add_all(self, files: Git) -> None:
-        """`git add` would run git inside a submodule, under the configuration found there."""
-        known = {path for mode, path in _entries(files) if mode != SUBMODULE}
-        gone = {path for path in known if not self._is_file(path)}
-        files("update-index", "--force-remove", "-z", "--stdin", stdin=listed([*gone]))
-        # A refresh compares the contents, so a file that is unchanged is stored just as it was.
-        files.run("update-index", "-q", "--ignore-submodules", "--refresh", allowed=(0, 1))
-        changed = files.names("diff-files", "-z", "--name-only", "--ignore-submodules")
-        markers: list[str] = []
-        while True:
-            new = files.names("ls-files", "-z", "--others", "--exclude-standard")
-            if not (nested := [f"{path}.lowtide-marker" for path in new if path.endswith("/")]):
-                break
-            # Git takes a nested repository for a plain folder once it knows of a file in it.
-            empty = files("hash-object", "-w", "--stdin")
-            lines = listed([f"100644 {empty}\t{marker}" for marker in nested])
-            files("update-index", "-z", "--index-info", stdin=lines)
-            if {*nested} & {*markers}:
-                raise GitError(f"git cannot store the folder {os.path.dirname(nested[0])}")
-            markers += nested
-        if markers:
-            files("update-index", "--force-remove", "-z", "--stdin", stdin=listed(markers))
-        wanted = changed + [path for path in new if not self._is_mount_point(path)]
-        files(
-            "update-index", "--add", "--remove", "--replace", "-z", "--stdin", stdin=listed(wanted)
-        )
-
-    def _is_file(self, path: str) -> bool:
-        """Whether it is a file or a link, and is not reached through a link."""
-        whole = os.path.join(self.path, path)
-        try:
-            mode = os.lstat(whole).st_mode
-        except (FileNotFoundError, NotADirectoryError):
-            return False
-        folder = os.path.dirname(whole)
-        return (stat.S_ISREG(mode) or stat.S_ISLNK(mode)) and os.path.realpath(folder) == folder
-
-    def _is_mount_point(self, path: str) -> bool:
-        is_named = path in _MOUNT_POINTS or path.startswith(".claude/")
-        return is_named and not os.lstat(os.path.join(self.path, path)).st_size
-
     def _mend(self, index: str) -> None:
         """Leave it such that a person can run git in it, and sees nothing uncommitted."""
         link = Path(self.path, ".git")
@@ -297,32 +307,3 @@ class Worktree:
         if os.path.isdir(self.git_dir):
             os.replace(index, os.path.join(self.git_dir, "index"))
             self._admin(self.git_dir)("symbolic-ref", "HEAD", HEADS + self.branch)
-
-
-def _entries(files: Git) -> list[tuple[str, str]]:
-    """The mode and the path of each."""
-    lines = files.names("ls-files", "-z", "--stage")
-    return [(line.partition(" ")[0], line.partition("\t")[2]) for line in lines]
-
-
-@contextmanager
-def alone_with(path: str) -> Iterator[None]:
-    """Keeps jobs, reviews and tidying apart in one worktree, whether or not it exists yet."""
-    lock = path + ".lock"
-    with open(lock, "wb") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            is_ours = os.path.samestat(os.fstat(file.fileno()), os.stat(lock))
-        except (BlockingIOError, FileNotFoundError):
-            is_ours = False
-        if not is_ours:
-            raise InUse(f"a job or a review is using {path}")
-        try:
-            yield
-        finally:
-            with suppress(OSError):  # One that stays holds nobody, and must not cost an outcome.
-                os.unlink(lock)
-
-
-class InUse(GitError):
-    """Someone else has the worktree for now."""

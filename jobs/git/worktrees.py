@@ -7,8 +7,9 @@ from pathlib import Path
 
 from lowtide.base.errors import LowtideError
 from lowtide.jobs.git.command import GitError, check_version
+from lowtide.jobs.git.lock import alone_with
 from lowtide.jobs.git.repository import check_top_folder
-from lowtide.jobs.git.worktree import RECORD_SUFFIX, Worktree, alone_with
+from lowtide.jobs.git.worktree import RECORD_SUFFIX, Worktree
 from lowtide.jobs.policy.handlers import LocalHandler
 from lowtide.jobs.process.workspace import KEPT_FOR, IsRemembered
 from lowtide.jobs.running.job import RunningJob
@@ -21,8 +22,8 @@ class Worktrees:
 
     def __init__(self, home: Path) -> None:
         self.root = os.path.join(os.path.realpath(home), "worktrees")
-        # By a handler's repository and base: why no worktree could be made, and when to try again.
-        self._troubles: dict[tuple[str | None, str | None], tuple[str, float]] = {}
+        # By a handler's settings: why no worktree could be made, and when to try again.
+        self._troubles: dict[str, tuple[str, float]] = {}
 
     def lacks(self, handler: LocalHandler) -> str | None:
         try:
@@ -31,7 +32,7 @@ class Worktrees:
                 check_top_folder(handler.repo)
         except GitError as error:
             return str(error)
-        trouble, until = self._troubles.get((handler.repo, handler.base), (None, 0))
+        trouble, until = self._troubles.get(repr(handler), (None, 0))
         return trouble if time.monotonic() < until else None
 
     def is_for(self, handler: LocalHandler, job: RunningJob) -> bool:
@@ -45,7 +46,7 @@ class Worktrees:
 
     def note_trouble(self, handler: LocalHandler, trouble: str) -> None:
         """The handler's other jobs would fail too, so they all wait instead."""
-        self._troubles[handler.repo, handler.base] = trouble, time.monotonic() + _TRY_AGAIN_S
+        self._troubles[repr(handler)] = trouble, time.monotonic() + _TRY_AGAIN_S
 
     def tidy(self, is_remembered: IsRemembered) -> None:
         oldest = time.time() - KEPT_FOR.total_seconds()

@@ -9,12 +9,14 @@ from lowtide.admission.usage import NOTHING_USED
 from lowtide.base.errors import UsageError
 from lowtide.jobs.git.on_branch import OnBranch
 from lowtide.jobs.kinds.host import Host
+from lowtide.jobs.kinds.project import Project
 from lowtide.jobs.meter import real_keys
 from lowtide.jobs.model.outcome import Happened, not_started
 from lowtide.jobs.model.secrets import NO_SECRETS, Secrets
 from lowtide.jobs.policy.handlers import LocalHandler
 from lowtide.jobs.process.environment import read_variables, through_meter
 from lowtide.jobs.process.launch import Launch
+from lowtide.jobs.process.lifeline import Lifeline
 from lowtide.jobs.process.patterns import is_pattern, matched_variables
 from lowtide.jobs.process.supervision import SHORTAGES, HostFault, NotStarted, describe_shortage
 from lowtide.jobs.process.workspace import Checkout
@@ -56,7 +58,12 @@ def lacks_workplace(handler: LocalHandler, host: Host) -> str | None:
 
 
 def in_workplace(
-    handler: LocalHandler, host: Host, job: RunningJob, variables: Mapping[str, str], work: Work
+    handler: LocalHandler,
+    host: Host,
+    job: RunningJob,
+    variables: Mapping[str, str],
+    work: Work,
+    lifeline: Lifeline | None = None,
 ) -> Happened:
     """Give `work` its environment and its workspace, and add that to what happened."""
     job.open_meter()
@@ -65,7 +72,9 @@ def in_workplace(
     if lack := _lacks_for_branch(handler, host):
         raise NotStarted(lack)
     in_checkout = partial(_in_folder, handler, host, job, variables, work)
-    return OnBranch(handler, job, host.worktrees, host.supervisors, host.directory).run(in_checkout)
+    prepare = Project(handler, host, job, job.claim.policy, lifeline).prepare
+    on_branch = OnBranch(handler, job, host.worktrees, host.supervisors, host.directory, prepare)
+    return on_branch.run(in_checkout)
 
 
 def _lacks_for_branch(handler: LocalHandler, host: Host) -> str | None:

@@ -160,6 +160,7 @@ class JobRequest:
     row: Mapping[str, Any] | None  # its own columns, which come back in its batch's results
     offered: Mapping[str, Any] | None  # the columns that its function may ask for as arguments
     replies_to: Mapping[str, str] | None  # the `job` that it follows, `by` whom, what was `said`
+    builds_on: Sequence[str]  # ended jobs whose branches it starts from, as with `after`
 
     def __init__(
         self,
@@ -174,9 +175,10 @@ class JobRequest:
         row: Mapping[str, Any] | None = None,
         offered: Mapping[str, Any] | None = None,
         replies_to: Mapping[str, str] | None = None,
+        builds_on: Sequence[str] = (),
         **options: Unpack[Options],
     ) -> None:
-        self.replies_to = replies_to
+        self.replies_to, self.builds_on = replies_to, builds_on
         self.target, self.argv, self.args = target, argv, args
         self.kwargs = {} if kwargs is None else kwargs
         self.id, self.serial, self.origin = id, serial, origin

@@ -18,7 +18,7 @@ from typing import Literal, Self
 from lowtide.base.errors import LowtideError
 from lowtide.jobs.in_job import supervisor
 from lowtide.jobs.process.output import Stream
-from lowtide.jobs.running.job import RunningJob
+from lowtide.jobs.running.watched import Watched
 
 _CHUNK_BYTES = 64 * 1024
 _PIPE_CHUNKS = 17  # more than the largest pipe holds
@@ -232,7 +232,7 @@ class Process:
 
     def follow(
         self,
-        job: RunningJob,
+        job: Watched,
         stdout: Stream,
         stderr: Stream,
         answers: tuple[socket.socket, Callable[[], bool]] | None = None,

@@ -35,8 +35,10 @@ class Checkout(NamedTuple):
 
     path: str
     read_only: tuple[str, ...]  # its repository
-    is_remade: bool  # its session knows an earlier one, which a review has removed
-    has_earlier_work: bool  # of which a new session knows nothing
+    is_remade: bool = False  # its session knows an earlier one, which a review has removed
+    has_earlier_work: bool = False  # of which a new session knows nothing
+    has_caught_up: bool = False  # others' work has been merged in since its last run
+    conflicts: Sequence[str] = ()  # the files that a merge has left for the job to settle
 
 
 @dataclass(slots=True)

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
@@ -28,6 +29,8 @@ LANE = "origin"  # RQ's name for the field that says which queue a job is in
 READ_JOBS = Script("jobs/read_jobs")
 _READ_LOG = Script("jobs/read_log")
 _PAGE = 100
+_EARLIER = ("dependency_ids", "lt_builds_on", "lt_parent", "lt_replies_to")
+_ID = re.compile(r'[^][", ]+')
 
 Fields = Mapping[str, Any]
 
@@ -82,6 +85,7 @@ class JobRecord:
     is_stock: bool = False
     batch: str | None = None
     parent: str | None = None
+    builds_on: tuple[str, ...] = ()
     children: int = 0  # how many it has spawned
     progress: dict[str, Any] | None = None  # done, total and note, as it last said
     cost: Decimal | None = None  # so far, of all attempts, as are those below
@@ -209,6 +213,7 @@ def to_record(fields: Fields) -> JobRecord:
         is_stock=lane.is_stock,
         batch=fields.get("batch"),
         parent=fields.get("lt_parent"),
+        builds_on=_builds_on(fields),
         children=int(fields.get("lt_children", 0)),
         progress=_object(fields, "lt_progress") or None,
         workspace=details.get("workspace"),
@@ -279,6 +284,14 @@ def _used(fields: Fields) -> dict[str, Any]:
 def basis_of(fields: Fields) -> str | None:
     estimated, measured = money(fields, "lt_estimated"), fields.get("lt_basis")
     return "estimate" if estimated or (estimated is not None and not measured) else measured
+
+
+def _builds_on(fields: Fields) -> tuple[str, ...]:
+    """The jobs whose work it starts from, as far as they are in its repository."""
+    if fields.keys().isdisjoint(_EARLIER):
+        return ()
+    # Ids in JSON, or one alone. A stock producer may have written anything here.
+    return tuple(job_id for name in _EARLIER for job_id in _ID.findall(fields.get(name, "")))
 
 
 def origin_of(fields: Fields) -> dict[str, Any] | None:

@@ -2,7 +2,7 @@
 
 import json
 import threading
-import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from lowtide.base.errors import LowtideError
@@ -16,13 +16,12 @@ from lowtide.jobs.model.secrets import Secrets
 from lowtide.jobs.model.session import Session
 from lowtide.jobs.model.tracing import HEADERS, RunSpan, Trace
 from lowtide.jobs.policy.handlers import BaseHandler
-from lowtide.jobs.query.log import Log
-from lowtide.jobs.running.cancellation import Cancellation
 from lowtide.jobs.running.claim import Claim
 from lowtide.jobs.running.ending import NOTHING_HEARD, Heard, Spending, decide
 from lowtide.jobs.running.reports import Reports
 from lowtide.jobs.running.requests import Requests
 from lowtide.jobs.running.sessions import SessionKeeper
+from lowtide.jobs.running.watched import Watched
 from lowtide.jobs.submit.enqueue import Enqueuer
 from lowtide.store import Script, Store
 
@@ -40,20 +39,17 @@ class Shared(NamedTuple):
     host_name: str = ""  # where its sessions are kept
 
 
-class RunningJob:
+class RunningJob(Watched):
     """Its meter, reports and requests are made at first use, since a short job may need none."""
 
     # What it is to do, from `begin` on. A job made from text has that as its only argument.
     handler = BaseHandler.model_construct()
     args: list[Any]
     kwargs: dict[str, Any]
-    timeout_s: float
-    idle_timeout_s: float | None = None
     session: Session | None = None  # an agent's, to go on in
 
-    ends_at: float | None = None  # by the monotonic clock, where processes share the timeout
-    heard_at: float | None = None  # likewise; None unless a process of its own is running
     place: dict[str, str] | None = None  # its workspace and branch, once it has any
+    before_spawn: Callable[[], None] | None = None
     span: RunSpan | None = None
     meter: JobMeter | None = None
     is_metered = False  # its calls pass the proxy
@@ -65,8 +61,8 @@ class RunningJob:
     _heard: Heard | None = None
 
     def __init__(self, claim: Claim, shared: Shared) -> None:
-        self.claim, self.shared, self.id = claim, shared, claim.job.id
-        self.log, self.cancellation = Log(), Cancellation()
+        super().__init__(claim.job.id)
+        self.claim, self.shared = claim, shared
 
     def begin(self, handler: BaseHandler, args: list[Any], kwargs: dict[str, Any]) -> None:
         """Raises ValueError if its record is damaged."""
@@ -167,21 +163,9 @@ class RunningJob:
 
     # Signs of life
 
-    def note_life(self) -> None:
-        self.heard_at = time.monotonic()
-
-    @property
-    def silent_s(self) -> float | None:
-        """Since its process last printed or reported anything, or the meter heard of it."""
-        if (heard_at := self.heard_at) is None:
-            return None
-        if meter := self.meter:
-            heard_at = max(heard_at, meter.heard_at)
-        return max(0, time.monotonic() - heard_at)
-
-    @property
-    def is_idle(self) -> bool:
-        return bool(self.idle_timeout_s and (self.silent_s or 0) >= self.idle_timeout_s)
+    def _last_heard(self, heard_at: float) -> float:
+        """The meter hears of it too."""
+        return max(heard_at, meter.heard_at) if (meter := self.meter) else heard_at
 
     # What it tells Redis, and asks
 
@@ -200,6 +184,8 @@ class RunningJob:
         return {"id": job.id, "tenant": job.lane.tenant, "attempt": job.attempt}
 
     def answer(self, name: str, arguments: dict[str, Any]) -> Any:
+        if name == "spawn" and (before := self.before_spawn):
+            before()
         return self.requests.answer(name, arguments)
 
     def note_place(self, place: dict[str, str]) -> bool:

@@ -103,6 +103,8 @@ class Preparer:
             fields["lt_serial"] = _digest(request.serial)
         if request.origin:
             fields["lt_origin"] = json.dumps(dict(request.origin), separators=(",", ":"))
+        if request.builds_on:
+            fields["lt_builds_on"] = json.dumps(request.builds_on, separators=(",", ":"))
         if "after" in options and (after := ids_of(options["after"])):
             fields |= {"lt_deferred": 1, "dependency_id": after[0]}
             fields["dependency_ids"] = json.dumps(after, separators=(",", ":"))

@@ -17,12 +17,17 @@ def choose_repo(handler: BaseHandler, wanted: str | None) -> str | None:
     if not wanted.startswith(("/", "~")):
         raise UsageError(f"Give the whole path of the repository, not {wanted!r:.80}.")
     real = _resolve(wanted)
-    if (own and real == _resolve(own)) or any(real.is_relative_to(_resolve(f)) for f in folders):
+    if is_own_repo(handler, wanted) or any(real.is_relative_to(_resolve(f)) for f in folders):
         return str(real)
     raise UsageError(
         f"This job may not work on {wanted!r:.200}. Use a handler that has it as its `repo`, "
         "or has it or a folder above it in its `repos`."
     )
+
+
+def is_own_repo(handler: BaseHandler, path: str) -> bool:
+    own = handler.repositories.own
+    return bool(own and _resolve(path) == _resolve(own))
 
 
 def _resolve(path: str) -> Path:

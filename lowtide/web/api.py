@@ -188,6 +188,12 @@ def keep_job(service: Served, job_id: str, given: schemas.Review | None = None) 
     return json_reply(service.review.keep(job_id, if_diff=given.if_diff if given else None))
 
 
+@router.post("/jobs/keep", response_model=schemas.Kept)
+def keep_jobs(service: Served, given: schemas.Keep) -> Response:
+    """For operators. Keep each in turn. A refusal does not stop the rest."""
+    return json_reply(service.review.keep_all(given.ids))
+
+
 @router.post("/jobs/{job_id}/drop", response_model=schemas.Reviewed)
 def drop_job(service: Served, job_id: str, given: schemas.Drop | None = None) -> Response:
     """For operators. Discard the job's branch and worktree."""

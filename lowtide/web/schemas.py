@@ -136,6 +136,10 @@ class Review(_Request):
     if_diff: str | None = Field(None, description="The SHA-256 of the diff that you saw, in hex.")
 
 
+class Keep(_Request):
+    ids: list[str] = Field(min_length=1, description="The jobs, in order.")
+
+
 class Drop(Review):
     force: bool = Field(False, description="Even if this host does not have its worktree.")
 
@@ -157,7 +161,7 @@ def _schema(kind: Any, name: str = "") -> Any:
 Submitted = create_model("Submitted", __base__=_schema(enqueue.Enqueued), batch=(str | None, None))
 Paused = _schema(pause.Pause, "Paused")
 Job, Why, Resumed = _schema(views.Job), _schema(views.Why), _schema(resume.Resumed)
-Reviewed = _schema(review.Reviewed)
+Reviewed, Kept = _schema(review.Reviewed), _schema(review.Kept)
 AuditEntry = _schema(audit.AuditEntry)
 _GROUPS: dict[str, Any] = dict.fromkeys(get_args(spending.Grouping), (str | None, None))
 Spent = create_model("Spent", __base__=_schema(spending.Used), **_GROUPS)

@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from datetime import UTC
 from pathlib import Path
 
@@ -19,72 +18,16 @@ from lowtide.cli.fleet.report import report_lines
 from lowtide.jobs.control.control import WrongState
 from lowtide.jobs.git.repository import Repository
 from lowtide.jobs.git.worktree import Worktree
-from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.jobs.query.records import NoSuchJob, fetch, is_remembered
-from lowtide.jobs.worker.heartbeat import Heartbeat
 from lowtide.jobs.worker.settlement import settle_call
-from lowtide.jobs.worker.slots import Slots
-from lowtide.service import Service
 from lowtide.service.caller import Caller, Forbidden
 from lowtide.service.report import make_report
 from lowtide.service.review import NotKept
 from lowtide.service.views import job_view
 from tests.support import wait_until
-from tests.support.executions import Bench
+from tests.support.night import night as night
 from tests.support.repositories import Repo
 from tests.support.scenes import SETTINGS, TOKENS
-
-DAY_S = 86_400
-
-
-class Night:
-    def __init__(self, fleet, repo, bench):
-        self.fleet, self.repo, self.bench = fleet, repo, bench
-        self.perform = bench.perform
-        self.service = Service(fleet.store, FleetPolicy())
-        self.review = self.service.review
-        self.apply()
-
-    def apply(self, more=""):
-        self.fleet.apply(f"""
-            [providers.p]
-            [handlers.plain]
-            kind = "command"
-            provider = "p"
-            argv = ["sh", "-e"]
-            [handlers.code]
-            kind = "command"
-            provider = "p"
-            argv = ["sh", "-e"]
-            repo = "{self.repo}"
-            {more}
-        """)
-
-    def add(self, script, target="code", **options):
-        return self.fleet.add(target=target, args=[script], **options)
-
-    def work(self):
-        while claims := self.fleet.claim():
-            self.fleet.store.run(*settle_call([self.perform(claim) for claim in claims]))
-
-    def run(self, script, **options):
-        job_id = self.add(script, **options)
-        self.work()
-        return job_id
-
-    def beat(self, job):
-        heartbeat = Heartbeat("worker", None, Slots(1, None, None))
-        self.fleet.store.run(*heartbeat.call([job], [], {}, is_draining=False, host_fault=None))
-
-    def pass_days(self, days):
-        self.fleet.clock.advance(seconds=days * DAY_S)
-        self.fleet.pass_time(2)
-
-
-@pytest.fixture
-def night(fleet, repo, tmp_path):
-    with closing(Bench(fleet.store, tmp_path / "home")) as bench:
-        yield Night(fleet, repo, bench)
 
 
 def test_branches_are_shown_kept_and_dropped(night, repo, fleet):

@@ -19,7 +19,7 @@ from lowtide.store import present
 
 _numbers = itertools.count()
 # It takes note of whatever it is told, and has nothing to say.
-_WITHOUT_REDIS = Shared(SimpleNamespace(run=lambda *_: {"is_noted": True}), None, None)
+_WITHOUT_REDIS = Shared(SimpleNamespace(run=lambda *_: {"is_noted": True, "jobs": []}), None, None)
 
 
 def running(claim):

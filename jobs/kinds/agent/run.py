@@ -10,11 +10,7 @@ from lowtide.jobs.kinds.agent import sandbox
 from lowtide.jobs.kinds.agent.check import until_checked, why_check_cannot_run
 from lowtide.jobs.kinds.agent.sub_agents import tell_results
 from lowtide.jobs.kinds.agent.turns import AGENTS, Turns
-from lowtide.jobs.kinds.agent.verdict import (
-    EARLIER_WORK,
-    GO_ON,
-    WORKTREE_REMADE,
-)
+from lowtide.jobs.kinds.agent.verdict import GO_ON, about_worktree
 from lowtide.jobs.kinds.host import Host
 from lowtide.jobs.kinds.workplace import (
     in_workplace,
@@ -59,8 +55,10 @@ def run(handler: AgentHandler, host: Host, job: RunningJob) -> Happened:
         keeper = job.keep_sessions(asks_why_park=asks_why_park)
     except RuntimeError:
         return host_fault("this host has no room for another thread")
-    with closing(keeper):
-        return in_workplace(handler, host, job, variables, partial(_work, handler, host, keeper))
+    is_in_sandbox = not (sandbox.why_agents_are_exposed() or handler.check_unconfined)
+    with closing(keeper), Lifeline(host.home, job.claim, is_in_sandbox=is_in_sandbox) as lifeline:
+        work = partial(_work, handler, host, keeper, lifeline)
+        return in_workplace(handler, host, job, variables, work, lifeline)
 
 
 def _needed(handler: AgentHandler, is_metered: bool) -> tuple[str, ...]:
@@ -87,7 +85,9 @@ def _lacks_programs(handler: AgentHandler, host: Host) -> str | None:
     return lack or (host.lacks_program("socat") if needs_socat else None)
 
 
-def _work(handler: AgentHandler, host: Host, keeper: SessionKeeper, launch: Launch) -> Happened:
+def _work(
+    handler: AgentHandler, host: Host, keeper: SessionKeeper, lifeline: Lifeline, launch: Launch
+) -> Happened:
     job, session, checkout = launch.job, launch.job.session, launch.workspace.checkout
     if session and session.agent != handler.agent:
         problem = f"its session is {session.agent}'s, and its handler now runs {handler.agent}"
@@ -96,16 +96,15 @@ def _work(handler: AgentHandler, host: Host, keeper: SessionKeeper, launch: Laun
     task = GO_ON if session and session.stopped_in == job.id else job_input(job)
     if not task.strip():
         return not_started("the agent was given no text to work on", needs_person=True)
-    if checkout and checkout.is_remade:
-        task += WORKTREE_REMADE
-    if checkout and checkout.has_earlier_work:
-        task += EARLIER_WORK
-    is_in_sandbox = not (sandbox.why_agents_are_exposed() or handler.check_unconfined)
-    with Lifeline(host.home, job.claim, is_in_sandbox=is_in_sandbox) as lifeline:
-        box = sandbox.Sandbox(
-            launch.workspace, host.private_paths, handler.visible, handler.network, lifeline
-        )
-        turns = Turns(handler, host, keeper, launch, box, lifeline)
+    if checkout:
+        task += about_worktree(checkout)
+    box = sandbox.Sandbox(
+        launch.workspace, host.private_paths, handler.visible, handler.network, lifeline
+    )
+    turns = Turns(handler, host, keeper, launch, box, lifeline)
+    try:
         if not handler.check:
             return turns.take(task)
         return until_checked(turns.take, task, handler, host.supervisors, box, launch)
+    finally:
+        lifeline.cut()  # `publish` runs in no sandbox, and may not run twice unasked.

@@ -27,6 +27,8 @@ def tell_results(children: Sequence[tuple[str, JobRecord | None, Any]]) -> str:
         if len(said) > share:
             said = f"{said[:share]}\n[{len(said) - share:,} characters are left out]"
         if job and job.review == "open":
-            lines.append(f"Its changes are not in your folder, but on the branch {job.branch}.")
+            is_merged = "merged into your folder if that is a worktree of the same repository"
+            where = is_merged if job.state == "succeeded" else "not in your folder"
+            lines.append(f"Its changes are on the branch {job.branch}, and {where}.")
         parts.append("\n".join([*lines, said.strip() or "(no result)"]))
     return "\n\n".join(parts)

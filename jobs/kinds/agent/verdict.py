@@ -4,6 +4,9 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from lowtide.base.text import first_few
+from lowtide.jobs.process.workspace import Checkout
+
 ON_A_BRANCH = "Your folder is a git worktree. Do not commit: what you leave is committed for you."
 CHECKED = "The task counts as finished only if this command then succeeds: {command}"
 GO_ON = (
@@ -18,6 +21,12 @@ WORKTREE_REMADE = (
 EARLIER_WORK = (
     b"\n\nYour folder has what an earlier attempt at this task left. Look at it first, with "
     b"`git log --stat`, and do not make a change twice."
+)
+_CAUGHT_UP = b"\n\nOthers' work has been merged into your folder, so its files may have changed."
+_CONFLICTS = (
+    "\n\nA merge has left conflicts in {paths}. Settle each by editing the file, so that it does "
+    "what both sides meant, and remove all the markers (<<<<<<<, =======, >>>>>>>). Where a file "
+    "has none, compare the parents of the merge. The task is not finished while a marker is left."
 )
 
 _INSTRUCTIONS = """
@@ -46,6 +55,18 @@ class Verdict:
     done: bool = False
     blocked: str | None = None  # the reason
     follow_ups: tuple[str, ...] = ()
+
+
+def about_worktree(checkout: Checkout) -> bytes:
+    """What the agent is told after its task."""
+    conflicts = _CONFLICTS.format(paths=first_few(checkout.conflicts, 50))
+    notes = {
+        WORKTREE_REMADE: checkout.is_remade,
+        EARLIER_WORK: checkout.has_earlier_work,
+        _CAUGHT_UP: checkout.has_caught_up,
+        conflicts.encode(errors="replace"): checkout.conflicts,
+    }
+    return b"".join(note for note, applies in notes.items() if applies)
 
 
 def instructions(notes: Iterable[str]) -> str:

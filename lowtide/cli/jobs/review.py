@@ -7,6 +7,7 @@ import typer
 
 from lowtide.cli.context import AsJson, JobId, open_service
 from lowtide.cli.output import harmless, print_json, say
+from lowtide.service.review import NotKept, Refused, Reviewed
 from lowtide.service.views import plain
 
 _COLOURS = {"+": "green", "-": "red", "@": "cyan"}
@@ -27,15 +28,39 @@ def diff(
         typer.secho(line, fg=_COLOURS.get(line[:1]), bold=line.startswith("diff "))
 
 
-def keep(job_id: JobId, as_json: AsJson = False) -> None:
-    """Merge a job's branch into its base, or change nothing and say why."""
-    kept = open_service().review.keep(job_id)
+def keep(
+    job_ids: Annotated[list[str], typer.Argument(metavar="ID...", help="The jobs, in order.")],
+    as_json: AsJson = False,
+) -> None:
+    """Merge each job's branch into its base, or change nothing and say why."""
+    review = open_service().review
+    if as_json and job_ids[1:]:
+        print_json(plain(answers := review.keep_all(job_ids)))
+        raise typer.Exit(1 if answers.refused else 0)
     if as_json:
-        print_json(plain(kept))
-    elif kept.review == "dropped":
+        print_json(plain(review.keep(job_ids[0])))
+        return
+    refused = []
+    for answer in review.keep_each(job_ids) if job_ids[1:] else [review.keep(job_ids[0])]:
+        if isinstance(answer, Refused):
+            say(answer.error)
+            refused.append(answer.id)
+        else:
+            _tell_kept(answer)
+    if refused:
+        raise NotKept(f"Not kept: {', '.join(refused)}.")
+
+
+def _tell_kept(kept: Reviewed) -> None:
+    if kept.review == "dropped":
         say(f"Job {kept.id} changed nothing, so its branch is dropped.")
-    else:
-        say(f"Kept job {kept.id} on {kept.base}: {kept.diffstat or 'it had nothing new'}.")
+        return
+    checked = " The check passed on the merged result." * kept.is_checked
+    say(f"Kept job {kept.id} on {kept.base}: {kept.diffstat or 'it had nothing new'}.{checked}")
+    for job_id in kept.took_along:
+        say(f"It takes along job {job_id}, which it rests on.")
+    for job_id in kept.took_part_of:
+        say(f"It takes along a part of job {job_id}. The rest of that waits for your review.")
 
 
 def drop(
@@ -53,3 +78,5 @@ def drop(
     say(f"Dropped job {dropped.id}{dropped.diffstat and f': {dropped.diffstat}'}.")
     if dropped.commit and dropped.diffstat:
         say(f"For some days, `git branch NAME {dropped.commit[:12]}` brings it back.")
+    for job_id in dropped.carried_by:
+        say(f"Job {job_id} rests on it, and still has that work. Drop it too, or read its diff.")

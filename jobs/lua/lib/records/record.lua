@@ -307,6 +307,7 @@ do
       created_at = job.created_at,
       worker_name = job.worker_name,
       batch = job.batch,
+      dependency_ids = job.dependency_ids,
     }
     for field, value in pairs(job) do
       if exported[field] == nil then is_exported(field) end

@@ -1,0 +1,102 @@
+"""Makes a worktree ready for work, and tries a commit in one, as `keep` and `doctor` do."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Self
+
+from lowtide.admission.policy import Policy
+from lowtide.jobs.git.command import GitError
+from lowtide.jobs.git.copying import copy_files, files_to_copy
+from lowtide.jobs.git.on_branch import NotReady
+from lowtide.jobs.git.repository import Repository, Start
+from lowtide.jobs.git.submodules import fill_submodules
+from lowtide.jobs.git.worktree import Worktree
+from lowtide.jobs.kinds.agent import sandbox
+from lowtide.jobs.kinds.agent.check import run_check, why_check_cannot_run
+from lowtide.jobs.kinds.agent.project_command import Ran
+from lowtide.jobs.kinds.host import Host
+from lowtide.jobs.model.secrets import NO_SECRETS
+from lowtide.jobs.policy.handlers import AgentHandler, LocalHandler
+from lowtide.jobs.process.environment import find_program
+from lowtide.jobs.process.lifeline import Lifeline
+from lowtide.jobs.process.supervision import NotStarted
+from lowtide.jobs.process.workspace import Workspace
+from lowtide.jobs.running.watched import Watched
+
+
+@dataclass(frozen=True)
+class Project:
+    """A handler's `copy`, `setup` and `check`. Each method raises NotReady for what it lacks."""
+
+    handler: LocalHandler
+    host: Host
+    job: Watched
+    policy: Policy
+    lifeline: Lifeline | None = None
+
+    @classmethod
+    def without_job(cls, handler: LocalHandler, host: Host, policy: Policy, name: str) -> Self:
+        watched = Watched(name)
+        watched.timeout_s = handler.timeout.total_seconds()
+        watched.idle_timeout_s = handler.idle_timeout_s
+        return cls(handler, host, watched, policy)
+
+    def prepare(self, worktree: Worktree) -> Worktree:
+        try:
+            return worktree if worktree.is_ready else self._prepare(worktree)
+        except (GitError, NotStarted, OSError) as error:
+            raise NotReady(f"no worktree can be made ready: {error}") from error
+
+    @contextmanager
+    def on_trial(self, repository: Repository, at: Start) -> Iterator[Worktree]:
+        if isinstance(self.handler, AgentHandler) and (why := why_check_cannot_run(self.handler)):
+            raise NotReady(why)
+        with Worktree.on_trial(self.host.worktrees.root, repository, at) as worktree:
+            yield self.prepare(worktree)
+
+    def check(self, worktree: Worktree) -> Ran:
+        handler = self.handler
+        assert isinstance(handler, AgentHandler)
+        box = self._sandbox(handler, worktree, has_network=handler.network)
+        try:
+            return run_check(handler, self.host.supervisors, box, self.job, NO_SECRETS)
+        except (NotStarted, OSError) as error:
+            raise NotReady(f"the check could not start: {error}") from error
+
+    def _prepare(self, worktree: Worktree) -> Worktree:
+        worktree = self._copy(worktree)
+        fill_submodules(worktree.repository.git, worktree.repo, worktree.path, worktree.tip())
+        if worktree.brought:
+            # All of the job's own work is committed by now, so whatever else is there is not its.
+            made, ignored = worktree.untracked()
+            brought = sorted({*worktree.brought, *made})
+            worktree = worktree.noting(brought=brought, installed=ignored)
+        if isinstance(self.handler, AgentHandler) and self.handler.check:
+            _find_check(self.handler.check[0], worktree)
+        return worktree.noting(is_ready=True)
+
+    def _copy(self, worktree: Worktree) -> Worktree:
+        paths = files_to_copy(worktree.repository, None)
+        if paths := [p for p in paths if not os.path.lexists(os.path.join(worktree.path, p))]:
+            # They are noted first, lest a crash leave one to be committed.
+            worktree = worktree.noting(brought=sorted({*worktree.brought, *paths}))
+            copy_files(worktree.repo, worktree.path, paths)
+        return worktree
+
+    def _sandbox(
+        self, handler: AgentHandler, worktree: Worktree, *, has_network: bool
+    ) -> sandbox.Sandbox:
+        workspace = Workspace(worktree.path, "", checkout=worktree.checkout)
+        return sandbox.Sandbox(
+            workspace, self.host.private_paths, handler.visible, has_network, self.lifeline
+        )
+
+
+def _find_check(program: str, worktree: Worktree) -> None:
+    if not find_program(program, worktree.path):
+        raise NotReady(
+            f"its `check` needs the program {program}, which a new worktree lacks. "
+            "Have `setup` install it"
+        )
