@@ -1,5 +1,6 @@
 """Makes a worktree ready for work, and tries a commit in one, as `keep` and `doctor` do."""
 
+import glob
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,15 +16,17 @@ from lowtide.jobs.git.submodules import fill_submodules
 from lowtide.jobs.git.worktree import Worktree
 from lowtide.jobs.kinds.agent import sandbox
 from lowtide.jobs.kinds.agent.check import run_check, why_check_cannot_run
-from lowtide.jobs.kinds.agent.project_command import Ran
+from lowtide.jobs.kinds.agent.project_command import Ran, run_command
 from lowtide.jobs.kinds.host import Host
-from lowtide.jobs.model.secrets import NO_SECRETS
+from lowtide.jobs.meter import real_keys
+from lowtide.jobs.model.secrets import NO_SECRETS, Secrets
 from lowtide.jobs.policy.handlers import AgentHandler, LocalHandler
-from lowtide.jobs.process.environment import find_program
+from lowtide.jobs.process.environment import find_program, read_variables
 from lowtide.jobs.process.lifeline import Lifeline
 from lowtide.jobs.process.supervision import NotStarted
 from lowtide.jobs.process.workspace import Workspace
 from lowtide.jobs.running.watched import Watched
+from lowtide.jobs.submit.repo import is_own_repo
 
 
 @dataclass(frozen=True)
@@ -68,22 +71,51 @@ class Project:
     def _prepare(self, worktree: Worktree) -> Worktree:
         worktree = self._copy(worktree)
         fill_submodules(worktree.repository.git, worktree.repo, worktree.path, worktree.tip())
-        if worktree.brought:
+        ran = self._set_up(worktree) if self.handler.setup else None
+        if ran or worktree.brought:
             # All of the job's own work is committed by now, so whatever else is there is not its.
             made, ignored = worktree.untracked()
             brought = sorted({*worktree.brought, *made})
             worktree = worktree.noting(brought=brought, installed=ignored)
+        if ran:
+            worktree.restore()
+            if not ran.has_passed:
+                raise NotReady(f"its `setup` {ran.failure_with_cause}")
         if isinstance(self.handler, AgentHandler) and self.handler.check:
             _find_check(self.handler.check[0], worktree)
         return worktree.noting(is_ready=True)
 
     def _copy(self, worktree: Worktree) -> Worktree:
-        paths = files_to_copy(worktree.repository, None)
+        patterns = self.handler.copies
+        # Other repositories under its `repos` need not have the same files.
+        for name in patterns or () if is_own_repo(self.handler, worktree.repo) else ():
+            if name == glob.escape(name) and not os.path.lexists(os.path.join(worktree.repo, name)):
+                raise NotReady(f"its `copy` names {name}, which {worktree.repo} lacks")
+        paths = files_to_copy(worktree.repository, patterns)
         if paths := [p for p in paths if not os.path.lexists(os.path.join(worktree.path, p))]:
             # They are noted first, lest a crash leave one to be committed.
             worktree = worktree.noting(brought=sorted({*worktree.brought, *paths}))
             copy_files(worktree.repo, worktree.path, paths)
         return worktree
+
+    def _set_up(self, worktree: Worktree) -> Ran:
+        handler, box = self.handler, None
+        # It may run what an agent wrote, such as the install script of a branch that it builds on.
+        if isinstance(handler, AgentHandler) and not (
+            handler.check_unconfined or sandbox.why_agents_are_exposed()
+        ):
+            box = self._sandbox(handler, worktree, has_network=True)
+        own = real_keys.without(read_variables(handler.setup_env), self.policy)
+        self.job.log.note("setting up the worktree")
+        return run_command(
+            handler.setup,
+            worktree.path,
+            self.host.supervisors,
+            self.job,
+            box=box,
+            variables=sandbox.proxy_variables() | own,
+            secrets=Secrets(own),
+        )
 
     def _sandbox(
         self, handler: AgentHandler, worktree: Worktree, *, has_network: bool

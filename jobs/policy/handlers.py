@@ -58,9 +58,18 @@ def _anchor(path: str, info: ValidationInfo) -> str:
     return os.path.normpath(path)
 
 
+def _check_inside(path: str) -> str:
+    if path.startswith(("/", "~")) or os.path.normpath(path).split("/")[0] in (".", ".."):
+        raise UsageError(
+            f'name a file from the top of the repository, like ".env", not {path!r:.80}.'
+        )
+    return path
+
+
 DottedPath = Annotated[str, AfterValidator(_check_path)]
 Word = Annotated[str, AfterValidator(_check_word)]
 Folder = Annotated[Word, AfterValidator(_anchor)]
+Inside = Annotated[Word, AfterValidator(_check_inside)]
 Words = Annotated[tuple[Word, ...], BeforeValidator(_check_list)]
 Variables = Annotated[tuple[Variable, ...], BeforeValidator(_check_list)]
 AgentName = Literal["dsh", "claude", "codex"]
@@ -125,6 +134,11 @@ class BaseHandler(Model):
     @property
     def also_calls(self) -> tuple[str, ...]:
         """The providers that its jobs may call beside their own."""
+        return ()
+
+    @property
+    def withheld(self) -> tuple[str, ...]:
+        """Those that are for the commands around its jobs, and not for the jobs."""
         return ()
 
     @property
@@ -200,6 +214,12 @@ class LocalHandler(ProcessHandler):
     repos: Annotated[tuple[Folder, ...], BeforeValidator(_check_list)] = ()
     base: Annotated[Word | None, Field(pattern=r"^[^-\s~^:][^\s~^:]*$")] = None
     max_unreviewed: Annotated[int | None, Field(ge=1, le=10**6)] = None
+    # Pydantic has a `copy` of its own. None: what the repository's .worktreeinclude names.
+    copies: Annotated[tuple[Inside, ...] | None, BeforeValidator(_check_list)] = Field(
+        None, alias="copy"
+    )
+    setup: Words = ()
+    setup_env: Variables = ()
     publish: Words = ()
     publish_env: Variables = ()
 
@@ -215,15 +235,20 @@ class LocalHandler(ProcessHandler):
     def uses_git(self) -> bool:
         return bool(self.repo or self.repos)
 
+    @property
+    def withheld(self) -> tuple[str, ...]:
+        return self.setup_env + self.publish_env
+
     @model_validator(mode="after")
     def _check_repository(self) -> Self:
         if self.uses_git and self.workspace:
             raise UsageError("a job on a repository works in a worktree, so leave `workspace` out.")
-        for name in ("base", "max_unreviewed", "publish"):
+        for name in ("base", "max_unreviewed", "copies", "setup", "publish"):
             if getattr(self, name) and not self.uses_git:
-                raise UsageError(f"`{name}` needs a `repo`.")
-        if self.publish_env and not self.publish:
-            raise UsageError("`publish_env` needs a command in `publish`.")
+                raise UsageError(f"`{type(self).model_fields[name].alias or name}` needs a `repo`.")
+        for name in ("setup", "publish"):
+            if getattr(self, f"{name}_env") and not getattr(self, name):
+                raise UsageError(f"`{name}_env` needs a command in `{name}`.")
         return self
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from lowtide.admission.policy import Policy
 from lowtide.admission.presets import APIS
-from lowtide.jobs.policy.handlers import Handler, LocalHandler
+from lowtide.jobs.policy.handlers import Handler
 
 
 def key_variables(policy: Policy) -> dict[str, str]:
@@ -22,9 +22,8 @@ def stray_keys(policy: Policy, handlers: Mapping[str, Handler]) -> Iterator[tupl
         wanted = set(handler.variables) - {api and api.key_env}
         if handler.kind == "agent" and handler.agent == "dsh" and not (api or handler.program):
             wanted.add(APIS["deepseek"]["key_env"])
-        for_publish = set(handler.publish_env if isinstance(handler, LocalHandler) else ())
-        for variable in sorted((wanted | for_publish) & owners.keys()):
+        for variable in sorted((wanted | {*handler.withheld}) & owners.keys()):
             owner, fix = owners[variable], "Give it a key of its own, in another variable."
-            if not (api or handler.is_remote or variable in for_publish):
+            if not (api or handler.is_remote or variable in handler.withheld):
                 fix = f'Give it provider = "{owner}", so that its calls pass the meter.'
             yield name, f"It needs {variable}, but no job gets the key of metered {owner}.", fix

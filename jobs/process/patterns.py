@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 
-from lowtide.jobs.policy.handlers import Handler, LocalHandler
+from lowtide.jobs.policy.handlers import Handler
 
 _SHORTEST_SECRET = 8  # Other values hold a shorter one by chance.
 
@@ -21,12 +21,12 @@ def matching(listed: Iterable[str], names: Iterable[str]) -> list[str]:
 def matched_variables(
     listed: Collection[str], own_variables: Iterable[str], handlers: Mapping[str, Handler]
 ) -> dict[str, str]:
-    """Never one of `own_variables` or of a `publish_env`, nor one that holds such a value."""
+    """Never one of `own_variables` or that a handler withholds, nor one with such a value."""
     if not any(map(is_pattern, listed)):
         return {}
     present, withheld = dict(os.environ), {"LOWTIDE_REDIS_URL", *own_variables}
     for handler in handlers.values():
-        withheld.update(handler.publish_env if isinstance(handler, LocalHandler) else ())
+        withheld.update(handler.withheld)
     values = (present.get(name, "").strip() for name in withheld)
     secrets = [value for value in values if len(value) >= _SHORTEST_SECRET]
     return {

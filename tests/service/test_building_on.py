@@ -145,7 +145,8 @@ def test_a_retry_finds_the_markers_too(night, fleet, repo):
 def test_two_branches_that_pass_alone_cannot_break_the_base_together(night, fleet, repo):
     repo.commit({"test.sh": "true\n"})
     night.apply_agent("""
-        check = ["sh", "-ec", "sh test.sh"]
+        setup = ["touch", "ready.log"]
+        check = ["sh", "-ec", "test -e ready.log; sh test.sh"]
     """)
     scripts = ["echo '! grep four shop.txt' > test.sh", "echo four >> shop.txt", "touch other"]
     tighter, longer, other = (night.add(script, "agent") for script in scripts)
