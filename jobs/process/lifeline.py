@@ -41,7 +41,7 @@ class Lifeline:
 
     def __enter__(self) -> Self:
         with suppress(OSError):
-            self._path.parent.mkdir(0o700, exist_ok=True)
+            self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
             self._fd = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
         self._write(self._lost)
         return self
