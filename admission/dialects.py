@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from lowtide.base.errors import UsageError
 from lowtide.base.model import Model, Name
@@ -15,27 +15,43 @@ from lowtide.base.model import Model, Name
 class Dialect(Model):
     """What is left out is taken from the provider's address, or else from the model's name."""
 
+    like: str | None = None  # a known provider, whose dialect comes first
     # The field of a chat's limit on output. None: the one that the client chose.
     limit_field: Literal["max_tokens", "max_completion_tokens"] | None = None
     # The most tokens of reasoning that can be billed on top of that limit.
     reasoning_beyond_limit: Annotated[int, Field(ge=0, le=10**9)] | None = None
     # Whether a reply's `usage.cost` is the whole bill, in the currency of the budgets.
     states_cost: bool | None = None
-    # The price of each tier that a reply may name, as a multiple of the standard one.
+    # The price of each tier that a reply may name, as a multiple of the standard one. Settings
+    # price the cheaper ways in `tiers`, so flex is here only for the providers that are known.
     tier_prices: dict[Name, Annotated[Decimal, Field(gt=0, le=1000)]] | None = None
 
     @model_validator(mode="before")
     @classmethod
     def _by_name(cls, given: Any) -> Any:
-        if isinstance(given, str) and given not in _PRESETS:
+        given = {"like": given} if isinstance(given, str) else given
+        like = given.get("like") if isinstance(given, dict) else None
+        if like is not None and str(like) not in _PRESETS:
             raise UsageError(
                 f"name one of {', '.join(_PRESETS)}, or write a table like "
                 '{ limit_field = "max_tokens" }.'
             )
-        return _PRESETS[given] if isinstance(given, str) else given
+        return given
 
     def over(self, other: "Dialect") -> "Dialect":
-        return other.model_copy(update=self.model_dump(exclude_none=True))
+        if self.like:
+            other = Dialect.model_validate(_PRESETS[self.like]).over(other)
+        prices = {"tier_prices": (other.tier_prices or {}) | (self.tier_prices or {})}
+        return other.model_copy(update=self.model_dump(exclude_none=True) | prices)
+
+
+def _check_given(dialect: Dialect) -> Dialect:
+    for name in {"batch", "flex"}.intersection(dialect.tier_prices or ()):
+        raise UsageError(f"the price of {name} belongs in `tiers`, like tiers.{name} = 0.5.")
+    return dialect
+
+
+GivenDialect = Annotated[Dialect, AfterValidator(_check_given)]
 
 
 _HALF_PRICE_FLEX = {"tier_prices": {"flex": "0.5"}}

@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from lowtide.admission.dialects import Dialect, usual_dialect
+from lowtide.admission.dialects import Dialect, GivenDialect, usual_dialect
 from lowtide.admission.peaks import PeakRules
 from lowtide.admission.presets import APIS, PRESETS
 from lowtide.admission.tiers import Tiers
@@ -118,7 +118,7 @@ class ModelLimits(Model):
     tokens_per_minute: Count | None = None
     context_window: Count | None = None  # bounds a call whose input we cannot see
     max_output: Count | None = None  # bounds a call that names no limit
-    dialect: Dialect | None = None
+    dialect: GivenDialect | None = None
     tiers: Tiers | None = None  # in the place of its provider's
 
 
@@ -167,7 +167,7 @@ class Provider(Model):
     accounts: dict[NameOrAny, Account] = Field(default_factory=dict)
     requests_per_minute: PerMinute = None
     api: Api | None = None
-    dialect: Dialect | None = None
+    dialect: GivenDialect | None = None
     tiers: Tiers | None = None
     allow_fields: tuple[str, ...] = ()  # that the meter passes although it cannot price them
     models: dict[str, ModelLimits] = Field(default_factory=dict)

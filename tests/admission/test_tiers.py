@@ -60,6 +60,13 @@ def test_a_model_has_its_own_tiers_or_its_providers(fleet, store):
     assert [limits.tiers_of(name).margin / MINUTE for name in ("m", "old", "new")] == [10, 10, 30]
 
 
+def test_settings_price_flex_in_one_place(fleet, store):
+    with pytest.raises(ValidationError, match="belongs in `tiers`"):
+        fleet.apply(SETTINGS.replace("tiers = {", "dialect.tier_prices.flex = 0.5\ntiers = {", 1))
+    fleet.apply(SETTINGS.replace("tiers = {", 'dialect = "openai"\ntiers = {', 1))
+    assert read_applied(store).policy
+
+
 def test_tiers_need_the_meter(fleet):
     with pytest.raises(ValidationError, match="need an `api`"):
         fleet.apply("[providers.p]\ntiers = { batch = 0.5 }")

@@ -56,10 +56,8 @@ class Courier:
         }
 
     def read(self, reply: Any) -> None:
-        is_changing = reply["taken"] or self._errands
-        self._due_at = time.monotonic() + (
-            0 if is_changing else reply.get("wait_ms", math.inf) / 1e3
-        )
+        wait_ms = 0 if reply["taken"] or self._errands else reply.get("wait_ms", math.inf)
+        self._due_at = time.monotonic() + wait_ms / 1000
         for taken in reply["taken"]:
             thread = threading.Thread(
                 target=self._serve, args=[taken], name="lowtide-courier", daemon=True
@@ -76,7 +74,7 @@ class Courier:
         """After any failure its lease runs out, and the next errand goes on from what is saved."""
         try:
             batch = ProviderBatch(self._store, self._worker, taken)
-            from lowtide.jobs.meter.batching.errand import run_errand  # It is slow to import.
+            from lowtide.jobs.meter.batching.steps import run_errand  # It is slow to import.
 
             if policy := read_applied(self._store).policy:
                 run_errand(batch, policy)
