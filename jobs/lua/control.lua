@@ -31,6 +31,7 @@ local function end_anew(job, state)
     details = job.lt_details,
     summary = job.lt_summary or request.reason,
     error = job.lt_error,
+    return_value = rq.last_returned(job.id),
     ended_ms = job.lt_ended,
     ended_at = job.ended_at,
     resolved_by = request.by,

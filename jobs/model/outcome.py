@@ -137,7 +137,7 @@ class Outcome:
     run_anyway: bool = False  # even if some of them fail
     calls: Sequence[Mapping[str, Any]] = ()  # ends of calls that Redis may not have heard of yet
     retry_in_ms: int | None = None  # of a failure after which the job runs again
-    unkept_json: str | None = None  # for its log: a result that was paid for, but does not count
+    unkept_json: str | None = None  # a result that counts only if a person accepts it
 
     @property
     def goes_on(self) -> bool:

@@ -108,6 +108,8 @@ def to_settlement(claim: Claim, outcome: Outcome, log: Log | None = None) -> Set
                 settlement["folded_log"] = {"offset": claim.log_offset, "parts": parts}
     elif report := outcome.traceback or outcome.error:
         settlement["exc_string"] = encode_result(zlib.compress(report.encode(errors="replace")))
+    if outcome.unkept_json and outcome.unkept_json != "null":  # in case a person accepts it
+        settlement["return_value"] = encode_result(outcome.unkept_json.encode())
     if outcome.usage is not NOT_REPORTED and outcome.usage != NOT_REPORTED:
         limits = claim.policy.provider(claim.job.lane.provider)
         settlement |= totals_of(outcome.usage, limits, in_peak=claim.job.in_peak)

@@ -5,6 +5,7 @@ from decimal import Decimal
 import pytest
 
 from lowtide.jobs.control import control
+from lowtide.jobs.query.records import fetch_with_result
 from lowtide.jobs.upkeep.repair import Checked, check_books
 from lowtide.store import keys
 from tests.jobs.lua.test_dependencies import FAMILY, asker, go_on, one, spawn, start
@@ -40,6 +41,27 @@ def test_a_failure_that_holds_up_others_needs_a_person_who_can_let_them_go_on(fl
     control.resolve(store, failed, "succeeded")
     assert asker(fleet, one(fleet))("inputs", skipped=0) == [None]
     assert store.redis.zcard(keys.NEEDS_PERSON) == 0
+
+
+def test_a_result_that_was_in_doubt_counts_once_a_person_accepts_it(fleet, store):
+    first = start(fleet)
+    fleet.add("waiter", after=[first.job_id])
+    fleet.settle(first, "failed", needs_person=True, unkept_json='{"pages": 9}')
+    assert fleet.drain() == []
+    control.resolve(store, first.job_id, "failed")
+    assert fetch_with_result(store, first.job_id)[1] is None
+    control.resolve(store, first.job_id, "succeeded")
+    assert fetch_with_result(store, first.job_id)[1] == {"pages": 9}
+    assert asker(fleet, one(fleet))("inputs", skipped=0) == [{"pages": 9}]
+
+
+def test_a_result_in_doubt_is_not_taken_for_that_of_a_later_run(fleet, store):
+    first = start(fleet)
+    fleet.settle(first, "failed", needs_person=True, unkept_json='"old"')
+    control.retry(store, first.job_id)
+    fleet.settle(one(fleet), "failed", needs_person=True)
+    control.resolve(store, first.job_id, "succeeded")
+    assert fetch_with_result(store, first.job_id)[1] is None
 
 
 def test_a_confirmed_failure_needs_a_person_for_as_long_as_a_job_waits_for_it(fleet, store):

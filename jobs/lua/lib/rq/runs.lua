@@ -60,6 +60,12 @@ do
     end
   end
 
+  -- What the job returned at its latest end, even if that was no success.
+  function rq.last_returned(id)
+    local entry = call("XREVRANGE", rq.key("results", id), "+", "-", "COUNT", 1)[1]
+    return entry and to_map(entry[2]).return_value
+  end
+
   -- Without `kept_ms`, the job is kept for ever.
   function rq.register(queue, id, state, kept_ms)
     if not REGISTRY_OF[state] then return end
