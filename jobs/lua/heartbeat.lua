@@ -5,6 +5,7 @@
 -- include jobs/records/record
 -- include jobs/running/reservations
 -- include jobs/running/workers
+-- include jobs/waiting/fitness
 -- include jobs/waiting/lines
 
 local function find_maintenance(worker)
@@ -20,9 +21,11 @@ end
 
 -- A worker that has just started may have a newer key than the one that was refused.
 local function welcome(worker)
-  for _, provider in ipairs(worker.queues) do
-    local scope = "provider:" .. provider
-    if (hold.find(scope) or {}).cause == "bad_credentials" and not worker.unable[provider] then
+  -- Its `queues` will not do, since it has yet to read the policy that names them.
+  for _, scope in ipairs(call("HKEYS", KEY.HOLDS)) do
+    local provider = scope:match("^provider:(.+)")
+    local is_refused = provider and (hold.find(scope) or {}).cause == "bad_credentials"
+    if is_refused and fitness.can_run(worker, provider) then
       hold.lift(scope, "worker " .. worker.name)
       lines.open(scope)
     end

@@ -70,9 +70,9 @@ def test_one_bad_request_holds_nothing_and_ends(fleet, store, serves_others, tri
     assert states == ["waiting"] * (tries - 1) + ["failed"]
 
 
-def join(store, name, **how):
+def join(store, name, known=("p",), **how):
     presence = Heartbeat(name, None, SimpleNamespace(size=4, busy=()))
-    store.run(*presence.call([], ["p"], {}, is_draining=False, **how))
+    store.run(*presence.call([], known, {}, is_draining=False, **how))
 
 
 def refuse_key(fleet, store):
@@ -103,7 +103,7 @@ def test_the_last_stale_key_holds_the_provider_until_a_new_worker_comes(fleet, s
     join(store, stale)
     (hold,) = read_status(store).holds_for_person
     assert hold.scope == "provider:p" and stale in hold.detail
-    join(store, "fresh")
+    join(store, "fresh", known=["default"])  # It reports before it has read the policy.
     assert fleet.claim(1)
 
 

@@ -12,7 +12,7 @@ on_first_use(fitness, function()
 
   function fitness.key(provider, handler) return provider .. ":" .. (handler or "") end
 
-  local function can_run(worker, provider, handler)
+  function fitness.can_run(worker, provider, handler)
     local is_assigned = not worker.providers
     for _, name in ipairs(worker.providers or {}) do
       is_assigned = is_assigned or name == provider
@@ -25,7 +25,7 @@ on_first_use(fitness, function()
   function fitness.is_unserved(provider, handler, host)
     for _, worker in ipairs(living("all")) do
       local is_there = not host or worker.sessions_at == host
-      if is_there and can_run(worker, provider, handler) then return false end
+      if is_there and fitness.can_run(worker, provider, handler) then return false end
     end
     return living("all")[1] ~= nil
   end
@@ -33,7 +33,7 @@ on_first_use(fitness, function()
   -- Whether a worker other than this one serves the provider.
   function fitness.has_other(provider, name)
     for _, worker in ipairs(living("all")) do
-      if worker.name ~= name and can_run(worker, provider) then return true end
+      if worker.name ~= name and fitness.can_run(worker, provider) then return true end
     end
     return false
   end
@@ -45,7 +45,7 @@ on_first_use(fitness, function()
   function fitness.has_untried(job, name)
     for _, worker in ipairs(living("all")) do
       if worker.name ~= name and not has_tried(job, worker.name) then
-        if can_run(worker, job.lane.provider, job.lt_handler) then return true end
+        if fitness.can_run(worker, job.lane.provider, job.lt_handler) then return true end
       end
     end
     return false
