@@ -59,7 +59,7 @@ class Refusals(NamedTuple):
 
     latest: Refused | None = None  # by a rule, of its latest call
     hold: Hold | None = None  # that turned its latest call away
-    is_unknown: bool = False  # its provider refused its latest call, in words that nobody knows
+    unknown: str = ""  # how its provider refused its latest call, if nobody knows those words
     problem: str = ""  # why the meter would not pass its latest call
     cap: Refused | None = None  # that any of its calls met
     is_cut: bool = False  # a cap has cut a reply short
@@ -132,7 +132,7 @@ class JobMeter:
 
     def ask(self, call: PaidCall) -> None:
         call.on_wait = call.on_wait or self._note_wait
-        self._remember(latest=None, is_unknown=False)
+        self._remember(latest=None, unknown="")
         self.note_life()
         call.granted.add_done_callback(lambda _: self.note_life())
         self.bill.ask(call)
@@ -167,8 +167,8 @@ class JobMeter:
     def note_estimate(self, why: str) -> None:
         self._note(f"a call is charged an estimate: {why}")
 
-    def note_unknown_refusal(self) -> None:
-        self._remember(is_unknown=True)
+    def note_unknown_refusal(self, words: str) -> None:
+        self._remember(unknown=words)
 
     def note_refusal(self, error: Exception, *, is_cut: bool = False) -> None:
         self._note(f"a reply was cut short: {error}" if is_cut else f"a call was refused: {error}")

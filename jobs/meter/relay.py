@@ -291,14 +291,16 @@ class _Call:
     def _turned_away(self, reply: Reply) -> Reply:
         if not (hold := hold_for(reply)):
             if self._meter and is_unknown(reply):
-                self._meter.note_unknown_refusal()
+                self._meter.note_unknown_refusal(_in_words(reply))
             return reply
-        reason = f"HTTP {reply.status}"
-        if hold.kind != "bad_credentials":  # Its body quotes part of the key, and this is stored.
-            reason += f" {one_line(reply.body[:8192].decode(errors='replace'), 160)}"
-        self._want_hold(hold, reason)
+        quotes_key = hold.kind == "bad_credentials"  # in part, and the reason is stored
+        self._want_hold(hold, f"HTTP {reply.status}" if quotes_key else _in_words(reply))
         return retell(self._envelope.wire, reply, hold)
 
     def _want_hold(self, hold: Hold, reason: str) -> None:
         self._hold = {"kind": hold.kind, "duration_ms": hold_ms(hold), "scope": "provider"}
         self._hold |= {"reason": reason, "is_guess": hold.is_guess}
+
+
+def _in_words(refusal: Reply) -> str:
+    return f"HTTP {refusal.status} {one_line(refusal.body[:8192].decode(errors='replace'), 160)}"

@@ -157,7 +157,7 @@ def _give_way_to_hold(outcome: Outcome, heard: Heard, is_idempotent: bool) -> No
     if refusals.problem or (refusals.hold and outcome.state in ("failed", "succeeded")):
         hold = refusals.hold
     if not hold:
-        if refusals.is_unknown and not heard.has_spent:
+        if refusals.unknown and not heard.has_spent:
             outcome.has_worked = False  # so that it counts towards a streak of such refusals
         return
     outcome.hold = hold
@@ -187,9 +187,11 @@ def _give_way_to_hold(outcome: Outcome, heard: Heard, is_idempotent: bool) -> No
 
 
 def _doubt_unpaid_success(outcome: Outcome, heard: Heard) -> None:
-    """A job whose only calls the meter refused has caught the error, and has no model's answer."""
-    if outcome.state == "succeeded" and heard.refusals.problem and not heard.has_spent:
-        outcome.state, outcome.error = "failed", "it went on without that call"
+    """A job whose only calls were refused has caught the error, and has no model's answer."""
+    problem, unknown = heard.refusals.problem, heard.refusals.unknown
+    if outcome.state == "succeeded" and (problem or unknown) and not heard.has_spent:
+        outcome.state = "failed"
+        outcome.error = "it went on without that call" + (f": {unknown}" if unknown else "")
         outcome.unkept_json, outcome.needs_person = outcome.result_json, True
 
 

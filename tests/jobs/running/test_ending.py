@@ -15,6 +15,7 @@ from lowtide.jobs.running.ending import Heard, Spending, decide
 DONE, FAILED = Happened("succeeded", '"paid"'), Happened("failed", error="oops")
 CANCELED, TRACKING = Happened("canceled"), Happened("tracking", remote="{}")
 USED, HOLD, THEN = Usage(Decimal(2)), Hold("rate_limited"), NextStep("merge", False)
+WENT_ON = "it went on without that call"
 
 
 def budget(needed):
@@ -117,7 +118,19 @@ TABLE = [
         "so does one whose only call the meter would not pass",
         DONE,
         heard=heard(problem="no price"),
-        then={"needs_person": True, "error": "no price (it went on without that call)"},
+        then={"needs_person": True, "error": f"no price ({WENT_ON})"},
+    ),
+    row(
+        "and one whose only call its provider refused, which counts towards a streak",
+        DONE,
+        heard=heard(unknown="HTTP 403"),
+        then={"state": "failed", "has_worked": False, "error": f"{WENT_ON}: HTTP 403"},
+    ),
+    row(
+        "a job that has an answer may do without one more",
+        DONE,
+        heard=heard(USED, unknown="HTTP 403"),
+        then={"state": "succeeded"},
     ),
     row(
         "a cut reply is no result, and no next step follows",
