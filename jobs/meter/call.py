@@ -35,6 +35,7 @@ class Terms(TypedDict, total=False):
     limit: int
     floor: int
     usual: int
+    ceiling: int
     guess: float  # its worst case, which it is charged if its end is never heard of
     hint: str
 

@@ -17,6 +17,8 @@ from lowtide.jobs.meter.wire.request import ModelRequest
 
 # For a model of which the settings and the price list say nothing. No model is known to have more.
 CONTEXT_WINDOW, MAX_OUTPUT = 1_050_000, 400_000
+# Under a cap such a model is sent a limit, so that the bound is a fact. Hardly a reply is longer.
+_CEILING = 65_536
 # The most that each option is known to cost, as a multiple of the standard price.
 SURCHARGES = {
     (TIER, "flex"): Decimal(1),
@@ -84,6 +86,8 @@ def quote(request: ModelRequest, notes: ModelNotes, limits: Provider) -> Quote:
         terms["hint"] = f"it may reason for {reasoning:,} tokens: see `reasoning_beyond_limit`"
     if request.has_output and request.limit is None:
         terms["usual"] = request.usual_limit
+        if not own.max_output:
+            terms["ceiling"] = _CEILING
     return Quote(terms, tokens, max(tariff.peak_ratio or Decimal(0) for tariff in tariffs) or None)
 
 

@@ -5,6 +5,7 @@
 --   per_token  the price of one more token under its limit on output
 --   limit      that limit, and `floor`, the least that it may be lowered to
 --   usual      for a call that names no limit: the least that it gets while that fits
+--   ceiling    where `limit` is only assumed: the most that it gets under a cap
 --   hint       what makes its bound so high, for the words of a refusal
 -- include admission/budget
 -- include admission/shares
@@ -86,10 +87,12 @@ on_first_use(caps, function()
     if terms.usual and bound(limit) > room / 4 then
       limit = math.min(limit, math.max(terms.usual, math.min(AMPLE_TOKENS, affordable(room / 2))))
     end
+    limit = math.min(limit, terms.ceiling or limit)
     local floor, most = math.min(limit, terms.floor or 0), affordable(room)
     if most < limit then
       local tightest, best_room = least(found, room_at_best)
-      if job and job.can_wait and tightest.period then
+      -- A job that has spent nothing goes back in line, and so loses nothing by waiting.
+      if job and (job.can_wait or job.spent + job.in_flight == 0) and tightest.period then
         floor = math.max(floor, math.min(limit, STEP_TOKENS, affordable(tightest.limit / 4)))
       end
       if most >= math.max(AMPLE_TOKENS, floor) then

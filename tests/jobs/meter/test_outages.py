@@ -79,3 +79,15 @@ def test_an_error_with_the_status_200_holds_too(fleet, provider, apply, perform,
     provider.usual = Reply(status=400)
     job, _ = perform(claim_of(fleet))
     assert job.state == "waiting" and "rate limited" in fleet.why(job.id)["hold"].detail
+
+
+def test_a_first_call_waits_for_a_new_day_and_buys_no_cut_answer(fleet, provider, apply, perform):
+    apply("cost = 0.001\n[providers.p.budget]\ndaily = 1")
+    fleet.add(cost="0.98")
+    fleet.settle(fleet.claim()[0], cost="0.98")
+    provider.usual = Reply(output=3000)
+    job, _ = perform(claim_of(fleet))
+    assert (job.state, provider.bill) == ("waiting", 0)
+    assert fleet.why(job.id)["budget"].until
+    fleet.clock.advance(days=1)
+    assert perform(fleet.claim()[0])[1] == "Hello"

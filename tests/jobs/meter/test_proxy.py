@@ -158,9 +158,17 @@ def test_a_limit_is_not_lowered_under_the_thinking_budget(start, provider):
     assert provider.seen == []
 
 
-def test_no_limit_is_added_while_money_is_plentiful(start, provider):
-    start("budget = { daily = 100 }").post()
-    assert provider.seen[0].body == {"model": "m", "messages": ASK, "service_tier": "default"}
+@pytest.mark.parametrize(
+    ("settings", "added"),
+    [
+        ("", {}),
+        ("budget = { daily = 100 }", {"service_tier": "default", "max_tokens": 65_536}),
+        ("budget = { daily = 100 }\nmodels.m.max_output = 100_000", {"service_tier": "default"}),
+    ],
+)
+def test_a_bound_rests_on_a_limit_that_is_sent_or_set(start, provider, settings, added):
+    start(settings).post()
+    assert provider.seen[0].body == {"model": "m", "messages": ASK, **added}
 
 
 def test_input_that_is_out_of_view_is_bounded_by_the_context_window(start, provider):
