@@ -17,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from lowtide.admission.usage import Usage
 from lowtide.base.errors import UsageError, did_you_mean
 from lowtide.base.model import (
     Model,
@@ -161,6 +162,10 @@ class BaseHandler(Model):
     @property
     def uses_git(self) -> bool:
         return False
+
+    def likely_usage(self, text: str) -> Usage | None:
+        """Of a job with this text, where that tells."""
+        return None
 
     def default_of(self, option: str) -> Any:
         """What it gives a job that has no such option of its own."""
@@ -327,6 +332,10 @@ class LlmHandler(BaseHandler):
     )
     max_tokens: Annotated[int, Field(ge=1, le=10**6)] = 4096
     parameters: dict[str, JsonValue] = Field(default_factory=dict)  # more fields for the request
+
+    def likely_usage(self, text: str) -> Usage:
+        given = len(f"{self.system}{text}{self.answer_schema or ''}".encode(errors="replace")) // 3
+        return Usage(input_tokens=given, output_tokens=min(self.max_tokens, 256), model=self.model)
 
     @field_validator("parameters")
     @classmethod

@@ -12,11 +12,13 @@ from decimal import Decimal
 from itertools import islice
 from typing import Any, NamedTuple, TypeGuard
 
+from lowtide.admission.prices import cost_of
 from lowtide.base.errors import UsageError, as_text, did_you_mean, quoted
 from lowtide.base.names import DEFAULT, check_name, dotted_path
 from lowtide.base.text import TITLE_LENGTH, one_line
 from lowtide.base.units import (
     format_money,
+    from_micros,
     parse_duration,
     parse_moment,
     to_micros,
@@ -83,6 +85,9 @@ class Preparer:
         fields = present(store_options(options))
         choose_repo(defaults, fields.get("lt_repo"))
         estimate = option_in_force("cost", fields, defaults)
+        if estimate is None and handler and handler.is_model_call:
+            estimate = self._estimate(handler, provider, str(args[0]))
+            fields |= present({"lt_cost": None if estimate is None else to_micros(estimate)})
         estimate = self._check_budgets(provider, tenant, estimate, budget)
         if "batch" in options:
             check_name(options["batch"], "batch")
@@ -158,6 +163,14 @@ class Preparer:
                 f"There is no provider {name!r}. {did_you_mean(name, self._providers)}"
             )
         return name
+
+    def _estimate(self, handler: BaseHandler, provider: str, text: str) -> Decimal | None:
+        """By its model's price, where the settings give it no estimate."""
+        limits, usage = self._providers.get(provider), handler.likely_usage(text)
+        if not (limits and usage) or limits.default_cost is not None:
+            return None
+        cost = cost_of(usage, limits, in_peak=False)
+        return cost and from_micros(math.ceil(cost * 1_000_000))
 
     def _check_budgets(
         self, provider: str, tenant: str, estimate: Decimal | None, of_batch: Decimal | None

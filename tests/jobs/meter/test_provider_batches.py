@@ -311,7 +311,9 @@ def test_a_batch_that_no_job_waits_for_is_canceled(night, provider):
 
 
 def test_a_budget_reserves_each_line_and_the_rest_wait_whole(night, provider):
-    night.apply("budget.daily = 0.07\ndefault_cost = 0.001")  # A line may cost 0.031.
+    night.apply(
+        "budget.daily = 0.07"
+    )  # A line may cost 0.031. The price gives its job an estimate.
     *_, last = night.add()
     night.run(2)
     assert night.states() == ["tracking"] * 2 + ["waiting"] * 2
