@@ -3,12 +3,12 @@
 -- Reply    {bound_to} if the name stands for another list, {known_as} if the list has another
 --          name, {skip} if another dispatcher has just polled, {unmigrated} if the
 --          ledger cannot be used yet, else {version, entries, empty_since_ms}
--- include store/base
+-- include jobs/running/setback
 
 return reply(function()
   local keys = request.keys
-  local places = to_map(call("HGETALL", request.sources))
-  local bound_to = places[request.name]
+  local bound = to_map(call("HGETALL", request.sources))
+  local bound_to = bound[request.name]
   if bound_to and bound_to ~= "" and bound_to ~= request.place then
     return { bound_to = bound_to }
   end
@@ -23,7 +23,7 @@ return reply(function()
   local poll =
     { poll_ms = digits(now_ms), poller = request.poller, interval_ms = digits(request.interval_ms) }
   call("HSET", keys.health, from_map(poll))
-  for name, place in pairs(places) do
+  for name, place in pairs(bound) do
     if place == request.place and name ~= request.name then
       call("HSET", keys.health, "known_as", name)
       return { known_as = name }
@@ -31,6 +31,7 @@ return reply(function()
   end
   call("HDEL", keys.health, "known_as")
   if call("EXISTS", keys.unmigrated) == 1 then return { unmigrated = true } end
+  if call("EXISTS", KEY.SETBACK) == 1 then setback.await_poll(request.name, keys.health) end
   return {
     version = call("GET", keys.version) or "",
     entries = call("HVALS", keys.ledger),

@@ -14,6 +14,7 @@ on_first_use(setback, function()
   -- How long a dispatcher takes to add again what it had added before, and how long one is awaited.
   local CATCHING_UP_MS, DISPATCHER_AWAITED_MS = 30000, 86400000
   local BOOKING_MS = 86400000
+  local AWAITED = "source " -- + its name: a field of KEY.DOUBTS
   local DOUBT = "Redis lost its latest data, so the job may or may not have run"
 
   local function latest(field) return tonumber(call("HGET", KEY.SETBACK, field)) or 0 end
@@ -92,6 +93,36 @@ on_first_use(setback, function()
     if call("EXISTS", KEY.DOUBTS) == 1 then call("HSETNX", KEY.DOUBTS, "dispatcher_ms", now_ms) end
   end
 
+  local function has_polled_since(health_key)
+    return (tonumber(call("HGET", health_key, "success_ms")) or 0) * 1000 > latest("at_us")
+  end
+
+  -- A source may be read long after the rest was reviewed. The review then goes on, or begins again,
+  -- for that source alone, until a poll of it has succeeded.
+  function setback.await_poll(source, health_key)
+    local is_long_ago = now_ms > latest("at_us") / 1000 + DISPATCHER_AWAITED_MS
+    if is_long_ago or has_polled_since(health_key) then return end
+    if call("HSETNX", KEY.DOUBTS, "cursor", call("GET", KEY.SEQ) or "0") == 1 then
+      call("HSET", KEY.DOUBTS, "is_narrowed", "1")
+    end
+    call("HSET", KEY.DOUBTS, AWAITED .. source, health_key)
+  end
+
+  -- Lets go of the sources that have been read. Returns whether any is left.
+  local function awaits_a_poll(review)
+    local is_left = false
+    for field, health_key in pairs(review) do
+      if field:sub(1, #AWAITED) == AWAITED then
+        if has_polled_since(health_key) then
+          call("HDEL", KEY.DOUBTS, field)
+        else
+          is_left = true
+        end
+      end
+    end
+    return is_left
+  end
+
   -- A dispatcher has lost its records too. So what it adds at first may be a task that ran, or
   -- still runs, or an occurrence that was due while Redis knew more.
   local function may_have_run(job)
@@ -99,6 +130,10 @@ on_first_use(setback, function()
     if (job.lt_due or job.lt_not_before or 0) > now_ms then return false end
     if job.lane.is_stock then return call("HEXISTS", KEY.DOUBTS, "has_stock") == 1 end
     local is_new = job.lt_origin and not (job.lt_history or job.lt_execution)
+    if call("HEXISTS", KEY.DOUBTS, "is_narrowed") == 1 then
+      local source = is_new and cjson.decode(job.lt_origin).source
+      return source and call("HEXISTS", KEY.DOUBTS, AWAITED .. source) == 1
+    end
     return is_new or (job.lt_seq or 0) <= latest("at_us")
   end
 
@@ -144,9 +179,14 @@ on_first_use(setback, function()
     if page[1] then call("HSET", KEY.DOUBTS, "cursor", page[#page]) end
     if #page == 2 * MOST_REVIEWED then return true end
 
-    local ends_ms = review.dispatcher_ms and review.dispatcher_ms + CATCHING_UP_MS
-      or latest("at_us") / 1000 + DISPATCHER_AWAITED_MS
-    if now_ms > ends_ms and not pause.read("global") then call("DEL", KEY.DOUBTS) end
+    local last_ms = latest("at_us") / 1000 + DISPATCHER_AWAITED_MS
+    local ends_ms = review.dispatcher_ms and review.dispatcher_ms + CATCHING_UP_MS or last_ms
+    if not review.is_narrowed and (now_ms <= ends_ms or pause.read("global")) then return false end
+    if awaits_a_poll(review) and now_ms <= last_ms then
+      call("HSETNX", KEY.DOUBTS, "is_narrowed", "1")
+    else
+      call("DEL", KEY.DOUBTS)
+    end
     return false
   end
 
