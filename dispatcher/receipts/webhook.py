@@ -20,8 +20,8 @@ from lowtide.jobs.query.events import Ended, Event
 from lowtide.jobs.query.records import NoSuchJob, fetch_with_result
 from lowtide.store import Store
 
-# A message waits in Redis with a copy of its result, which so outlives the job's record. A longer
-# result is read when it is sent, or a receiver that is down could double what Redis holds.
+# A message keeps its job (jobs/records/keeping), but RQ's own settings end a stock job's record. So
+# it has a copy of its result, unless a receiver that is down could so double what Redis holds.
 LONGEST_COPIED_RESULT = 16 * 1024
 _FEWEST_KEY_BYTES = 16
 _ADVICE = {

@@ -247,3 +247,31 @@ def test_the_command_sends_a_signed_test(receiver, tmp_path, monkeypatch, capsys
         app.main(["receipts", "test"])
     assert not exit.value.code and ": sent" in capsys.readouterr().out
     assert [event["type"] for event in receiver.events()] == ["test"]
+
+
+@pytest.mark.parametrize("is_collected", [True, False])
+def test_a_job_is_kept_until_its_result_is_delivered(fleet, receiver, dispatch, is_collected):
+    def wait_an_hour():
+        fleet.clock.advance(hours=1)
+        fleet.sweeper.catch_up()
+
+    fleet.apply(f'retention = "1s"\n{SETTINGS}')
+    dispatch()
+    job = end(fleet, result=(long := "x" * LONGEST_COPIED_RESULT))
+    if is_collected:
+        receiver.reply = (503, {})
+        dispatch()
+    wait_an_hour()
+    receiver.reply, receiver.tries = (200, {}), []
+    dispatch()
+    assert [job["result"] for job in receiver.jobs] == [long]
+    wait_an_hour()
+    assert not fleet.store.redis.exists(f"rq:job:{job}")
+
+
+def test_a_webhook_that_nobody_serves_keeps_no_job_for_ever(fleet, dispatch):
+    dispatch()
+    job = end(fleet)
+    fleet.clock.advance(days=8)
+    fleet.sweeper.catch_up()
+    assert not fleet.store.redis.exists(f"rq:job:{job}")

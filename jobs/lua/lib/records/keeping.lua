@@ -19,6 +19,7 @@ on_first_use(keeping, function()
   -- An ordinary job needs none of the rest.
   on_first_use(keeping, function()
     local MOST_STALE = 20
+    local LONGEST_DELIVERY_MS = 7 * 86400000
 
     -- Whether any member of a set still counts. Those that do not are taken out on the way.
     local function has_any(pick, remove, key, still_counts)
@@ -46,8 +47,39 @@ on_first_use(keeping, function()
         and has_any("SRANDMEMBER", "SREM", KEY.KEEPERS .. job.id, exists)
     end
 
+    -- For each webhook: the key of its undelivered messages, as dispatcher/keys.py names it, and
+    -- the time of the first event that it has yet to collect.
+    local webhooks = once(function()
+      local found = {}
+      for name, position in pairs(to_map(call("HGETALL", KEY.CURSORS))) do
+        if name:find("^webhook:") then
+          local event = call("XRANGE", KEY.EVENTS, "(" .. position, "+", "COUNT", 1)[1]
+          found[KEY.DESTINATION .. name .. ":born"] = event and tonumber(to_map(event[2]).at)
+            or math.huge
+        end
+      end
+      return found
+    end)
+
+    -- A webhook reads the result from the job. Its message is known by the time of the job's end.
+    local function is_undelivered(job)
+      if job.state ~= "succeeded" or not next(webhooks("all")) then return false end
+      local at_us = call("ZSCORE", record.index(job.state), job.id) or 0
+      local at_ms = math.floor(at_us / 1000)
+      if now_ms - at_ms > LONGEST_DELIVERY_MS then return false end
+      for messages, uncollected_ms in pairs(webhooks("all")) do
+        if at_ms >= uncollected_ms then return true end
+        if call("ZCOUNT", messages, digits(at_ms), digits(at_ms)) > 0 then return true end
+      end
+      return false
+    end
+
     function keeping.is_needed(job)
-      return keeping.is_for_person(job) or batches.keep(job) or is_awaited(job) or has_keeper(job)
+      return keeping.is_for_person(job)
+        or batches.keep(job)
+        or is_awaited(job)
+        or has_keeper(job)
+        or is_undelivered(job)
     end
 
     function keeping.head_of(job)
