@@ -31,6 +31,8 @@ class JobMaker:
         self, defaults: JobRequest, template: str | None, known: Collection[str] = ()
     ) -> None:
         self._defaults = defaults
+        # Keys that are passed over would have their rows paid for again.
+        self._refuses_keys = template is not None and "key" not in defaults.options
         self._template = None if template is None else Template(template, known)
         self._texts = self._template.columns if self._template else [_TEXT]
         if self._template and not (self._texts if known else self._template.candidates):
@@ -58,9 +60,16 @@ class JobMaker:
         _refuse_totals(row.cells.values() if is_last else (), _TOTAL, "move it up if it is one")
         if not filled:
             raise UsageError(f"`{self._texts[0]}` is empty. Fill it in, or delete the row.")
+        if self._refuses_keys and "key" in row.cells:
+            raise UsageError(
+                'with a template, `key` is no key until you say so. Give --key "{key}" to run each '
+                'key once, or --key "" if the column is only data.'
+            )
         text = self._template.fill(row.cells) if self._template else row.cells[_TEXT]
         options: dict[str, Any] = dict(self._defaults.options)
         options |= {name: self._made_option(name, row) for name in self._made}
+        if self._template and options.get("key") == "":
+            del options["key"]
         for name in filter(self._options.__contains__, row.cells):
             options[name] = self._option_in(name, row.cells[name], options)
         return JobRequest(
@@ -72,8 +81,8 @@ class JobMaker:
         )
 
     def unused_options(self, headings: Iterable[str]) -> list[str]:
-        """The headings that would set an option if there were no template."""
-        unused = {*_OPTION_COLUMNS} - {*self._options, *self._named, *self._defaults.options}
+        """The headings that would set an option if there were no template. `key` is refused."""
+        unused = {*_OPTION_COLUMNS} - {"key", *self._options, *self._named, *self._defaults.options}
         return [heading for heading in headings if column_name(heading) in unused]
 
     def _columns(self, row: Row) -> dict[str, Any]:

@@ -133,7 +133,9 @@ def fill(tmp_path):
 
 def test_with_a_template_every_column_is_data(fill):
     names = [*OPTIONS, "token", "tenant_id", "review"]
-    (job,) = fill(f"{','.join(names)}\n{'7,' * (len(names) - 1)}good", "{review}", tenant="acme")
+    (job,) = fill(
+        f"{','.join(names)}\n{'7,' * (len(names) - 1)}good", "{review}", tenant="acme", key=""
+    )
     assert (job.args, job.options, list(job.offered)) == (["good"], {"tenant": "acme"}, names)
 
 
@@ -302,3 +304,16 @@ def test_add_takes_the_encoding_that_it_is_told(project):
     (project.folder / "jobs.csv").write_bytes("text\nПривет\n".encode("koi8-r"))
     (job,) = project.json("add", "report", "--from", "jobs.csv", "--encoding", "koi8-r")
     assert project.json("show", job["id"])["title"] == "Привет"
+
+
+@pytest.mark.parametrize("text", ["review,Key\ngood,k1", '{"review":"a"}\n{"review":"b","key":1}'])
+def test_a_template_does_not_pass_over_keys_unasked(tmp_path, text):
+    def keys(key):
+        jobs = read_jobs(path, JobRequest(target="report", key=key), template="{review}")
+        return [job.options.get("key") for job in jobs.values()]
+
+    (path := tmp_path / "jobs").write_text(text)
+    with pytest.raises(UsageError, match=re.escape('--key "{key}"')):
+        keys(None)
+    assert {*keys("")} == {None}
+    assert all(keys("{review}"))

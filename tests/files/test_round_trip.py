@@ -74,7 +74,7 @@ def test_every_cell_comes_back_or_the_file_is_refused_with_the_cause(batches, st
                 add(batches, path, template)
             continue
 
-        jobs = add(batches, path, template)
+        jobs = add(batches, path, template, key="")
         results = batches.results(jobs[0].batch)
         for job, row, found in zip(jobs, rows, results.rows, strict=True):
             assert read_call(store, job.id).args == [f"Do {row[headings.index(asked)]}"], seed
