@@ -1,10 +1,12 @@
 """Makes the threads of a job that runs in a thread belong to that job.
 
 Python starts a thread with an empty context, so what it reported would be lost. A pool's thread
-outlives the job that started it, so there each piece of work carries its job instead.
+outlives the job that started it, so there each piece of work carries its job instead. A thread that
+an import starts serves every job, and so belongs to none.
 """
 
 import threading
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -25,9 +27,13 @@ def uninstall() -> None:
 
 
 def _start(thread: threading.Thread) -> None:
-    if thread_job.get():
+    if thread_job.get() and not _is_importing():
         thread.run = _in_this_job(thread.run)  # type: ignore[method-assign]
     _START(thread)
+
+
+def _is_importing() -> bool:
+    return any(frame.f_code.co_name == "<module>" for frame, _ in traceback.walk_stack(None))
 
 
 def _submit(
