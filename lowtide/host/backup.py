@@ -12,13 +12,16 @@ from base64 import b64decode, b64encode
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
+from typing import cast
 
 from lowtide.base.errors import UsageError
 from lowtide.base.names import current_user
 from lowtide.base.units import from_ms, to_ms
+from lowtide.jobs.query.records import Lane
 from lowtide.jobs.upkeep.witness import Witness
 from lowtide.store import RAW, Script, Store
 from lowtide.store.formats import FORMAT
+from lowtide.store.keys import PROVIDERS
 from lowtide.store.transport import RQ_PREFIX
 
 _DUMP, _RESTORE = Script("host/dump"), Script("host/restore")
@@ -75,6 +78,16 @@ class Backup:
         raw = [part for key in self.keys for part in key]
         store.run(_RESTORE, {"by": by, "cause": cause, RAW: raw})
         Witness(store, by, None).catch_up()
+
+
+def foreign_queues(store: Store) -> list[str]:
+    """RQ's queues that are no lane and no provider of this fleet, and so another application's."""
+    with store.errors():
+        queues = cast(set[bytes], store.redis.smembers(f"{RQ_PREFIX}:queues"))
+        providers = cast(set[bytes], store.redis.smembers(PROVIDERS))
+    names = (key.removeprefix(f"{RQ_PREFIX}:queue:".encode()) for key in queues)
+    lanes = (Lane.parse(name.decode(errors="replace")) for name in names if name not in providers)
+    return sorted(lane.provider for lane in lanes if lane.is_stock)
 
 
 def _is_backup(file: Path) -> bool:

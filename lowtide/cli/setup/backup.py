@@ -8,10 +8,10 @@ from typing import Annotated
 
 import typer
 
-from lowtide.base.errors import LowtideError
+from lowtide.base.errors import LowtideError, UsageError, quoted
 from lowtide.base.text import count_of
 from lowtide.cli.output import say
-from lowtide.host.backup import Backup
+from lowtide.host.backup import Backup, foreign_queues
 from lowtide.host.home import make_home
 from lowtide.host.private_redis import PrivateServer
 from lowtide.host.settings import Settings, load_settings
@@ -35,10 +35,21 @@ def backup(file: File) -> None:
     say(f"Backed up {count_of(len(copy.keys), 'key')} to {file}.")
 
 
-def restore(file: File) -> None:
+def restore(
+    file: File,
+    all_queues: Annotated[
+        bool, typer.Option("--all-queues", help="Also take other applications' RQ queues back.")
+    ] = False,
+) -> None:
     """Go back to a backup. Stop the fleet first; it is then paused until you resume it."""
     settings, copy = load_settings(), Backup.read(file)
     with _open_store(settings) as store:
+        if not all_queues and (foreign := foreign_queues(store)):
+            raise UsageError(
+                f"Nothing was restored, since RQ's queues {', '.join(map(quoted, foreign))} are "
+                "not this fleet's, and would lose their new jobs and repeat old ones. Restore to a "
+                "database of its own, or stop their workers and give --all-queues."
+            )
         with store.errors():
             await_quiet(FencedStore(store), time.sleep)
         if (present := Backup.take(store)).keys:

@@ -3,6 +3,7 @@
 import gzip
 
 import pytest
+import rq
 
 from lowtide.host.settings import load_settings
 from lowtide.jobs.query.status import read_status
@@ -92,3 +93,15 @@ def test_the_private_server_is_started_for_the_while(fleet, command, monkeypatch
     assert "1 job may have run" in command("restore", "night")
     command("backup", "again")
     assert "1 job may have run" in command("restore", "again")
+
+
+def test_the_queues_of_another_application_are_not_replaced_unasked(fleet, command):
+    fleet.add()
+    rq.Queue("p", connection=fleet.store.redis).enqueue("os.getpid")
+    command("backup", "night")
+    (theirs := rq.Queue("mail", connection=fleet.store.redis)).enqueue("os.getpid")
+    assert "'mail'" in command("restore", "night", status=2)
+    assert theirs.count == 1
+    command("restore", "night", "--all-queues")
+    assert theirs.count == 0
+    command("restore", "night")
