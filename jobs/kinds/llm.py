@@ -118,8 +118,10 @@ def _take_answer(question: Question, job: RunningJob) -> Happened:
     answer = next(iter(read_answers(job.claim.job.answers).values()), None)
     if not (answer and answer.status):
         return without_reply(job, answer)
-    question = question._replace(limit=answer.limit or question.limit)
     happened = _tell(judge(question, FORMATS[answer.wire], answer.reply), job)
+    if answer.cut_at:
+        happened.error = f"a reply was cut short at a cap, which left {answer.cut_at:,} tokens"
+        happened.is_at_cap = happened.needs_person = True
     if answer.status != 200:  # Otherwise a model that has no price costs the job's estimate.
         happened.usage = NOTHING_USED
     return happened

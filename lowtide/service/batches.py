@@ -79,7 +79,8 @@ class Batches:
         for name in batches.names_with_budgets(self._store):
             with suppress(batches.NoSuchBatch, NoSuchJob):
                 status = batches.read_batch(self._store, name)
-                if status.first_waiting and not status.states["running"]:
+                is_under_way = status.states["running"] or status.states["tracking"]
+                if status.first_waiting and not is_under_way:
                     reasons = why(self._store, status.first_waiting).reasons
                     yield from ((status, it) for it in reasons if it.scope == f"batch:{name}")
 

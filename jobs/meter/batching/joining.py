@@ -28,7 +28,7 @@ class Answer(NamedTuple):
     status: int = 0
     body: str = ""
     wire: str = ""  # the format of that body
-    limit: int | None = None  # on its output, if a cap lowered that
+    cut_at: int | None = None  # the limit on its output, if a cap lowered that and it was reached
     missed: str = ""  # why it came back unanswered and unbilled
     unknown: str = ""  # why nobody knows whether it was billed
 

@@ -61,7 +61,7 @@ class Results:
             return cast(
                 End, {**ended, "kept": (entry, kept.pack()), "outcome": Answer(200).encode()}
             )
-        answer = Answer(200, reply.body.decode(), self._wire, limit)
+        answer = Answer(200, reply.body.decode(), self._wire, limit if reader.is_at_limit else None)
         return cast(End, {**ended, "outcome": answer.encode()})
 
     def _refused(self, call_id: str, reply: Reply, admitted: Admitted) -> End:

@@ -13,8 +13,10 @@ from lowtide.jobs.control.resume import resume
 from lowtide.jobs.meter.batching import joining
 from lowtide.jobs.meter.batching.courier import Courier
 from lowtide.jobs.query.records import fetch_with_result
+from lowtide.jobs.submit.enqueue import NewBatch
 from lowtide.jobs.upkeep.repair import Checked, check_books
 from lowtide.jobs.worker.settlement import settle_call
+from lowtide.service import Service
 from lowtide.store import keys
 from tests.jobs.meter.conftest import held, spent
 from tests.support.batch_provider import KEY, PRICE, BatchProvider, Fate, answer_to, standard_price
@@ -321,6 +323,25 @@ def test_a_budget_reserves_each_line_and_the_rest_wait_whole(night, provider):
     night.run(1, 2, 1)
     assert {body["max_tokens"] for b in provider.created for _, body in b.calls} == {4096}
     night.check_done()
+
+
+def test_a_batch_whose_budget_is_only_reserved_needs_nobody(night):
+    rows = [night.fleet.request(target="h", args=["Hi"], batch="b")] * 2
+    night.fleet.enqueuer.enqueue(rows, batch=NewBatch(Decimal("0.04")))
+    night.run(2)
+    assert night.fleet.provider().backlog == {"budget": 1}
+    assert list(Service(night.store).batches.out_of_budget()) == []
+
+
+def test_a_reply_that_a_cap_has_cut_says_so(night, provider):
+    [job] = night.add(1, max_cost="0.01")
+    night.run(2)
+    [(_, reply)] = provider.created[0].results.values()
+    reply["choices"][0]["finish_reason"] = "length"
+    night.run(1)
+    receipt = night.fleet.job(job).receipt
+    assert (receipt.state, receipt.needs_person) == ("failed", True)
+    assert "at a cap" in receipt.error
 
 
 def test_max_cost_lowers_a_lines_limit(night, provider):
