@@ -8,6 +8,7 @@ from functools import partial
 from lowtide.base.errors import LowtideError
 from lowtide.jobs.kinds.agent import sandbox
 from lowtide.jobs.kinds.agent.check import until_checked, why_check_cannot_run
+from lowtide.jobs.kinds.agent.handover import is_handed_over, tell_of_earlier_work
 from lowtide.jobs.kinds.agent.sub_agents import tell_results
 from lowtide.jobs.kinds.agent.turns import AGENTS, Turns
 from lowtide.jobs.kinds.agent.verdict import GO_ON, about_worktree
@@ -89,6 +90,14 @@ def _work(
     handler: AgentHandler, host: Host, keeper: SessionKeeper, lifeline: Lifeline, launch: Launch
 ) -> Happened:
     job, session, checkout = launch.job, launch.job.session, launch.workspace.checkout
+    earlier_work = b""
+    if session and is_handed_over(job, handler.agent):
+        try:
+            earlier_work = tell_of_earlier_work(job)
+        except LowtideError as error:
+            return host_fault(f"its log cannot be read: {error}")
+        job.log.note(f"it takes over from handler {session.handler}")
+        session = job.session = None  # It has led to the folder, and is of no further use.
     if session and session.agent != handler.agent:
         problem = f"its session is {session.agent}'s, and its handler now runs {handler.agent}"
         return not_started(problem, needs_person=True)
@@ -96,6 +105,7 @@ def _work(
     task = GO_ON if session and session.stopped_in == job.id else job_input(job)
     if not task.strip():
         return not_started("the agent was given no text to work on", needs_person=True)
+    task += earlier_work
     if checkout:
         task += about_worktree(checkout)
     box = sandbox.Sandbox(
