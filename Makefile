@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: bench chaos demo test test-agents test-lowest test-rq test-services lint pins
+.PHONY: bench chaos demo test test-agents test-lowest test-rq test-sdks test-services lint pins
 .PHONY: sandbox server
 
 demo: $(INSTALLED) server
@@ -35,6 +35,12 @@ test-rq: $(INSTALLED) server
 	PATH="$(CURDIR)/.venv/oldest-rq/bin:$$PATH:$(CURDIR)/.venv/rq-exporter/bin" \
 		.venv/oldest-rq/bin/pytest tests/jobs/stock/test_*.py tests/jobs/stock/rq_tools.py \
 		tests/jobs/worker/test_workers.py -k "stock or rq_reads" $(PYTEST_ARGS)
+
+# The journal and half price, under real workers, the providers' SDKs and pydantic-ai.
+test-sdks: $(INSTALLED) server
+	@PYTHON=$(BIN)/python scripts/create-venv .venv/sdks
+	@.venv/sdks/bin/pip install --quiet --editable . --requirement tests/jobs/meter/real-sdks.txt
+	PATH="$(CURDIR)/.venv/sdks/bin:$$PATH" .venv/sdks/bin/pytest tests/jobs/meter/real_sdks.py $(PYTEST_ARGS)
 
 test-lowest: $(BIN)/uv server
 	.ci/check-lowest

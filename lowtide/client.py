@@ -109,8 +109,11 @@ class Job(Generic[Result]):
     def cancel(self, *, if_state: str | None = None, if_version: str | None = None) -> None:
         self._jobs.cancel(self.id, Seen(if_state, if_version))
 
-    def retry(self, *, if_state: str | None = None, if_version: str | None = None) -> None:
-        self._jobs.retry(self.id, Seen(if_state, if_version))
+    def retry(
+        self, *, fresh: bool = False, if_state: str | None = None, if_version: str | None = None
+    ) -> None:
+        """Run it again. If `fresh`, it forgets the answers that it has paid for."""
+        self._jobs.retry(self.id, Seen(if_state, if_version), fresh=fresh)
 
     def edit(
         self,
@@ -312,9 +315,11 @@ class Client:
         """Cancel the jobs that match and have not ended. A dry run only counts them."""
         return self._service.changes.cancel(selectors).make(dry_run=dry_run)
 
-    def retry(self, *, dry_run: bool = False, **selectors: Unpack[Selectors]) -> Changed:
+    def retry(
+        self, *, fresh: bool = False, dry_run: bool = False, **selectors: Unpack[Selectors]
+    ) -> Changed:
         """Run the failed jobs again that match, or those of the `state` that is given."""
-        return self._service.changes.retry(selectors).make(dry_run=dry_run)
+        return self._service.changes.retry(selectors, fresh=fresh).make(dry_run=dry_run)
 
     def resolve(
         self,

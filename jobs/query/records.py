@@ -94,6 +94,8 @@ class JobRecord:
     saved: Decimal = Decimal(0)  # by waiting for the cheap hours
     tokens: int | None = None
     calls: int = 0
+    replayed: int = 0  # calls that its journal answered, for nothing
+    replay_saved: Decimal = Decimal(0)
     workspace: str | None = None
     branch: str | None = None
     review: str | None = None  # of its branch: "open", "kept" or "dropped"
@@ -224,7 +226,8 @@ def to_record(fields: Fields) -> JobRecord:
         saved=money(fields, "lt_saved") or Decimal(0),
         **_used(fields),
         is_parked="lt_parked" in fields,
-        has_started="lt_then" in fields or {"lt_resumes", "lt_parks"} <= fields.keys(),
+        has_started=not fields.keys().isdisjoint(["lt_then", "lt_parked"])
+        or {"lt_resumes", "lt_parks"} <= fields.keys(),
         has_session="lt_session" in fields,
         question=_object(fields, "lt_details").get("question"),
         reply=fields.get("lt_reply"),
@@ -278,6 +281,8 @@ def _used(fields: Fields) -> dict[str, Any]:
         "cost_basis": basis_of(fields),
         "tokens": int(float(fields["lt_used_tokens"])) if "lt_used_tokens" in fields else None,
         "calls": int(float(fields.get("lt_calls", 0))),
+        "replayed": int(float(fields.get("lt_replayed", 0))),
+        "replay_saved": money(fields, "lt_replay_saved") or Decimal(0),
     }
 
 

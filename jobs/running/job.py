@@ -6,8 +6,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from lowtide.base.errors import LowtideError
+from lowtide.jobs.meter.batching.gathering import Gathering
 from lowtide.jobs.meter.call import Payer
 from lowtide.jobs.meter.job_meter import JobMeter
+from lowtide.jobs.meter.journal import Journal
 from lowtide.jobs.meter.meter import Meter
 from lowtide.jobs.model.outcome import Happened, Outcome
 from lowtide.jobs.model.request import OPTIONS, option_in_force
@@ -132,11 +134,24 @@ class RunningJob(Watched):
         )
         # An agent retells its calls, and at prices of its own.
         meter.ignores_reports = self.handler.is_agent
+        if meter.apis and not self.handler.is_agent:
+            meter.journal = Journal(
+                self.shared.store, meter.bill, self.log, has_paid=claim.job.has_paid
+            )
+            if self._may_park_for_batches:
+                meter.gathering = Gathering(
+                    meter, meter.journal, claim.policy, lambda: claim.time_left
+                )
         if self._is_over:
             meter.close()
         else:
             self.meter = meter
         return meter
+
+    @property
+    def _may_park_for_batches(self) -> bool:
+        has_time = self.claim.by_in_ms is not None and self.claim.job.may_batch
+        return has_time and self.handler.is_function and self.option("idempotent")
 
     @property
     def is_under_cap(self) -> bool:
@@ -237,6 +252,14 @@ class RunningJob(Watched):
         return outcome
 
     def _gather(self) -> Heard:
+        heard = self._gather_spending()
+        if not (self.meter and self.meter.journal):
+            return heard
+        # A job that was given an answer may have acted on it, whichever run paid for that.
+        use = self.meter.journal.use
+        return heard._replace(journal=use, has_spent=heard.has_spent or bool(use.last))
+
+    def _gather_spending(self) -> Heard:
         has_paid, refusals = False, NOTHING_HEARD.refusals
         if meter := self.meter:
             meter.bill.wait_for_calls()

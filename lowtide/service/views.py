@@ -62,6 +62,8 @@ class Job:
     cost_basis: str | None
     tokens: int | None
     calls: int | None
+    replayed: int
+    replay_saved: Decimal
     created_at: datetime
     due_at: datetime | None
     deadline: datetime | None

@@ -83,9 +83,9 @@ def cancel_jobs(service: Served, given: schemas.Many) -> Response:
 
 
 @router.post("/jobs/retry", response_model=schemas.Changed)
-def retry_jobs(service: Served, given: schemas.Many) -> Response:
+def retry_jobs(service: Served, given: schemas.RetryMany) -> Response:
     """For operators. Run the failed jobs again, or those of the state that is selected."""
-    change = service.changes.as_of(given.as_of).retry(_selectors(given.where))
+    change = service.changes.as_of(given.as_of).retry(_selectors(given.where), fresh=given.fresh)
     return json_reply(change.make(dry_run=given.dry_run))
 
 
@@ -127,9 +127,10 @@ def cancel_job(service: Served, job_id: str, given: schemas.Decision | None = No
 
 
 @router.post("/jobs/{job_id}/retry", response_model=schemas.Job)
-def retry_job(service: Served, job_id: str, given: schemas.Decision | None = None) -> Response:
+def retry_job(service: Served, job_id: str, given: schemas.Retry | None = None) -> Response:
     """For operators. Run a job again that ended without success."""
-    return json_reply(job_view(service.jobs.retry(job_id, _seen(given))))
+    fresh = bool(given and given.fresh)
+    return json_reply(job_view(service.jobs.retry(job_id, _seen(given), fresh=fresh)))
 
 
 @router.post(

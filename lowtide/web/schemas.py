@@ -66,6 +66,12 @@ class Decision(_Request):
     if_version: str | None = None
 
 
+class Retry(Decision):
+    """With `fresh`, it forgets the answers that it has paid for."""
+
+    fresh: bool = False
+
+
 class Reply(_Request):
     text: str
     key: str | None = None
@@ -112,6 +118,10 @@ class Many(_Request):
     as_of: AwareDatetime | None = Field(
         None, strict=False, description="Leave out the jobs that were added, or ended, after this."
     )
+
+
+class RetryMany(Many):
+    fresh: bool = False
 
 
 class ResolveMany(Many):

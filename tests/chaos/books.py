@@ -57,6 +57,7 @@ class Books:
             "billed calls": len(self._items),
             "of them, cut": sum(item.call in self._cut for item in self._items),
             "of them, the guest's": len(self._of_job["guest"]),
+            "calls replayed": sum(case.record.replayed for case in self._cases if case.record),
             "the bill": _total(self._items),
             "the books": f"{cost}, of which {estimated} is marked as an estimate",
             "jobs that had to be exact": f"{len(exact)} of {len(self._cases)}",

@@ -9,7 +9,16 @@ from typing import Any
 from lowtide.jobs.query.records import fetch_many
 from lowtide.jobs.query.selection import list_jobs
 from lowtide.jobs.upkeep.repair import Miscount, check_books
-from lowtide.store.keys import CALL_LEASES, CALLS, IN_FLIGHT, POOLED, RESERVATIONS, RESERVED, TIED
+from lowtide.store.keys import (
+    CALL_LEASES,
+    CALLS,
+    IN_FLIGHT,
+    JOURNAL,
+    POOLED,
+    RESERVATIONS,
+    RESERVED,
+    TIED,
+)
 from tests.chaos.changes import MOVING
 from tests.chaos.fleet import Fleet
 from tests.chaos.history import History
@@ -31,7 +40,7 @@ _LASTING = (
 _HOLDING_MONEY = (RESERVATIONS, RESERVED, IN_FLIGHT, CALLS, CALL_LEASES)
 _OF_A_JOB = ("rq:job:", "rq:results:", "lowtide:log:")
 _OF_A_JOB += ("lowtide:children:", "lowtide:inputs:", "lowtide:waiters:")
-_OF_A_JOB += ("lowtide:keepers:", "lowtide:shared:family:")
+_OF_A_JOB += ("lowtide:keepers:", "lowtide:shared:family:", JOURNAL)
 
 
 def leftovers(fleet: Fleet, history: History) -> Iterator[Violation]:
@@ -58,6 +67,10 @@ def leftovers(fleet: Fleet, history: History) -> Iterator[Violation]:
                 yield Violation("money still held", key)
             elif ttl_s == -1 and not is_kept:
                 yield Violation("key left", key)
+
+    paid_up = [JOURNAL + job.id for job in list_jobs(fleet.store) if job.state == "succeeded"]
+    for key in sorted(set(keys) & set(paid_up)):
+        yield Violation("journal left after a success", key)
 
     for site in fleet.sites:
         was_locked = any((s.kind, s.site) == ("read-only home", site.name) for s in history.strikes)

@@ -301,6 +301,21 @@ def test_mistakes_are_named(door):
             read("nope")
 
 
+@pytest.mark.parametrize("fresh", [{}, {"fresh": True}])
+def test_only_a_fresh_retry_forgets_the_journal(door, store, fresh):
+    one, other = jobs = [door.submit("echo") for _ in range(2)]
+    for job in jobs:
+        door.act("cancel", job)
+        store.redis.hset(f"rq:job:{job}", "lt_calls", 1)
+        store.redis.hset(f"lowtide:journal:{job}", "request 0", "answer")
+    door.act("retry", one, **fresh)
+    assert store.redis.exists(f"lowtide:journal:{one}", f"lowtide:journal:{other}") == 2 - len(
+        fresh
+    )
+    door.change("retry", {"state": "canceled"}, **fresh)
+    assert len(store.redis.keys("lowtide:journal:*")) == (0 if fresh else 2)
+
+
 def test_a_job_is_canceled_retried_and_read(door, store):
     job = door.submit("echo")
     with refused("still waiting"):

@@ -26,6 +26,7 @@ class LoopbackServer:
                 self.send_response(status)
                 self.send_header("Content-Length", str(len(reply)))
                 with suppress(ConnectionError):  # Its client may have been killed.
+                    self.send_header("Content-Type", owner.content_type(reply))
                     self.end_headers()
                     self.wfile.write(reply)
 
@@ -39,6 +40,9 @@ class LoopbackServer:
 
     def read(self, raw):
         return json.loads(raw or "0")
+
+    def content_type(self, reply):
+        return "application/json"
 
     def __enter__(self):
         threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()

@@ -12,7 +12,7 @@ import typer
 
 from lowtide.admission.reasons import Reason
 from lowtide.base.errors import RedisUnavailable
-from lowtide.base.text import one_line
+from lowtide.base.text import count_of, one_line
 from lowtide.base.units import format_duration, format_money
 from lowtide.cli.context import AsJson, JobId, open_service
 from lowtide.cli.jobs.family import family_facts
@@ -213,6 +213,11 @@ def _review_step(job: JobRecord) -> str:
     return f"`lowtide diff {job.id}`, then `keep` or `drop`"
 
 
+def _replayed(job: JobRecord) -> str | None:
+    calls, saved = count_of(job.replayed, "call"), format_money(job.replay_saved)
+    return f"{calls}, which saved {saved}" if job.replayed else None
+
+
 def _history(job: JobRecord, now: datetime) -> str | None:
     """None for a job that ran once, since the other lines already describe that run."""
     if len(job.history) < (2 if job.receipt else 1):
@@ -256,6 +261,7 @@ def _facts(job: JobRecord, now: datetime) -> list[list[Cell]]:
         ["saved", f"{format_money(job.saved)} by waiting" if job.saved else None],
         ["tokens", f"{job.tokens:,}" if job.tokens else None],
         ["calls", f"{job.calls:,}" if job.calls else None],
+        ["replayed", _replayed(job)],
     ]
     facts += [["history", _history(job, now)], ["version", job.version]]
     if not receipt:

@@ -31,6 +31,8 @@ do
     lt_saved = true,
     lt_used_tokens = true,
     lt_calls = true,
+    lt_replayed = true,
+    lt_replay_saved = true,
     lt_max_cost = true,
     lt_spent_before = true,
     lt_needs = true,
