@@ -330,7 +330,7 @@ def test_a_batch_whose_budget_is_only_reserved_needs_nobody(night):
     night.fleet.enqueuer.enqueue(rows, batch=NewBatch(Decimal("0.04")))
     night.run(2)
     assert night.fleet.provider().backlog == {"budget": 1}
-    assert list(Service(night.store).batches.out_of_budget()) == []
+    assert list(Service(night.store, None).batches.out_of_budget()) == []
 
 
 def test_a_reply_that_a_cap_has_cut_says_so(night, provider):
