@@ -32,6 +32,8 @@ class Starting:
             ):
                 raise UsageError("its worktree is gone, and its handler has no `repo` any more.")
             return self._afresh(Repository.open(repo), found, is_usable=False)
+        if found.is_preparing:
+            found = found.after_preparing()
         if found.commit(LOOSE_WORK):  # A merge or `setup` would undo what no commit can hold.
             return found.noting(is_ready=True)
         if self._job.session or self._job.claim.job.stage or found.has_own_work:

@@ -42,7 +42,8 @@ class Worktree:
     rests_on: Mapping[str, str] = field(default_factory=dict)
     took_in: Mapping[str, str] = field(default_factory=dict)
     marked: str = ""  # the latest merge that put the markers of a conflict into its files
-    is_ready: bool = False  # `copy` and `setup` have run since others' work last came in
+    is_preparing: bool = False  # `copy` or `setup` is under way, or was cut short
+    is_ready: bool = False  # they have run since others' work last came in
     brought: Sequence[str] = ()  # the files from those two that no commit may hold
     installed: Sequence[str] = ()  # what git ignored once they had run
 
@@ -199,16 +200,9 @@ class Worktree:
         may_have_any = self.marked or self.rests_on or self.took_in
         return with_markers(self.repository, self.start, commit) if may_have_any else []
 
-    def untracked(self) -> tuple[list[str], list[str]]:
-        """The files that git would add, and what it ignores."""
-        with self.repository.own_index() as index:
-            files = self._files(index)
-            files("read-tree", self.tip())
-            return files.names("ls-files", "-z", "--others", "--exclude-standard"), ignored(files)
-
     def has_unstored_files(self) -> bool:
         """Those that the job wrote, and git ignores."""
-        return bool({*self.untracked()[1]} - {*self.installed})
+        return bool({*self._untracked()[1]} - {*self.installed})
 
     def moved_to(self, commit: str, **changes: Any) -> "Worktree":
         """Its files and its branch. Whatever is not committed is lost."""
@@ -221,9 +215,12 @@ class Worktree:
         self.repository.git("update-ref", HEADS + self.branch, commit)
         return moving.noting(**changes)
 
-    def restore(self) -> None:
-        """Undo all changes to the files that its branch has."""
+    def after_preparing(self) -> "Worktree":
+        """Its job's work was all committed before, so nothing else in it is the job's."""
         self._check_out(self.tip())
+        made, installed = self._untracked()
+        brought = sorted({*self.brought, *made})
+        return self.noting(is_preparing=False, brought=brought, installed=installed)
 
     def remove(self, *, is_latest: bool = True) -> None:
         """The folder, the branch and the record. Cut short, it can be run again.
@@ -246,6 +243,13 @@ class Worktree:
                         self._outdate_others(tip)
                     self.repository.git("branch", "--quiet", "-D", self.branch)
         Path(self.path + RECORD_SUFFIX).unlink(missing_ok=True)
+
+    def _untracked(self) -> tuple[list[str], list[str]]:
+        """The files that git would add, and what it ignores."""
+        with self.repository.own_index() as index:
+            files = self._files(index)
+            files("read-tree", self.tip())
+            return files.names("ls-files", "-z", "--others", "--exclude-standard"), ignored(files)
 
     def _is_open(self, branch: str, commit: str) -> bool:
         """After a review, a reply may make a new branch of the same name."""
@@ -274,7 +278,7 @@ class Worktree:
         )
 
     def _commit(self, index: str, parent: str, message: str) -> str:
-        if not self.exists:
+        if not self.exists or self.is_preparing:
             return parent
         files = self._files(index)
         files("read-tree", parent)

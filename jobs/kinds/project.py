@@ -69,34 +69,29 @@ class Project:
             raise NotReady(f"the check could not start: {error}") from error
 
     def _prepare(self, worktree: Worktree) -> Worktree:
-        worktree = self._copy(worktree)
         fill_submodules(worktree.repository.git, worktree.repo, worktree.path, worktree.tip())
-        ran = self._set_up(worktree) if self.handler.setup else None
-        if ran or worktree.brought:
-            # All of the job's own work is committed by now, so whatever else is there is not its.
-            made, ignored = worktree.untracked()
-            brought = sorted({*worktree.brought, *made})
-            worktree = worktree.noting(brought=brought, installed=ignored)
-        if ran:
-            worktree.restore()
-            if not ran.has_passed:
+        if (paths := self._to_copy(worktree)) or self.handler.setup:
+            brought = sorted({*worktree.brought, *paths})
+            worktree = worktree.noting(is_preparing=True, brought=brought)
+            try:
+                copy_files(worktree.repo, worktree.path, paths)
+                ran = self._set_up(worktree) if self.handler.setup else None
+            finally:
+                worktree = worktree.after_preparing()
+            if ran and not ran.has_passed:
                 raise NotReady(f"its `setup` {ran.failure_with_cause}")
         if isinstance(self.handler, AgentHandler) and self.handler.check:
             _find_check(self.handler.check[0], worktree)
         return worktree.noting(is_ready=True)
 
-    def _copy(self, worktree: Worktree) -> Worktree:
+    def _to_copy(self, worktree: Worktree) -> list[str]:
         patterns = self.handler.copies
         # Other repositories under its `repos` need not have the same files.
         for name in patterns or () if is_own_repo(self.handler, worktree.repo) else ():
             if name == glob.escape(name) and not os.path.lexists(os.path.join(worktree.repo, name)):
                 raise NotReady(f"its `copy` names {name}, which {worktree.repo} lacks")
         paths = files_to_copy(worktree.repository, patterns)
-        if paths := [p for p in paths if not os.path.lexists(os.path.join(worktree.path, p))]:
-            # They are noted first, lest a crash leave one to be committed.
-            worktree = worktree.noting(brought=sorted({*worktree.brought, *paths}))
-            copy_files(worktree.repo, worktree.path, paths)
-        return worktree
+        return [path for path in paths if not os.path.lexists(os.path.join(worktree.path, path))]
 
     def _set_up(self, worktree: Worktree) -> Ran:
         handler, box = self.handler, None

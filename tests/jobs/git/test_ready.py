@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from pydantic import ValidationError
 
+from lowtide.jobs.git.worktree import Worktree
 from lowtide.jobs.kinds.agent import sandbox
 from lowtide.jobs.policy.handlers import CommandHandler
 from lowtide.jobs.worker.settlement import settle_call
@@ -49,6 +50,17 @@ def test_what_setup_makes_is_no_work_of_the_jobs(night, fleet, repo, monkeypatch
     assert (fleet.job(idle).state, repo.branches()) == ("succeeded", ["main"])
     assert b"a-long-secret-token" not in night.service.jobs.log(idle)[0]
     assert night.review.keep(night.run("touch new")).diffstat.startswith("1 file changed")
+
+
+def test_a_setup_that_was_cut_short_leaves_nothing_to_commit(night, fleet):
+    job = night.run("exit 1")
+    worktree = Worktree.find(fleet.job(job).workspace).noting(is_preparing=True, is_ready=False)
+    for name in ("half-installed", "shop.txt"):
+        Path(worktree.path, name).write_text("x")
+    assert night.review.diff(job) == b""
+    night.service.jobs.retry(job)
+    night.work()
+    assert night.review.diff(job) == b""
 
 
 @pytest.mark.parametrize(
