@@ -13,13 +13,15 @@ from lowtide.dispatcher.router.settings import ChannelSettings, MailSettings, re
 from lowtide.dispatcher.settings import SourceSettings, zone_of
 from lowtide.dispatcher.todos.sources import open_source
 from lowtide.doctor.finding import Finding
+from lowtide.doctor.projects import try_project
 from lowtide.host.settings import Settings
 from lowtide.jobs.kinds import table
 from lowtide.jobs.kinds.agent.sandbox import why_agents_are_exposed
 from lowtide.jobs.kinds.host import Host
+from lowtide.jobs.kinds.project import Project
 from lowtide.jobs.meter.meter import lacks
 from lowtide.jobs.policy.fleet import FleetPolicy
-from lowtide.jobs.policy.handlers import AgentHandler, agents_among
+from lowtide.jobs.policy.handlers import AgentHandler, LocalHandler, agents_among
 from lowtide.service.tokens import read_configured
 
 
@@ -63,6 +65,9 @@ def _handlers(settings: Settings, policy: FleetPolicy) -> Iterator[Finding]:
                 yield Finding(f"handler {name}", "problem", f"On this host, {lack}.", fix)
             else:
                 yield Finding(f"handler {name}", "ok", "Its program and variables are here.")
+                if isinstance(handler, LocalHandler) and handler.repo:
+                    project = Project.without_job(handler, host, policy, "doctor")
+                    yield try_project(project, handler.repo, f"worktree of {name}")
 
 
 def _sandbox(agents: Mapping[str, AgentHandler]) -> Finding:

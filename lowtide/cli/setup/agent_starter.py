@@ -11,6 +11,7 @@ import typer
 
 from lowtide.base.errors import UsageError
 from lowtide.cli.output import say
+from lowtide.cli.setup.project_starter import project_settings
 from lowtide.jobs.git.command import Git, GitError
 from lowtide.jobs.git.repository import Repository
 from lowtide.jobs.kinds.agent import sandbox
@@ -75,7 +76,6 @@ park = ["hold", "budget"]  # it stops for these, and later goes on where it was
 _REPO = """\
 # Each job gets a branch of its own here, for `lowtide diff`, `keep` and `drop`.
 repo = {path}
-# check = ["make", "test"]   # decides whether the work is done
 """
 _UNCONFINED = """\
 {off}shut_off = false           # the agent can read your files and logins, and use the network
@@ -91,7 +91,8 @@ def agent_settings(agent: AgentName, run: str, repo: Path | None) -> str:
         handler = _ON_LOGIN.format(api=api)
     if repo:
         # JSON's escapes are TOML's too.
-        handler += _REPO.format(path=json.dumps(str(_top_of(repo)), ensure_ascii=False))
+        handler += _REPO.format(path=json.dumps(top := str(_top_of(repo)), ensure_ascii=False))
+        handler += project_settings(Repository.open(top))
     if cause := sandbox.why_agents_are_exposed():
         handler += _UNCONFINED.format(off="" if _may_run_unconfined(cause) else "# ")
     return _SETTINGS.format(agent=agent, provider=provider, handler=handler, run=run)
@@ -107,6 +108,7 @@ def next_steps(agent: AgentName) -> Iterator[str]:
         yield f"  Install {agent}, which is not on your PATH."
     if agent == "dsh" and not os.environ.get("DEEPSEEK_API_KEY"):
         yield "  Export DEEPSEEK_API_KEY."
+    yield "  Read lowtide.toml, and run `lowtide doctor`, which tries any `setup` and `check`."
     yield "  Run `lowtide up`, or `lowtide service install` to keep it running."
     yield "  Add a line like `- [ ] Fix the typos in the README` to todo.md."
     yield "  In the morning, run `lowtide report`."
