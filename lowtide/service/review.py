@@ -75,6 +75,10 @@ class Review:
         self._caller.must_be_operator()
         return standings(jobs)
 
+    def rests_on(self, job_id: str) -> list[JobRecord]:
+        """The jobs whose work `keep` would take along."""
+        return self._holders(_worktree_of(self._read(job_id)).others_held())
+
     def keep(self, job_id: str, *, if_diff: str | None = None) -> Reviewed:
         """With `if_diff`, only while that is the `digest` of its diff."""
         job = self._read(job_id)

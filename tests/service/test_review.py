@@ -349,6 +349,8 @@ def test_the_commands_and_routes_do_the_same(night, repo, serve, monkeypatch, ca
     assert f"lowtide diff {second}" in lowtide("show", second)[1]
     assert f"lowtide diff {second}" in lowtide("why", second)[1]
 
+    tax, other = night.add("touch tax"), night.add("touch other")
+    cart = night.run("touch cart", after=[tax])
     web = serve(SETTINGS)
     headers = {"Authorization": f"Bearer {TOKENS['ana']}"}
     with httpx.Client(base_url=f"{web.url}/api/v1/jobs", headers=headers) as api:
@@ -356,6 +358,18 @@ def test_the_commands_and_routes_do_the_same(night, repo, serve, monkeypatch, ca
         assert api.post(f"/{second}/keep").status_code == 409
         assert api.post(f"/{second}/drop").json()["review"] == "dropped"
         assert api.post(f"/{third}/keep").json()["commit"] == repo.git("rev-parse", "main")
+
+        code, said = lowtide("keep", "nobody", cart, tax)
+        assert (code, f"takes along job {tax}" in said, "Not kept: nobody." in said) == (
+            1,
+            True,
+            True,
+        )
+        kept = api.post("/keep", json={"ids": [tax, other]}).json()
+        assert [[it["id"] for it in kept[name]] for name in ("refused", "reviewed")] == [
+            [tax],
+            [other],
+        ]
 
 
 def test_a_worktree_that_a_killed_worker_made_elsewhere_does_not_stop_a_keep(night, repo, tmp_path):

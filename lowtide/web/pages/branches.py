@@ -44,6 +44,9 @@ def diff_page(visit: Visiting, job_id: str, whole: bool = False) -> Response:
         "diff.html",
         job=job,
         problem=problem,
+        rests_on=[]
+        if problem
+        else [it.title or it.id for it in visit.service.review.rests_on(job.id)],
         files=_files(shown.decode(errors="replace")),
         is_cut=shown != patch,
         digest=digest(patch),

@@ -36,7 +36,8 @@ function valuesOf(form) {
 async function post(path, body) {
   isPosting = true;
   try {
-    const signal = AbortSignal.timeout(PATIENCE_MS * (body.where ? 10 : 1));
+    // A keep may install a project and run its tests.
+    const signal = AbortSignal.timeout(PATIENCE_MS * (path.endsWith("keep") ? 60 : body.where ? 10 : 1));
     const reply = await ask(`/api/v1/${path}`, { method: "POST", body: JSON.stringify(body), signal });
     const answer = await reply.json();
     return reply.ok ? { answer } : { error: answer.error };
@@ -65,7 +66,16 @@ function describeResume({ lifted, released, unlimited, still_paused }) {
   ].join(" ");
 }
 
-const describeDrop = ({ commit }) => `Dropped. For some days, “git branch NAME ${commit.slice(0, 12)}” brings it back.`;
+const describeDrop = ({ commit, carried_by }) => [
+  `Dropped. For some days, “git branch NAME ${commit.slice(0, 12)}” brings it back.`,
+  ...carried_by.map((id) => `Job ${id} rests on it, and still has that work.`),
+].join(" ");
+
+function tellKept({ reviewed, refused }) {
+  const count = reviewed.reduce((sum, kept) => sum + 1 + kept.took_along.length, 0);
+  const said = [`Kept ${countJobs(count)}.`, ...refused.map(({ error }) => error)].join(" ");
+  toast(said, refused.length ? { stays: true, tone: "refused" } : {});
+}
 
 function offer(action) {
   const dialog = byId("question");
@@ -111,6 +121,7 @@ async function confirmAsked(form) {
   const { answer, error } = await post(action.post, { ...JSON.parse(action.body), ...valuesOf(form) });
   if (error) toast(error, { stays: true, tone: "refused" });
   else if (action.post === "resume") toast(describeResume(answer));
+  else if (action.post === "jobs/keep") tellKept(answer);
   else if ("matched" in answer) tellChange(action, answer);
   else if (answer.review === "dropped" && answer.commit) toast(describeDrop(answer), { stays: true });
   else toast(action.done);
