@@ -2,8 +2,10 @@
 
 import errno
 import os
+import re
 import shutil
 import subprocess
+import tomllib
 from contextlib import closing
 from pathlib import Path
 
@@ -303,6 +305,26 @@ def test_publish_runs_in_the_users_repository_with_keys_of_its_own(run, repo, mo
     failed = run("touch new", publish=["sh", "-c", "echo no access >&2; exit 1"])
     assert (failed.state, failed.needs_person) == ("failed", True)
     assert failed.error.endswith("`publish` failed: exit status 1 no access")
+
+
+def test_the_manuals_publish_recipe_also_works_on_a_reply(run, repo, tmp_path, monkeypatch):
+    """Like the real one, this `gh` refuses a second pull request for a branch."""
+    manual = (Path(__file__).parents[3] / "docs/repositories.md").read_text()
+    recipe = tomllib.loads(re.search(r"(?s)```toml\n(publish =.*?)```", manual)[1])
+    repo.git("init", "--quiet", "--bare", tmp_path / "remote")
+    repo.git("remote", "add", "origin", tmp_path / "remote")
+    (gh := tmp_path / "bin" / "gh").parent.mkdir()
+    gh.write_text(
+        f"#!/bin/sh\ncase $2 in list) cat {gh}.url 2>/dev/null || true;;\n"
+        f"create) set -C; echo pull/1 > {gh}.url && cat {gh}.url;; *) exit 2;; esac\n"
+    )
+    gh.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{gh.parent}:{os.environ['PATH']}")
+    first = run("touch one", **recipe).details
+    session = Session("dsh", "s", first["workspace"], str(tmp_path / "home/workspaces/s.own"))
+    second = run("touch two", execution(session=session), **recipe).details
+    assert (first["published"], second["published"]) == ("pull/1", "pull/1")
+    assert repo.git("rev-parse", first["branch"]) in repo.git("ls-remote", "origin")
 
 
 def test_tidying_takes_only_what_is_old_and_forgotten_and_holds_no_change(run, runner, repo):
