@@ -34,6 +34,14 @@ class Paid(NamedTuple):
     tokens: int = 0
     cost: float = 0  # in millionths
 
+    def plus(self, ended: CallEnd) -> "Paid":
+        return Paid(
+            self.calls + 1,
+            self.unpriced + ("cost" not in ended),
+            self.tokens + ended.get("tokens", 0),
+            self.cost + ended.get("cost", 0),
+        )
+
 
 class Statement(NamedTuple):
     """A bill as it stood at the end."""
@@ -68,6 +76,7 @@ class Bill:
         self._admitter, self._limits, self._in_peak = admitter, limits, in_peak
         self._lock = threading.RLock()
         self._open: set[PaidCall] = set()
+        self.paid_at: dict[str, Paid] = {}  # by provider
         self._unconfirmed: dict[str, CallEnd] = {}
 
     def payer_at(self, provider: str) -> Payer:
@@ -91,13 +100,8 @@ class Bill:
         with self._lock:
             self._unconfirmed[call.id] = ended
             if ended.get("calls"):
-                calls, unpriced, tokens, cost = self.paid
-                self.paid = Paid(
-                    calls + 1,
-                    unpriced + ("cost" not in ended),
-                    tokens + ended.get("tokens", 0),
-                    cost + ended.get("cost", 0),
-                )
+                self.paid, provider = self.paid.plus(ended), call.payer.provider
+                self.paid_at[provider] = self.paid_at.get(provider, Paid()).plus(ended)
             if ended.get("basis", "reported") != "reported":
                 self.count_metered(ended.get("tokens", 0), ended.get("cost", 0))
             self._admitter.end(call, ended)

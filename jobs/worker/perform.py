@@ -38,8 +38,11 @@ def perform(
         settlement = to_settlement(job.claim, outcome, job.log)
     except Exception as error:
         settlement = to_settlement(job.claim, decide(lost_track(job, error)))
-    if job.meter and (paid := job.meter.bill.paid).calls:
-        settlement["paid"] = {"cost": paid.cost, "tokens": paid.tokens, "calls": paid.calls}
+    if job.meter and (paid_at := job.meter.bill.paid_at.copy()):
+        settlement["paid"] = {
+            provider: {"cost": paid.cost, "tokens": paid.tokens, "calls": paid.calls}
+            for provider, paid in paid_at.items()
+        }
         settlement["payer"] = job.claim.job.lane[:3]
     job.log.close()
     return settlement

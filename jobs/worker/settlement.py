@@ -39,7 +39,7 @@ class Settlement(RqFields, Totals, total=False):
     execution: Required[str]
     state: Required[str]
     payer: tuple[str, str, str]  # provider, account and tenant, should Redis forget the job
-    paid: dict[str, float]  # the sum of its calls, should Redis forget those
+    paid: dict[str, dict[str, float]]  # its calls at each provider, should Redis forget those
     summary: str
     error: str
     exc_string: str

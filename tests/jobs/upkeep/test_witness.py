@@ -121,9 +121,11 @@ def test_a_run_whose_worker_lived_on_is_booked_once(fleet, store, look, is_empti
     look()
     go_back()
     look()
+    paid = {"p": {"cost": 250_000, "calls": 1}, "q": {"cost": 100_000, "calls": 1}}
     for _ in range(2):
-        fleet.settle(claim, cost="0.5", extra={"paid": {"cost": 250_000, "calls": 1}})
-    fleet.apply()
+        fleet.settle(claim, cost="0.5", extra={"paid": paid})
+    fleet.apply("[providers.p]\n[providers.q]")
+    assert fleet.provider("q").used.cost == Decimal("0.1")
     assert fleet.provider().used.cost == Decimal("0.75")
     assert is_emptied or idempotent or fleet.job(job_id).state == "succeeded"
 

@@ -192,10 +192,13 @@ on_first_use(setback, function()
 
   local function payer_of(lane, handler) return charges.payer(lane, handler, budget.today()) end
 
-  local function book_calls(payer, paid, job)
-    if not paid then return end
-    paid.basis = "metered"
-    charges.put(charges.row(payer, paid), job)
+  local function book_calls(payer, paid_at, job)
+    for provider, paid in pairs(paid_at or {}) do
+      local account = provider == payer.provider and payer.account or "default"
+      local who = scopes_of(provider, account, payer.tenant)
+      paid.basis = "metered"
+      charges.put(charges.row(payer_of(who, payer.handler), paid), job)
+    end
   end
 
   -- Books what a run has cost that Redis has forgotten, and that can settle no job.
