@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from lowtide.base.errors import LowtideError
 from lowtide.jobs.meter.batching.gathering import Gathering
+from lowtide.base.names import DEFAULT
 from lowtide.jobs.meter.call import Payer
 from lowtide.jobs.meter.job_meter import JobMeter
 from lowtide.jobs.meter.journal import Journal
@@ -109,10 +110,15 @@ class RunningJob(Watched):
 
     # Money
 
+    @property
+    def _providers(self) -> list[str]:
+        """Those that it may call, its own first."""
+        return list(dict.fromkeys([self.claim.job.lane.provider, *self.handler.also_calls]))
+
     def allow_spending(self) -> None:
         """Let it have a bill. Raises OSError or RuntimeError if the worker cannot listen."""
         claim = self.claim
-        self.is_metered = claim.policy.provider(claim.job.lane.provider).api is not None
+        self.is_metered = any(claim.policy.provider(name).api for name in self._providers)
         self.is_capped = claim.allowance is not None
         self.shared.meter.listen(with_proxy=self.is_metered)
         self._may_spend = True
@@ -124,9 +130,11 @@ class RunningJob(Watched):
         if self.meter or not self._may_spend:
             return self.meter
         claim, lane = self.claim, self.claim.job.lane
+        own = Payer(lane.provider, lane.account, lane.tenant, False, self.id, claim.execution_id)
+        others = (own._replace(provider=name, account=DEFAULT) for name in self._providers[1:])
         meter = self.shared.meter.open(
             self,
-            [Payer(lane.provider, lane.account, lane.tenant, False, self.id, claim.execution_id)],
+            [own, *others],
             claim.policy,
             in_peak=claim.job.in_peak,
             allowance=claim.allowance,
@@ -273,4 +281,4 @@ class RunningJob(Watched):
     def _close(self, meter: JobMeter) -> Spending:
         # These two lead back to the job, which would leave each one to the garbage collector.
         self.meter = self._reports = None
-        return Spending(meter.close(), self.is_metered)
+        return Spending(meter.close(), meter.bill.payer.provider in meter.apis)
