@@ -273,7 +273,13 @@ do
       locks = {},
     }
     -- A job whose first call found no room waits until that call would.
-    if job.lt_needs then demand.cost = math.max(demand.cost or 0, job.lt_needs) end
+    local needs_at = job.lt_needs and handler.others and job["lt_needs_at:" .. job.lt_handler]
+    if needs_at then
+      demand.short = { scopes = { needs_at, job.lane.tenant_scope }, cost = job.lt_needs }
+    elseif job.lt_needs then
+      demand.cost = math.max(demand.cost or 0, job.lt_needs)
+    end
+    demand.others = handler.others
     if job.lt_handler and not policy.problem and (handler == NO_HANDLER or handler.damaged) then
       demand.unknown_handler = job.lt_handler
     end
