@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from lowtide.base.errors import LowtideError
-from lowtide.jobs.meter.batching.gathering import Gathering
 from lowtide.base.names import DEFAULT
+from lowtide.jobs.meter.batching.gathering import Gathering
 from lowtide.jobs.meter.call import Payer
 from lowtide.jobs.meter.job_meter import JobMeter
 from lowtide.jobs.meter.journal import Journal
