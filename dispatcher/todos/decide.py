@@ -74,7 +74,7 @@ def terms_of(task: Task, settings: TodoSettings) -> str:
         settings.peak_tag in task.tags,
         task.occurrence if task.repeats else None,
         [settings.tenant, settings.account, settings.serial],
-        *filter(None, [limits_of(task, settings).as_text()]),
+        *filter(None, [limits_of(task, settings).as_text(), task.repo]),
     )
 
 
@@ -154,7 +154,7 @@ def _while_waiting(task: Task, entry: Entry, now: datetime, settings: TodoSettin
     if entry.state == "enqueuing":
         return fresh
     if entry.terms != terms_of(task, settings):
-        return Decision("withdraw", "listed", "its handler, priority, date or limit has changed")
+        return Decision("withdraw", "listed", "its handler, repo, priority, date or limit changed")
     action: Action = "leave" if entry.fingerprint == task.fingerprint else "reword"
     return Decision(action, fresh.verdict, fresh.reason)
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 
 from lowtide.base.text import one_line
-from lowtide.dispatcher.todos.task import Task
+from lowtide.dispatcher.todos.task import DROPPED, Task
 
 
 def link(tasks: Sequence[Task]) -> list[Task]:
@@ -27,6 +27,8 @@ def _linked(task: Task, labelled: Mapping[str, list[Task]], circular: set[str]) 
         problem = f'it depends on "{unknown[0]:.40}", but no task in this list has that id'
     elif dropped := [other for other in unfinished if other.closed in ("abandoned", "archived")]:
         problem = f"it depends on {_name(dropped[0])}, which is {dropped[0].closed}"
+    elif undone := [other for other in needed if other.closed and _was_dropped(other)]:
+        problem = f"it depends on {_name(undone[0])}, whose branch was dropped"
     elif circular.intersection(task.needs):
         problem = "it waits for tasks that depend on each other in a circle"
     elif unfinished:
@@ -52,6 +54,10 @@ def _circular(labelled: Mapping[str, list[Task]]) -> set[str]:
         stuck.difference_update(ready)
         order.done(*ready)
     return stuck
+
+
+def _was_dropped(task: Task) -> bool:
+    return task.noted_text.startswith(DROPPED)
 
 
 def _name(task: Task) -> str:

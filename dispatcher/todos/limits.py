@@ -1,14 +1,16 @@
-"""What a task's job may cost and how long it may take. A task can only tighten what is set."""
+"""What a task may ask for: limits that only tighten what is set, a handler and a repository."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from lowtide.base.errors import UsageError
 from lowtide.base.units import format_duration, format_money
 from lowtide.dispatcher.settings import TodoSettings
 from lowtide.dispatcher.todos.faults import reason_to_hold
-from lowtide.dispatcher.todos.task import Limits, Task, handler_for
+from lowtide.dispatcher.todos.task import Limits, Task, handler_for, is_skipped
 from lowtide.jobs.policy.fleet import read_applied
 from lowtide.jobs.policy.handlers import Handler, handlers_behind
+from lowtide.jobs.submit.repo import choose_repo
 from lowtide.store import Store
 
 
@@ -36,14 +38,32 @@ def hold_excessive(store: Store, tasks: Sequence[Task], settings: TodoSettings) 
 
 
 def _asks(task: Task) -> bool:
-    return not task.closed and bool(task.limits.max_cost or task.limits.timeout)
+    return not task.closed and bool(task.tags or _has_options(task))
+
+
+def _has_options(task: Task) -> bool:
+    return bool(task.limits.max_cost or task.limits.timeout or task.repo)
 
 
 def _excess(task: Task, settings: TodoSettings, handlers: Mapping[str, Handler]) -> str | None:
+    if is_skipped(task, settings):
+        return None
+    known = {name.casefold() for name in (settings.handler, *settings.handlers, settings.peak_tag)}
+    for other in handlers:
+        if other.casefold() in task.tags - known:
+            advice = "Add that to the source's `handlers`, or remove the tag"
+            return f"its tag #{other} names a handler that its source does not list. {advice}"
+    if not _has_options(task):
+        return None
     name = handler_for(task, settings)
     if name not in handlers:
-        return f"its limits cannot be checked until the handler {name!r} is applied"
+        return f"its marks cannot be checked until the handler {name!r} is applied"
     members = list(handlers_behind(name, handlers).values())
+    try:
+        for member in members if task.repo else ():
+            choose_repo(member, task.repo)
+    except UsageError as error:
+        return str(error)
     for key, show in (("max_cost", format_money), ("timeout", format_duration)):
         setters = [settings] if getattr(settings, key) is not None else members
         most = min((v for s in setters if (v := getattr(s, key)) is not None), default=None)

@@ -300,6 +300,7 @@ class Reconciler:
             replies_to={"job": last, "by": by} if last else None,
             title=one_line(task.title, TITLE_LENGTH),
             priority=task.priority,
+            repo=task.repo,
             allow_peak=settings.peak_tag in task.tags,
             tenant=settings.tenant,
             account=settings.account,

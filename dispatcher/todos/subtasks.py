@@ -15,6 +15,7 @@ def inherit(task: Task, parent: Task) -> Task:
     """`parent` has already inherited from its own."""
     task = replace(
         task,
+        repo=task.repo or parent.repo,
         other_tags=task.other_tags | parent.tags | parent.other_tags,
         given_up_with=parent if parent.closed == "abandoned" else parent.given_up_with,
     )

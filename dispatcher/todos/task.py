@@ -32,6 +32,8 @@ class Limits(NamedTuple):
 
 
 NO_LIMITS = Limits()
+DROPPED = "dropped"  # begins the note of a job that succeeded, and whose branch was dropped
+WAITS_FOR = "waits for "  # begins the reason of a task that depends on an open one
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +47,8 @@ class Task:
     other_tags: frozenset[str] = frozenset()  # in its notes or its parents; they only hold it
     priority: int = 0
     limits: Limits = NO_LIMITS
+    repo: str | None = None  # that its job works on: its own mark's, or else its parent's
+    repo_mark: str | None = None  # the same, if the mark was taken out of its title
     rule: str | None = None  # by which its source adds the next occurrence, as a task of its own
     label: str | None = None  # the id by which other tasks depend on it
     needs: tuple[str, ...] = ()  # the labels of the tasks that it depends on
@@ -58,7 +62,7 @@ class Task:
     doubts: tuple[Doubt, ...] = ()
     where: str = ""  # for people: "line 12"
     noted_job: str | None = None  # the job that lowtide's note on the task is about
-    noted_failure: bool = False  # whether that note tells of anything but success or a kept branch
+    noted_failure: bool = False  # whether that note tells of a task that was left undone
     noted_text: str = ""
 
     @property
@@ -76,7 +80,8 @@ class Task:
         """Changes when the person edits the task, and never through a write-back."""
         parts = self.text, str(self.start), str(self.due), sorted(self.tags), self.priority
         # Ledgers hold these digests, so a part that came later counts only where it is set.
-        return digest(*parts, *filter(None, [self.rule, self.needs, self.limits.as_text()]))
+        later = self.rule, self.needs, self.limits.as_text(), self.repo_mark
+        return digest(*parts, *filter(None, later))
 
 
 def why_held(task: Task, now: datetime, settings: TodoSettings) -> str | None:
@@ -121,7 +126,7 @@ def why_not_run(task: Task, now: datetime, settings: TodoSettings) -> str | None
     if dated.start and not dated.start.has_come(now):
         return f"does not start until {dated.start}{whose}"
     if task.waits_for:
-        return f"waits for {task.waits_for}"
+        return WAITS_FOR + task.waits_for
     if not task.due and settings.undated == "list":
         return 'it has no due date, and the source has undated = "list"'
     if not settings.run:

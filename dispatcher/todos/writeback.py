@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime, tzinfo
-from typing import ClassVar
+from typing import ClassVar, TypeGuard
 
 from lowtide.base.errors import LowtideError
 from lowtide.base.text import one_line
@@ -14,10 +14,11 @@ from lowtide.dispatcher.receipts.delivery import Message
 from lowtide.dispatcher.todos.binding import bound_place
 from lowtide.dispatcher.todos.ledger import Entry, Ledger, awaits_migration
 from lowtide.dispatcher.todos.sources.source import Proposal, Source, TaskOutcome, WritesTogether
+from lowtide.dispatcher.todos.task import DROPPED
 from lowtide.jobs.control.control import WrongState, resolve
 from lowtide.jobs.model.receipt import Receipt
 from lowtide.jobs.query.events import Ended, Event, Replied
-from lowtide.jobs.query.records import NoSuchJob
+from lowtide.jobs.query.records import JobRecord, NoSuchJob, fetch_many
 from lowtide.store import Store
 
 WITHDRAWN = "withdrawn: "  # begins the error of a job that was canceled to follow its task
@@ -42,6 +43,9 @@ class _SourceDestination:
     def ready(self) -> bool:
         return bound_place(self.store, self.source_name) == self.source.place
 
+    def _is_own_reply(self, event: Event) -> TypeGuard[Replied]:
+        return isinstance(event, Replied) and (event.origin or {}).get("source") == self.source_name
+
     def _own_receipt(self, event: Event) -> Receipt | None:
         if not isinstance(event, Ended) or was_withdrawn(event.receipt):
             return None
@@ -61,8 +65,20 @@ class WriteBack(_SourceDestination):
         return super().ready() and not awaits_migration(self.store, self.source_name)
 
     def compose(self, event: Event) -> Message | None:
+        if self._is_own_reply(event):
+            jobs = fetch_many(self.store, [event.job_id])
+            return next((self._dropped(job, event.at) for job in jobs), None)
         receipt = self._own_receipt(event)
         return self.message_for(receipt) if receipt else None
+
+    def _dropped(self, job: JobRecord, at: datetime) -> Message | None:
+        """The ledger forgets a job once its task is ticked, so this names the task itself."""
+        if job.review != "dropped" or job.reply or not job.receipt:
+            return None
+        state = DROPPED if job.state == "succeeded" else f"{job.state}, and {DROPPED}"
+        text = f"{state} {at.astimezone(self.zone):%F %R} - its branch {job.branch} was discarded"
+        task_id = (job.receipt.origin or {}).get("task", "")
+        return {"job_id": job.id, "amends": task_id, "text": text}
 
     def message_for(self, receipt: Receipt, *, is_kept: bool = False) -> Message:
         """A job whose branch `is_kept` has done its task, however it ended."""
@@ -81,7 +97,11 @@ class WriteBack(_SourceDestination):
 
     def send_all(self, messages: Sequence[Message]) -> None:
         try:
-            self._write(messages)
+            self._write([message for message in messages if "amends" not in message])
+            for message in (message for message in messages if "amends" in message):
+                task, job_id, text = message["amends"], message["job_id"], message["text"]
+                note = TaskOutcome(task, "", None, job_id, False, text, amends=True)
+                self.source.write_back(note)
         except Exception as error:
             if isinstance(error, LowtideError) or len(messages) == 1:
                 raise
@@ -92,6 +112,8 @@ class WriteBack(_SourceDestination):
                 self.send_all(messages[len(messages) // 2 :])
 
     def _write(self, messages: Sequence[Message]) -> None:
+        if not messages:
+            return
         # A slow message must not undo a later one, nor tick a line that was written anew.
         latest = {m["job_id"]: m for m in sorted(messages, key=lambda m: m["ended_ms"])}
         self._believe_ticks([id_ for id_, m in latest.items() if m["state"] == "unknown"])
@@ -150,7 +172,7 @@ class Outbox(_SourceDestination):
     kind = "outbox"
 
     def compose(self, event: Event) -> Message | None:
-        if isinstance(event, Replied) and (event.origin or {}).get("source") == self.source_name:
+        if self._is_own_reply(event):
             return {"proposals": [], "answered": _mark(event.job_id, event.attempts, 0)}
         receipt = self._own_receipt(event)
         proposals = _proposals(receipt) if receipt else []

@@ -3,6 +3,7 @@
 -- Request  id; decision, by and perhaps the commit of its work; or only the id, to ask
 -- Reply    jobs, the ids of those that share the branch while it waits for a review
 -- replica awaited
+-- include jobs/records/events
 -- include jobs/running/ending
 
 local ACTION = { kept = "keep", dropped = "drop" }
@@ -18,7 +19,11 @@ return reply(function()
   branches.open(job)
   local jobs, handler = branches.close(name, request.decision)
   for _, each in ipairs(jobs) do
-    if each.state == "failed" and each.lt_needs_person then ending.mark_answered(each) end
+    if each.state == "failed" and each.lt_needs_person then
+      ending.mark_answered(each)
+    elseif request.decision == "dropped" and each.lt_origin then
+      events.publish("replied", each) -- Its to-do's note names the branch.
+    end
   end
   local what = request.commit and name .. " at " .. request.commit or name
   audit(ACTION[request.decision], "job:" .. job.id, request.by, what)

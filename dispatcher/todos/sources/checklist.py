@@ -9,11 +9,12 @@ from lowtide.dispatcher.todos.dependencies import link
 from lowtide.dispatcher.todos.sources.items import NOTE, Below, Item, find_items
 from lowtide.dispatcher.todos.sources.words import Line, Words, next_note, next_title, read_words
 from lowtide.dispatcher.todos.subtasks import nest
-from lowtide.dispatcher.todos.task import Task
+from lowtide.dispatcher.todos.task import DROPPED, Task
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")  # str.splitlines also cuts at U+2028
 _MARKUP = re.compile(r"[\\`\[\]<#%$]")
 _ESCAPED = re.compile(rf"\\({_MARKUP.pattern})")
+_DONE = ("succeeded", "kept", DROPPED)
 _CLOSED = {"x": "finished", "X": "finished", "-": "abandoned"}
 
 
@@ -117,7 +118,7 @@ class Checklist:
             problem=item.problem or task.problem,
             where=f"line {item.line + 1}",
             noted_job=note["job"] if note else None,
-            noted_failure=bool(note and note["job"] and note["state"] not in ("succeeded", "kept")),
+            noted_failure=bool(note and note["job"] and note["state"] not in _DONE),
             noted_text=_ESCAPED.sub(r"\1", note["text"] or "").strip() if note else "",
         )
 

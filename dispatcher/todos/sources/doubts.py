@@ -90,6 +90,27 @@ _SAYS_WHEN = re.compile(rf"\b(?:{_WHEN}|at)\s+the\s+(?:\w+\s+of\s+)?$", re.IGNOR
 _NOUN = re.compile(r"\W*\s(?!(?:at|and|to|for|with|in|or|please)\b)[a-z]", re.IGNORECASE)
 _CONTEXT = 30
 
+# The start of a clause about what a program does, whose days and hours are the program's.
+_ABOUT_PROGRAM = re.compile(
+    r"""(?: ^\W*(?:fix|debug|reproduce|handle|prevent|bug:)\s++(?!(?:it|this|that|them|on)\b)
+    | ^\W*(?:make|let|have)\s+(?:\S+\s+){1,6}?(?:run|work|start|stop|fire|expire|rotate|retry)\b
+    | (?<!\bthe)(?<!\bof)\s(?:crashes|fails|breaks|hangs|freezes|throws|times\ out)\b
+    | \s(?:is|are)\s+(?:wrong|broken|empty|missing|off\ by)\b
+    | ^修[复復]
+    )(?:(?!\s[-–—]\s|\b(?:and|then)\b)[^,;:(.，；。])*$""",
+    re.IGNORECASE | re.VERBOSE,
+)
+# A program knows Fridays and midnight, but "tomorrow" and "by Friday" are said to a person.
+_OF_THE_CALENDAR = re.compile(
+    rf"""(?:on\s+)?(?:{_WEEKDAY}s?|{_SHORT_WEEKDAY}|weekdays|weekends) | in\s+{_MONTH}
+    | (?:every|each)\s.* | {_OFTEN} | at\s+(?:noon|midnight|night) | feb(?:ruary)?\.?\s+29(?:th)?
+    | (?:on|at)\s+(?:the\s+)?end\ of\ .* | 每.* | (?:{_WEEK}). | 月底 | 年底""",
+    re.IGNORECASE | re.VERBOSE,
+)
+_FROM_NOW = re.compile(
+    r"\b(?:by|due|until|till|before|after|starting|next|this|coming)\s+$", re.IGNORECASE
+)
+
 
 def find_doubts(
     line: str, zone: tzinfo, *, has_day: bool, has_time: bool, repeats: bool
@@ -125,6 +146,9 @@ def _is_subject(line: str, start: int, end: int) -> bool:
     """As in "the 2027-03-04 meeting" and "tomorrow's agenda", but not "on the 4th of March"."""
     before = line[max(0, start - _CONTEXT) : start]
     if _FOLLOWS_SUBJECT.match(line, end):
+        return True
+    may_be_programs = _OF_THE_CALENDAR.fullmatch(line, start, end) and not _FROM_NOW.search(before)
+    if may_be_programs and _ABOUT_PROGRAM.search(line[:start]):
         return True
     if _SAYS_WHEN.search(before) and not _NOUN.match(line, end):
         return False

@@ -168,10 +168,12 @@ def _lines_for(
         free[task.id].append(index)
     noted = {task.noted_job for task in tasks}
     fingerprints = {task.fingerprint for task in tasks if not task.closed}
-    found = {}
+    amendments = {report.job_id: report for report in reports if report.amends}
+    found = {i: amendments[t.noted_job] for i, t in enumerate(tasks) if t.noted_job in amendments}
+    outcomes = (report for report in reports if not report.amends)
     # Those that are surest of their lines choose first.
     for report in sorted(
-        reports, key=lambda r: (r.job_id not in noted, r.fingerprint not in fingerprints)
+        outcomes, key=lambda r: (r.job_id not in noted, r.fingerprint not in fingerprints)
     ):
         # A ticked line with another job's note is the record of an earlier time.
         candidates = [

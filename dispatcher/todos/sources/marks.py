@@ -93,6 +93,11 @@ _LIMIT = re.compile(
     (?P<name>max[_ -]?cost|timeout|by)(?P<colon>::|[:：]|(?<=cost)\s?=)(?P<space>\s*)""",
     re.IGNORECASE | re.VERBOSE,
 )
+# With a space and no path after it, "repo:" is prose.
+_REPO = _signs(
+    r"[\[(]\s*repo::\s*([^\])]*?)\s*[\])]",
+    r"""(?<![\w/=?&.-])repo(?:::\s*|[:：]\s*(?="?[~/])|[:：])(?:"([^"]*)"|([^\s,;)]+)[,;]?)""",
+)
 _AMOUNT = re.compile(r"[^\s\])]*(?: (?:sec(?:ond)?|min(?:ute)?|hour|day)s?\b)?", re.IGNORECASE)
 _TIME_OF_DAY = re.compile(r"\d\d?(?:[:：]\d\d(?:\s*[ap]m)?|\s*[ap]m)(?![^\s\])])", re.IGNORECASE)
 _END_OF_RULE = re.compile(r"[\])],?|(?=\s#\w)|$")
@@ -106,6 +111,7 @@ class Marks:
     clock: time | None = None  # a time of day that is written apart from its date
     priority: int = 0
     limits: dict[str, Any] = field(default_factory=dict)  # the fields of `Limits`
+    repo: str | None = None
     label: str | None = None
     needs: list[str] = field(default_factory=list)
     repeat: Repeat | None = None
@@ -116,6 +122,11 @@ class Marks:
 
 def read_marks(line: str, zone: tzinfo) -> Marks:
     return _Reader(line, zone).read()
+
+
+def read_repo(line: str) -> str | None:
+    """For a service, whose tasks have no other marks."""
+    return next((found[found.lastindex] for found in _REPO.finditer(line) if found.lastindex), None)
 
 
 class _Reader:
@@ -140,6 +151,7 @@ class _Reader:
             _PRIORITIES.get(p) or _PRIORITIES[p.lower()] for p in self._take_all(_PRIORITY)
         ]
         marks.priority = max(priorities, default=0)
+        self._read_repo()
         self._read_clock()
         self._read_dates()
         self._read_limits()
@@ -164,6 +176,12 @@ class _Reader:
 
     def _refuse(self, problem: str) -> None:
         self._marks.problem = self._marks.problem or problem
+
+    def _read_repo(self) -> None:
+        paths = self._take_all(_REPO)
+        self._marks.repo = next(iter(paths), None)
+        if len(set(paths)) > 1 or "" in paths:
+            self._refuse("it must name one repository, as in repo:~/src/shop")
 
     def _read_clock(self) -> None:
         for text in self._take_all(_CLOCK):

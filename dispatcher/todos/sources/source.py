@@ -34,6 +34,7 @@ class TaskOutcome:
     succeeded: bool
     text: str  # one line that begins with the job's state, and differs for each outcome
     at: datetime | None = None  # when it is written
+    amends: bool = False  # it only corrects the job's earlier note, and completes nothing
 
 
 @dataclass(frozen=True, slots=True)

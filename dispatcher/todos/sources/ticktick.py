@@ -11,6 +11,7 @@ from zoneinfo import ZoneInfo
 from lowtide.base.dates import When
 from lowtide.dispatcher.settings import TickTickList, TickTickSettings
 from lowtide.dispatcher.todos.faults import reason_to_hold
+from lowtide.dispatcher.todos.sources.marks import read_repo
 from lowtide.dispatcher.todos.sources.source import Listing, Proposal, SourceError, TaskOutcome
 from lowtide.dispatcher.todos.sources.ticktick_api import NotFound, TickTickApi
 from lowtide.dispatcher.todos.subtasks import with_ancestors
@@ -211,6 +212,7 @@ class TickTickSource:
             due=due,
             tags=frozenset(tag.casefold() for tag in fields.get("tags") or []),
             priority=int(fields.get("priority") or 0),
+            repo=read_repo(fields.get("title") or ""),
             repeats=bool(fields.get("repeatFlag")),
             closed="a note" if fields.get("kind") == "NOTE" else closed,
             problem=problem,

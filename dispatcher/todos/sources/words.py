@@ -96,6 +96,8 @@ def _read_words(beside: str, below: tuple[Line, ...], zone: tzinfo, is_open: boo
         other_tags=_tags_in(prose),
         priority=marks.priority,
         limits=Limits(**marks.limits),
+        repo=marks.repo,
+        repo_mark=marks.repo,
         label=marks.label,
         needs=tuple(dict.fromkeys(marks.needs)),
         rule=marks.repeat.text if marks.repeat else None,
@@ -174,6 +176,9 @@ def _add(marks: Marks, more: Marks, line: Line) -> None:
         marks.problem = marks.problem or more.problem
     if _is_only_marks(more) or line.wraps:
         marks.limits = more.limits | marks.limits
+        if marks.repo and more.repo and marks.repo != more.repo:
+            marks.problem = marks.problem or "it names a second repository below. Keep one"
+        marks.repo = marks.repo or more.repo
     if _is_only_marks(more):
         marks.clock = more.clock if marks.clock is None else marks.clock
         for kind, when in more.dates.items():

@@ -281,3 +281,28 @@ def test_no_tick_leaves_a_line_that_runs_at_once(words):
     checklist = Checklist(f"- [ ] a 🔁 every day 📅 2026-12-01 {words}\n", UTC)
     ticked = checklist.with_notes({0: Note("succeeded", "j1", tick=True, at=NOW)})
     assert all(decide(t, None, NOW, RUN).action == "leave" for t in tasks_in(ticked))
+
+
+@pytest.mark.parametrize(
+    ("words", "verdict"),
+    [
+        ("Fix the crash when the report runs on Friday", "waiting"),
+        ("Make the backup job run every day", "waiting"),
+        ("Fix the date picker in January", "waiting"),
+        ("The export fails at midnight", "waiting"),
+        ("Totals are wrong on Mondays", "waiting"),
+        ("Handle February 29", "waiting"),
+        ("修复周五报表崩溃", "waiting"),
+        ("Fix it on Friday", "held"),
+        ("Fix the crash tomorrow", "held"),
+        ("Fix the crash next Friday", "held"),
+        ("Fix the crash by Friday", "held"),
+        ("Fix the crash, on Friday", "held"),
+        ("Fix the crash and deploy on Friday", "held"),
+        ("Make a backup every day", "held"),
+        ("Mail the list of crashes on Friday", "held"),
+        ("周五修复报表", "held"),
+    ],
+)
+def test_a_programs_days_are_not_the_tasks(words, verdict):
+    assert decision(words).verdict == verdict

@@ -118,13 +118,42 @@ def review(desk, decision):
 
 
 @pytest.mark.parametrize(
-    ("decision", "box", "note"), [("kept", "x", "kept"), ("dropped", " ", "asks")]
+    ("decision", "box", "note"), [("kept", "x", "kept"), ("dropped", " ", "failed, and dropped")]
 )
 def test_keeping_the_branch_without_a_reply_ticks_the_box(todo, decision, box, note):
     review(todo, decision)
     todo.dispatch(times=2)
     assert todo.read().startswith(f"- [{box}] Paint the shed")
     assert (f"> lowtide: {note} " in todo.read(), todo.claim()) == (True, [])
+
+
+def drop_success(desk, *, is_noted=True):
+    desk.dispatch()
+    (claim,) = desk.claim()
+    branch = {"place": '{"branch": "b"}', "branch": "b", "has_changes": True}
+    desk.store.run(*settle_call([to_settlement(claim, Outcome("succeeded")) | branch]))
+    job = desk.job_of("Paint the shed")
+    desk.dispatch(times=int(is_noted))
+    branches.close(desk.store, job, "dropped", None, by="ana")
+
+
+@pytest.mark.parametrize("is_noted", [True, False])
+def test_after_a_drop_the_tick_says_so_and_holds_what_depends_on_it(todo, is_noted):
+    todo.write("- [ ] Paint the shed 🆔 paint\n- [ ] Varnish it ⛔ paint 📅 2099-01-01\n")
+    drop_success(todo, is_noted=is_noted)
+    todo.dispatch(times=2)
+    box, note, _ = todo.read().splitlines()
+    assert box.startswith("- [x]") and note.startswith("  > lowtide: dropped 20")
+    assert todo.verdicts() == {"Paint the shed": "closed", "Varnish it": "held"}
+    todo.write(todo.read().replace("[x]", "[ ]"))
+    assert todo.run_all() == ["Paint the shed"]
+
+
+def test_a_drop_leaves_alone_a_line_that_was_written_anew(todo):
+    drop_success(todo)
+    todo.write("- [ ] Paint the shed\n")
+    todo.dispatch()
+    assert todo.read() == "- [ ] Paint the shed\n"
 
 
 def test_a_note_is_still_a_reply_if_the_branch_was_kept_meanwhile(todo):
