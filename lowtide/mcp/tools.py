@@ -61,6 +61,12 @@ class Tools:
         max_cost: Annotated[
             float | None, Field(description="Stop it at this cost. At most the handler's own.")
         ] = None,
+        repo: Annotated[
+            str, _text("The whole path of a repository in its handler's `repos`.")
+        ] = "",
+        after: Annotated[
+            tuple[str, ...], _text("Ids of jobs that must succeed first. It builds on their work.")
+        ] = (),
     ) -> Reply:
         """Queue a job, which costs money when it runs. It waits for the cheap hours by itself.
 
@@ -77,9 +83,12 @@ class Tools:
         caps = [runner.max_cost for runner in runners if runner.max_cost is not None]
         if max_cost is not None and caps and parse_money(max_cost) > min(caps):
             raise Forbidden(f"max_cost may be {format_money(min(caps))} at most for {handler}.")
-        options = {"title": title, "key": key, "at": at, "deadline": deadline}
+        options = {"title": title, "key": key, "at": at, "deadline": deadline, "repo": repo}
         given = {name: value for name, value in options.items() if value}
-        request = make_request({"target": handler, "text": text, "max_cost": max_cost, **given})
+        earlier = [self._visible(job_id) for job_id in after] or None
+        request = make_request(
+            {"target": handler, "text": text, "max_cost": max_cost, "after": earlier, **given}
+        )
         return self._told(*self._service.jobs.submit([request]))
 
     def reply_to_job(
@@ -173,4 +182,5 @@ def _shown(handler: Handler) -> set[str]:
     """Not its program or its variables, which may hold secrets."""
     if handler.is_pool:
         return {"kind", "members"}
-    return {"kind", "agent", "provider", "workspace", "repo", "timeout", "cost", "max_cost"}
+    places = "workspace", "repo", "repos"
+    return {"kind", "agent", "provider", "timeout", "cost", "max_cost", *places}

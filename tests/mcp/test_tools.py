@@ -22,6 +22,7 @@ SETTINGS = """
 code = { kind = "command", argv = ["cat", "hush"], provider = "p", max_cost = 1.0 }
 deploy = { kind = "command", argv = ["true"], provider = "p" }
 agent = { kind = "agent", agent = "dsh", provider = "p" }
+git = { kind = "command", argv = ["true"], provider = "p", repos = ["/src"] }
 any = { kind = "pool", members = ["code"] }
 """
 
@@ -81,12 +82,26 @@ def test_a_job_is_added_once_explained_and_canceled(door, fleet):
         ({"maxcost": 0.1}, "maxcost"),
         ({"at": "whenever"}, "whenever"),
         ({"text": " "}, "empty"),
+        ({"repo": "/src/web"}, "may not work on"),
+        ({"handler": "git", "repo": "/src/../etc"}, "may not work on"),
+        ({"after": ["nobody"]}, "no job"),
     ],
 )
 def test_it_names_only_handlers_and_loosens_no_limit(door, fleet, wish, cause):
     with pytest.raises(Refused, match=cause):
         call(door(), "add_job", **{"handler": "code", "text": "x"} | wish)
     assert list_jobs(fleet.store) == []
+
+
+def test_a_job_names_its_repository_and_waits_for_jobs_that_the_caller_may_see(door, fleet):
+    server, wish = door("git"), {"handler": "git", "text": "x", "repo": "/src/web"}
+    assert call(server, "list_handlers")["handlers"][0]["repos"] == ["/src"]
+    first = call(server, "add_job", **wish, after=[])["id"]
+    second = call(server, "add_job", **wish, after=[first])["id"]
+    assert fleet.job(second).options["lt_repo"] == "/src/web"
+    assert [claim.job_id for claim in fleet.claim(2)] == [first]
+    with pytest.raises(Refused, match="no job"):
+        call(server, "add_job", **wish, after=[fleet.add(target="deploy")])
 
 
 def test_only_the_tools_that_spend_or_stop_are_not_read_only(door):
