@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lowtide.base.text import one_line
+from lowtide.jobs.kinds.agent.cause import cause_in
 from lowtide.jobs.kinds.agent.sandbox import Sandbox
 from lowtide.jobs.model.secrets import Secrets
 from lowtide.jobs.process.environment import minimal_environment
@@ -23,7 +24,6 @@ class Ran:
     command: str
     ending: Ending
     output: str  # its end, which is where test runners sum up
-    last_line: str
 
     @property
     def has_passed(self) -> bool:
@@ -36,7 +36,7 @@ class Ran:
 
     @property
     def failure_with_cause(self) -> str:
-        return ": ".join(filter(None, [self.failure, self.last_line]))
+        return ": ".join(filter(None, [self.failure, cause_in(self.output)]))
 
 
 def in_words(command: Sequence[str]) -> str:
@@ -75,7 +75,7 @@ def run_command(
         with suppress(OSError):
             remove(temporary)
     assert ending
-    return Ran(in_words(command), ending, output.ending(), output.last_line())
+    return Ran(in_words(command), ending, output.ending())
 
 
 def _outside_checkout(program: str, workspace: Workspace) -> list[str]:
