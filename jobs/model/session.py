@@ -32,6 +32,7 @@ class Session:
     host: str = ""
     handler: str = ""  # that it ran under, which its job may since have left
     stopped_in: str = ""  # the job whose prompt it had taken up, if it was stopped before the end
+    times_terminated: int = 0  # in that job, by a signal that was not lowtide's
 
     @classmethod
     def parse(cls, stored: str) -> Self:

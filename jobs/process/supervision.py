@@ -64,6 +64,11 @@ class Ending:
     status: int = 0  # "exited": the exit status, or minus the signal; "refused": the errno
     is_idle: bool = False  # the timeout was the one for silence
 
+    @property
+    def is_terminated(self) -> bool:
+        """By someone else's SIGTERM. A shell or a sandbox tells of that by an exit status."""
+        return self.cause == "exited" and self.status in (-Signals.SIGTERM, 128 + Signals.SIGTERM)
+
     def describe_exit(self) -> str:
         if self.status >= 0:
             return f"exit status {self.status}"

@@ -43,6 +43,7 @@ class Agent(ABC):
         self.answer = ""  # its latest message
         self.completed = False  # it said that its turn ended normally
         self.failed_later = False  # in a turn after its verdict, which its exit status is about
+        self.tells_of_sigterm = False  # by its events, where its exit status does not
         self.error = ""
         self.session = ""
         self.steps = 0  # how often the last of its running tools has ended

@@ -4,11 +4,11 @@ It runs what the agent wrote, outside the agent's own sandbox, so it gets one of
 """
 
 import time
-from collections.abc import Callable
 
 from lowtide.admission.usage import NOTHING_USED
 from lowtide.jobs.kinds.agent import sandbox
 from lowtide.jobs.kinds.agent.project_command import Ran, in_words, run_command
+from lowtide.jobs.kinds.agent.turns import Turns
 from lowtide.jobs.model.outcome import Happened, Setback, not_started
 from lowtide.jobs.model.secrets import Secrets
 from lowtide.jobs.policy.handlers import AgentHandler
@@ -28,7 +28,7 @@ def why_check_cannot_run(handler: AgentHandler) -> str | None:
 
 
 def until_checked(
-    take_turn: Callable[[bytes], Happened],
+    turns: Turns,
     task: bytes,
     handler: AgentHandler,
     supervisors: Supervisors,
@@ -38,7 +38,7 @@ def until_checked(
     """Give the agent turns until the check agrees with its DONE, or it has had all that it may."""
     job = launch.job
     job.ends_at = time.monotonic() + job.timeout_s
-    happened, turn = take_turn(task), 1
+    happened, turn = turns.take(task), 1
     while job.outcome_so_far(happened).is_finished:
         try:
             check = run_check(handler, supervisors, box, job, launch.secrets)
@@ -48,6 +48,9 @@ def until_checked(
         if check.has_passed:
             happened.details["check"] = "passed" + f" after {turn} turns" * (turn > 1)
             break
+        if check.ending.is_terminated and turns.park_for_check(happened):
+            break
+        happened.details["check"] = "failed"
         # A test that hangs is as much a fault for the agent to mend as any.
         if not (check.ending.cause == "exited" or check.ending.is_idle):
             happened.setback = _unfinished(check, job)
@@ -55,7 +58,7 @@ def until_checked(
             failure = f"the check {check.failure_with_cause}"
             happened.setback = Setback(failure, traceback=check.output)
         else:
-            happened, turn = _go_on(take_turn, check, happened), turn + 1
+            happened, turn = _go_on(turns, check, happened), turn + 1
     return happened
 
 
@@ -67,10 +70,10 @@ def _unfinished(check: Ran, job: RunningJob) -> Setback:
     return Setback(f"its check did not finish: {stopped.error}")
 
 
-def _go_on(take_turn: Callable[[bytes], Happened], check: Ran, before: Happened) -> Happened:
+def _go_on(turns: Turns, check: Ran, before: Happened) -> Happened:
     """Take another turn. If that cannot start, what the earlier ones did and said stands."""
     try:
-        happened = take_turn(_as_prompt(check))
+        happened = turns.take(_as_prompt(check))
     except NotStarted as error:
         happened = not_started(str(error))
     if happened.usage != NOTHING_USED:

@@ -42,6 +42,7 @@ class Dsh(Agent):
     key_variable = "DEEPSEEK_API_KEY"
     # The addresses go with the key, or a key meant for a proxy would be sent to DeepSeek.
     variables = ("DEEPSEEK_API_KEY", "DEEPSEEK_BASE_URL", "DEEPSEEK_SEARCH_BASE_URL")
+    _has_ended_turn = False
 
     def arguments(self, setup: Setup) -> list[str]:
         off = [*_TALKATIVE_PLUGINS, *(_UNCOUNTED_PLUGINS if setup.must_count_all else ())]
@@ -82,6 +83,7 @@ class Dsh(Agent):
         return Path(scratch, "sessions").is_dir()
 
     def read(self, event: dict[str, Any]) -> str:
+        self.tells_of_sigterm |= event.get("type") == "final" and not self._has_ended_turn
         match event:
             case {"type": "session", "sessionId": str(session)}:
                 self.session = session
@@ -112,6 +114,7 @@ class Dsh(Agent):
         return ""
 
     def _end_turn(self, reason: dict[str, Any]) -> None:
+        self._has_ended_turn = True
         self.completed = reason.get("kind") == "completed"
         match reason:
             case {"kind": "error", "error": dict(error)}:

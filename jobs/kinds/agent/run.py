@@ -115,6 +115,6 @@ def _work(
     try:
         if not handler.check:
             return turns.take(task)
-        return until_checked(turns.take, task, handler, host.supervisors, box, launch)
+        return until_checked(turns, task, handler, host.supervisors, box, launch)
     finally:
         lifeline.cut()  # `publish` runs in no sandbox, and may not run twice unasked.

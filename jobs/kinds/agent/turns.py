@@ -25,7 +25,7 @@ from lowtide.jobs.kinds.agent.verdict import (
 )
 from lowtide.jobs.kinds.agent.watch import Watch
 from lowtide.jobs.kinds.host import Host
-from lowtide.jobs.model.outcome import EXCERPT_BYTES, Happened, Turn, not_started
+from lowtide.jobs.model.outcome import EXCERPT_BYTES, Happened, Turn, host_fault, not_started
 from lowtide.jobs.model.secrets import Secrets
 from lowtide.jobs.model.session import Session
 from lowtide.jobs.policy.handlers import AgentHandler, AgentName
@@ -40,6 +40,8 @@ from lowtide.jobs.running.sessions import SessionKeeper
 
 AGENTS: dict[AgentName, type[Agent]] = {"dsh": Dsh, "claude": Claude, "codex": Codex}
 _ERROR_LENGTH = 500
+_TERMINATED = "it was sent SIGTERM, as when the machine shuts down"
+_MOST_TERMINATIONS = 4  # An agent may be what sends the signal.
 _SESSION_ID = re.compile(r"\w[\w.-]{0,79}", re.ASCII)  # It goes on a command line.
 
 
@@ -59,7 +61,9 @@ class Turns:
         self._box, self._lifeline = box, lifeline
         self._program = host.program(handler.program or handler.agent)
         self._reports = launch.job.open_reports(launch.secrets)
-        self._session = launch.job.session
+        self._session = session = launch.job.session
+        goes_on = session and session.stopped_in == launch.job.id
+        self._times_terminated = session.times_terminated if session and goes_on else 0
 
     def take(self, task: bytes) -> Happened:
         handler, job = self._handler, self._launch.job
@@ -81,6 +85,8 @@ class Turns:
                 with suppress(OSError):
                     remove(scratch)
         session = self._session_of(agent)
+        if agent.stopped_for == _TERMINATED and not (agent.reports.spent or happened.has_worked):
+            return host_fault(_TERMINATED)
         if agent.reports.spent:
             self._note_work(session)
         if not session:
@@ -109,7 +115,25 @@ class Turns:
             host=job.shared.host_name,
             handler=job.claim.job.handler or "",
             stopped_in=job.id if has_begun and not agent.completed else "",
+            times_terminated=self._times_terminated,
         )
+
+    def _may_go_on_after_sigterm(self) -> bool:
+        self._times_terminated += 1
+        return self._times_terminated <= _MOST_TERMINATIONS
+
+    def park_for_check(self, happened: Happened) -> bool:
+        """The check of this finished turn was sent SIGTERM. False if the job cannot go on."""
+        if not (happened.session and happened.turn and self._may_go_on_after_sigterm()):
+            return False
+        happened.state, happened.result_json = "failed", None
+        happened.session = replace(
+            happened.session,
+            stopped_in=self._launch.job.id,
+            times_terminated=self._times_terminated,
+        )
+        happened.turn = happened.turn._replace(stopped_for=_TERMINATED, is_midway=True)
+        return True
 
     def _announce(self, agent: Agent) -> None:
         """So that the session can go on even if this worker is lost."""
@@ -161,6 +185,11 @@ class Turns:
         assert ending
         watch.look_last()
         events.close()
+        if ending.is_terminated or (ending == Ending("exited") and agent.tells_of_sigterm):
+            if agent.completed:  # It was quicker, and its verdict stands.
+                ending = Ending("exited")
+            elif self._may_go_on_after_sigterm():
+                agent.stopped_for = agent.error = _TERMINATED
         ending = watch.explain(ending)
         # Codex has no event for a command that its sandbox stopped halfway.
         agent.reports.worked |= _mtimes(workspace.path) != before

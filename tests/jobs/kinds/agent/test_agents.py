@@ -64,10 +64,10 @@ def test_exit_0_without_done_needs_a_person(runner, actor, agent, answer, error)
     assert outcome.usage.total_tokens == 294
 
 
-def test_dsh_ended_by_someone_elses_sigterm_is_no_success(runner, actor):
+def test_dsh_ended_by_someone_elses_sigterm_before_any_work_keeps_the_job(runner, actor):
     outcome = runner.run(actor("dsh", "sigterm"), execution("task"))
-    assert (outcome.state, outcome.needs_person) == ("failed", True)
-    assert outcome.error == "the agent did not finish its turn (exit status 0)"
+    assert (outcome.state, outcome.usage) == ("put_back", NOTHING_USED)
+    assert "SIGTERM" in outcome.error
 
 
 @pytest.mark.parametrize("agent", AGENTS)

@@ -65,7 +65,7 @@ def test_the_further_turns_are_bounded(runner, checked, turns):
 
 def test_only_a_done_is_checked(runner, checked):
     job = execution("task")
-    assert runner.run(checked("true", scenes=["sigterm"]), job).state == "failed"
+    assert runner.run(checked("true", scenes=["sigterm"]), job).state == "put_back"
     assert "checking" not in logged(job)
 
 

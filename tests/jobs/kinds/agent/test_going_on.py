@@ -16,6 +16,7 @@ from lowtide.jobs.query.records import fetch
 from lowtide.store import Store
 from lowtide.testing import Fleet
 from tests.jobs.kinds.agent.test_agents import AGENTS, RECORDED
+from tests.jobs.kinds.agent.test_check import confined
 from tests.support import wait_until
 
 
@@ -83,6 +84,40 @@ def test_at_a_usage_limit_it_parks_and_is_told_to_go_on(night, agent, caplog):
     assert (receipt.state, receipt.attempts, receipt.times_parked) == ("succeeded", 1, 1)
     assert Path(receipt.details["workspace"], "prompt").read_text().startswith("You were interr")
     assert [entry.state for entry in job.history] == ["parked", "succeeded"]
+
+
+AT_WORK = f"{SESSION}; echo '{json.dumps({'type': 'text', 'text': 'at work'})}'"
+
+
+@pytest.mark.parametrize(
+    "dies", ["kill -TERM $$", """echo '{"type": "final", "text": ""}'; exit"""]
+)
+def test_at_a_shutdowns_sigterm_it_parks_and_goes_on(night, dies):
+    night.set_up(f"{AT_WORK}\ngrep -q interrupted || {{ {dies}; }}\n{says('DONE')}", "park = []")
+    job = night.client.submit("code", "Paint it")
+    (receipt,) = night.run()
+    assert (receipt.state, receipt.attempts, receipt.times_parked) == ("succeeded", 1, 1)
+    assert [entry.state for entry in job.history] == ["parked", "succeeded"]
+
+
+@confined
+def test_a_check_that_gets_sigterm_has_not_failed(night):
+    check = """check = ["sh", "-c", "grep -q ^You.were prompt || kill $$"]\ncheck_turns = 0"""
+    night.set_up(f"{SESSION}\ncat > prompt\n{says('DONE')}", check)
+    night.client.submit("code", "Paint it")
+    (receipt,) = night.run()
+    assert (receipt.state, receipt.times_parked, receipt.details["check"]) == (
+        "succeeded",
+        1,
+        "passed",
+    )
+
+
+def test_one_that_always_gets_sigterm_is_left_to_a_person(night):
+    night.set_up(f"{AT_WORK}\nkill -TERM $$", "")
+    night.client.submit("code", "Paint it")
+    (receipt,) = night.run()
+    assert (receipt.state, receipt.needs_person, receipt.times_parked) == ("failed", True, 4)
 
 
 def test_over_three_days_budgets_it_pays_each_step_once_and_takes_a_reply(night):
