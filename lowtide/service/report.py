@@ -12,12 +12,12 @@ from lowtide.admission.spending import tiers_of_job
 from lowtide.base.text import count_of, one_line
 from lowtide.base.units import format_duration
 from lowtide.dispatcher.health import DispatcherHealth
-from lowtide.jobs.control import branches
 from lowtide.jobs.query.records import ENDED, NEEDS_PERSON, Fields, JobRecord, to_record
 from lowtide.jobs.query.selection import Selection, select
 from lowtide.jobs.query.status import Status
 from lowtide.jobs.upkeep.sweep import sweep_if_nobody_does
 from lowtide.service import Service
+from lowtide.service.morning import Branch, LeftTodo, branches_of, todos_left
 from lowtide.service.selectors import parse_since
 from lowtide.service.views import job_view, plain
 
@@ -37,6 +37,7 @@ class Need:
     next: str  # the command to run
     job_id: str | None = None
     then: tuple[str, ...] = ()  # further commands, of which a person chooses one
+    is_review: bool = False  # and nothing more, so its line among the `branches` says it all
 
 
 @dataclass
@@ -69,6 +70,8 @@ class Report:
     latest: list[JobRecord]
     under_way: dict[str, int]  # now, by state
     needs_you: list[Need]  # now, however long ago it began
+    branches: list[Branch]  # that wait for a review
+    todos: list[LeftTodo]
     parked: list[JobRecord]  # now; they go on by themselves
     failures: int  # failed or expired jobs that need no decision, and got no reply or review
     last_failure: JobRecord | None
@@ -106,15 +109,17 @@ def report_between(service: Service, start: datetime, end: datetime | None = Non
     undecided = list(islice(_visible(service, NEEDS_PERSON), MOST_LISTED + 1))
     needs = [*_of_jobs(undecided, NEEDS_PERSON), *_of_jobs(failed, "failed")]
 
-    kept_since = None
+    kept_since, to_review, todos = None, list[Branch](), list[LeftTodo]()
     if service.caller.is_operator:
         status, health = service.fleet.status()
         named = {need.job_id for need in needs}
-        to_review = (job for job in branches.unreviewed(service.store) if job.id not in named)
-        needs += _of_branches(list(to_review))
+        unreviewed, policy = service.review.waiting(), service.fleet.policy()
+        to_review = branches_of(unreviewed, policy.handlers if policy else {})
+        todos = todos_left(service.store, health.sources)
+        needs += _of_branches([job for job in unreviewed if job.id not in named])
         needs = [*_of_fleet(status), *_of_batches(service), *needs, *_of_dispatcher(health, now)]
         counts = status.jobs
-        if policy := service.fleet.policy():
+        if policy:
             # Where a state has reached its limit, its earlier jobs may have been dropped.
             full = (
                 state
@@ -137,6 +142,8 @@ def report_between(service: Service, start: datetime, end: datetime | None = Non
         latest=latest,
         under_way=under_way,
         needs_you=needs,
+        branches=to_review,
+        todos=todos,
         parked=parked,
         failures=failures,
         last_failure=next(iter(failed), None),
@@ -157,6 +164,8 @@ def report_view(report: Report) -> dict[str, object]:
         "latest": [job_view(job) for job in report.latest],
         "under_way": report.under_way,
         "needs_you": plain(report.needs_you),
+        "branches": plain(report.branches),
+        "todos": plain(report.todos),
         "parked": [job_view(job) for job in report.parked],
     }
 
@@ -212,9 +221,12 @@ def _of_jobs(jobs: list[JobRecord], kind: str) -> Iterator[Need]:
 def _of_branches(jobs: list[JobRecord]) -> Iterator[Need]:
     for job in jobs[:MOST_LISTED]:
         step, *then = _review_commands(job)
-        yield Need(f"job {job.id} waits for a review", _detail(job), step, job.id, tuple(then))
+        what = f"job {job.id} waits for a review"
+        yield Need(what, _detail(job), step, job.id, tuple(then), is_review=True)
     if more := len(jobs[MOST_LISTED:]):
-        yield Need(f"{count_of(more, 'more job')} to review", "", "lowtide list --all")
+        yield Need(
+            f"{count_of(more, 'more job')} to review", "", "lowtide list --all", is_review=True
+        )
 
 
 def _review_commands(job: JobRecord) -> list[str]:

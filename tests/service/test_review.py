@@ -272,8 +272,8 @@ def test_the_report_names_each_branch_until_it_is_reviewed_but_not_to_a_tenant(n
     old = night.run("touch a", tenant="acme")
     night.pass_days(30)
     failed = night.run("touch b; exit 1")
-    assert f"{repo}: 1 file changed, 0 insertions(+), 0 deletions(-), on lowtide/{old}" in report()
-    assert [report().count(f"lowtide keep|drop {job}") for job in (old, failed)] == [1, 1]
+    assert f"To review in {repo}\n  {old} job 0: 1 file +0 -0; not checked\n" in report()
+    assert f"  {failed} job 1: failed; 1 file" in report()
     assert "keep" not in report(night.service.acting_for(Caller("t", "acme")))
     night.review.keep(old)
     night.review.drop(failed)

@@ -11,6 +11,7 @@ from lowtide.base.errors import UsageError
 from lowtide.base.text import count_of, counted, one_line
 from lowtide.base.units import format_money
 from lowtide.cli.context import AsJson, open_service
+from lowtide.cli.fleet.morning import branch_lines, todo_lines
 from lowtide.cli.output import complain, harmless, print_json, say, when
 from lowtide.dispatcher.receipts.delivery import DeliveryError, Message
 from lowtide.dispatcher.receipts.digest import Write, digest_message
@@ -95,10 +96,16 @@ def report_lines(made: Report, *, is_brief: bool = False) -> Iterator[str]:
     if any(made.under_way.values()):
         yield f"Now: {count_states(made.under_way)}."
 
-    yield "\nNeeds you" if made.needs_you else "Nothing needs you."
-    for need in made.needs_you:
+    if needs := [need for need in made.needs_you if not need.is_review]:
+        yield "\nNeeds you"
+    elif not made.needs_you:
+        yield "Nothing needs you."
+    for need in needs:
         yield f"  {need.what}" + (f": {need.detail}" if need.detail and not is_brief else "")
         yield from (f"    {command}" for command in (need.next, *need.then))
+
+    yield from branch_lines(made.branches, is_brief=is_brief)
+    yield from () if is_brief else todo_lines(made.todos)
 
     if made.parked:
         yield "\nParked"
@@ -108,7 +115,7 @@ def report_lines(made: Report, *, is_brief: bool = False) -> Iterator[str]:
         yield f"  job {job.id} goes on by itself{spent}" + told * (not is_brief)
         yield f"    lowtide why {job.id}"
 
-    named = {need.job_id for need in made.needs_you}
+    named = {need.job_id for need in made.needs_you} | {it.job_id for it in made.branches}
     if not is_brief and (others := [job for job in made.latest if job.id not in named]):
         yield "\nEnded"
         yield from map(_job_line, others)

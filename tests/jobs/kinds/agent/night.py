@@ -84,7 +84,7 @@ def play_night(command, repo, agent, *, provider="", handler=""):
         assert f"lowtide why {count}" in printed
         assert "lowtide resume" not in printed
         assert "Which colour? 1. Red 2. Blue" in printed
-        assert f"{repo}: 1 file changed, 1 insertion(+), on lowtide/{greet}" in printed
+        assert f"{greet} Greet-task: 1 file +1; check passed" in printed
         assert fleet.client.job(price).receipt.details["check"] == "passed after 2 turns"
         assert "is still parked" in command("keep", count, status=1)
 
