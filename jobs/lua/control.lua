@@ -93,6 +93,11 @@ local MAY_RETRY = { failed = true, canceled = true, expired = true, unknown = tr
 function actions.retry(job)
   if not MAY_RETRY[job.state] or job.lt_damaged or job.lt_reply then return false end
   if request.is_fresh then journal.forget(job) end
+  if request.title then
+    -- A title that was made from the old text follows the new one. One that was given stays.
+    local title = job.description == request.old_title and request.title or nil
+    record.set(job, { data = ARGV[4], description = title })
+  end
   ending.run_again(job, decision({ note = family.grant_afresh(job) }), request.is_one_of_many)
   return true
 end

@@ -7,7 +7,7 @@ from datetime import datetime
 from operator import itemgetter
 from typing import Any, Literal
 
-from lowtide.base.errors import UsageError
+from lowtide.base.errors import UsageError, as_text
 from lowtide.base.text import count_of, one_line
 from lowtide.jobs.control import control
 from lowtide.jobs.control.control import Edit
@@ -16,6 +16,7 @@ from lowtide.jobs.query.records import LANE, NEEDS_PERSON, Fields, Lane, to_reco
 from lowtide.jobs.query.selection import Selection, select
 from lowtide.jobs.upkeep.sweep import sweep_if_nobody_does
 from lowtide.service.caller import Caller
+from lowtide.service.rewording import reword_rows
 from lowtide.service.selectors import Selectors, check_selectors
 from lowtide.store import Store, present
 
@@ -39,6 +40,7 @@ class Change:
     _found: list[tuple[str, str | None]] = field(repr=False)  # ids, with what must still hold
     _condition: str  # the script's name for that: "if_state" or "if_version"
     _note: str  # for the audit log
+    _own: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)  # requests, by id
 
     @property
     def count(self) -> int:
@@ -48,7 +50,9 @@ class Change:
         self, *, dry_run: bool = False, on_progress: Callable[[int], None] | None = None
     ) -> Changed:
         changed = 0
-        jobs = ({"id": id_, self._condition: seen} for id_, seen in self._found)
+        jobs = (
+            {"id": id_, self._condition: seen} | self._own.get(id_, {}) for id_, seen in self._found
+        )
         steps = control.act_on_many(self._store, jobs, self._request, self._note)
         for tried, done in () if dry_run else steps:
             changed += done
@@ -72,9 +76,16 @@ class Changes:
         reason = f"canceled by {self._caller.signature}"
         return self._plan("cancel", selectors, wanted, {"reason": reason})
 
-    def retry(self, selectors: Selectors, *, fresh: bool = False) -> Change:
-        """Failed jobs, unless `state` names others: an unknown one may have been paid for."""
+    def retry(
+        self, selectors: Selectors, *, fresh: bool = False, template: str | None = None
+    ) -> Change:
+        """Failed jobs, unless `state` names others: an unknown one may have been paid for.
+
+        With a `template`, those of a batch's rows get a new text. One bad row refuses them all.
+        """
         self._caller.must_be_operator()
+        if template is not None and not selectors.get("batch"):
+            raise UsageError("A template makes texts from the rows of a batch, so name the batch.")
         others = ("canceled", "expired", "unknown") if selectors.get("state") else ()
         wanted = self._check(selectors, "failed", *others)
 
@@ -85,7 +96,12 @@ class Changes:
             # An agent that waits for an answer would be paid for anew, only to ask again.
             return wanted.needs_person or not to_record(fields).asks
 
-        return self._plan("retry", selectors, wanted, {"is_fresh": bool(fresh)}, applies)
+        change = self._plan("retry", selectors, wanted, {"is_fresh": bool(fresh)}, applies)
+        if template is None or not wanted.batch:
+            return change
+        ids = {id_ for id_, _ in change._found}
+        texts = reword_rows(self._store, wanted.batch, as_text(template, "template"), ids)
+        return replace(change, _own=dict(texts))
 
     def resolve(self, selectors: Selectors, state: Literal["succeeded", "failed"]) -> Change:
         self._caller.must_be_operator()

@@ -357,3 +357,25 @@ def test_a_result_with_a_schema_is_also_spread_into_columns(service, fleet):
     assert found.columns[-3:] == ["cost", "mood", "lowtide_Stars"]
     cells = [(row["stars"], row["mood"], row["lowtide_Stars"]) for row in found.rows]
     assert cells == [(1, "good", 5), (2, None, None)]
+
+
+def test_failed_rows_run_again_in_their_places_with_a_mended_template(service, fleet):
+    fleet.apply('[providers.p]\n[handlers.h]\nkind = "command"\nprovider = "p"\nargv = ["cat"]')
+    requests = [
+        JobRequest(target="h", args=[f"old {n}"], row={"My N": n}, title=title)
+        for n, title in enumerate([None, None, "given"], 1)
+    ]
+    jobs = service.batches.add(requests, NewBatch())
+    where = {"batch": jobs[0].batch}
+    for claim, state in zip(fleet.claim(), ["failed", "succeeded", "failed"], strict=True):
+        fleet.settle(claim, state)
+
+    with pytest.raises(UsageError, match="row 1: the template names `m`, which is no column"):
+        service.changes.retry(where, template="new {m}")
+    with pytest.raises(UsageError, match="name the batch"):
+        service.changes.retry({"state": "failed"}, template="new {my n}")
+    assert service.changes.retry(where, template="new {my n}").make().changed == 2
+
+    assert [service.jobs.call(job.id).args for job in jobs] == [["new 1"], ["old 2"], ["new 3"]]
+    assert [fleet.job(job.id).title for job in jobs] == ["new 1", "old 2", "given"]
+    assert column(service, where["batch"], "state") == ["waiting", "succeeded", "waiting"]

@@ -60,6 +60,9 @@ def cancel(
 @with_selectors
 def retry(
     job_id: OneId = None,
+    template: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="With --batch: make each row's text anew.")
+    ] = None,
     fresh: Annotated[
         bool, typer.Option("--fresh", help="Forget the answers that it has paid for, and ask anew.")
     ] = False,
@@ -72,8 +75,8 @@ def retry(
 ) -> None:
     """Run jobs again that ended without success. Of many: the failed, unless --state says."""
     seen = _check_target(job_id, selectors, Seen(if_state, if_version), dry_run)
-    if job_id is None:
-        change = open_service().changes.retry(selectors, fresh=fresh)
+    if job_id is None or template is not None:
+        change = open_service().changes.retry(selectors, fresh=fresh, template=template)
         return _change_many(change, "retry", "Retried", dry_run, yes, as_json)
     job = open_service().jobs.retry(job_id, seen, fresh=fresh)
     note = job.history[-1].note if job.history else None
