@@ -183,6 +183,16 @@ def _tokens(blocker: Blocker, scope: Scope) -> _Words:
 
 
 def _rate(blocker: Blocker, scope: Scope) -> _Words:
+    if blocker.get("cause") == "unstated":
+        return (
+            f"{scope.label} has yet to answer a first call, and so to state its rate limits",
+            None,
+        )
+    if blocker.get("cause") == "stated":
+        return (
+            f"{scope.label} says that its limit of {blocker['limit']:,} {blocker['of']} is used up",
+            None,
+        )
     if blocker.get("cause") == "calls":
         return f"{scope.label} allows {blocker['limit']:,} calls a minute", None
     return f"{scope.label} allows {blocker['limit']:g} launches a second", None

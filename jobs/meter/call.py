@@ -38,6 +38,7 @@ class Terms(TypedDict, total=False):
     ceiling: int
     guess: float  # its worst case, which it is charged if its end is never heard of
     hint: str
+    draws: dict[str, int]  # on each rate limit, as admission/lua/lib/allowance.lua takes them
 
 
 class Quote(NamedTuple):
@@ -81,6 +82,10 @@ class CallEnd(Spent, total=False):
     basis: str
     calls: int  # 1 if it was billed
     hold: dict[str, Any]
+    back_in_ms: int  # for how long its job stays out of line, if it is put back
+    saved: float  # by its tier
+    kinds: dict[str, int]  # of its tokens
+    stated: dict[str, dict[str, int]]  # what its reply says of the rate limits
     kept: tuple[str, str]  # an answer for its job's journal: a name and a text
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from lowtide.admission.policy import Provider
 from lowtide.admission.prices import tariff_of
-from lowtide.admission.usage import Usage
+from lowtide.admission.usage import FLEX, Usage
 from lowtide.base.units import format_money, from_micros
 from lowtide.jobs.meter.call import CallEnd, Grant, Quote, in_micros
 from lowtide.jobs.meter.notes import ModelNotes
@@ -53,6 +53,10 @@ class Charge:
                 ended["is_estimate"] = True
             else:
                 ended["basis"] = "metered"
+                if saved := self._saved():
+                    ended["saved"] = saved
+        if self._is_told:
+            ended["kinds"] = _kinds([self._usage, *self._attempts])
         return ended
 
     @property
@@ -74,7 +78,7 @@ class Charge:
             return
         if self._model != self._request.model:
             notes.served_as.keep(self._model)
-        if reader.options and not contents.options:
+        if reader.options not in ({}, {TIER: FLEX}) and not contents.options:
             notes.options.keep(reader.options)
         if self._unpriced:
             notes.unpriced.keep(self._unpriced)
@@ -123,6 +127,14 @@ class Charge:
                 self.doubts.append("an attempt that declined before any output may be free")
         return cost
 
+    def _saved(self) -> float:
+        """By its tier, against the standard one."""
+        others = {name: value for name, value in self._reader.options.items() if name != TIER}
+        if not self._rate or others == self._reader.options:
+            return 0
+        standard = rate_of(self._grant.limits, self._model, others) or self._rate
+        return max(0, self._at(standard, self._usage) - self._at(self._rate, self._usage))
+
     def _doubt_options(self, guessed: Mapping[str, str]) -> None:
         for name, value in guessed.items():
             if (name, value) in SURCHARGES:
@@ -141,6 +153,18 @@ class Charge:
     def _bound(self) -> float:
         """Without a cap nothing was reserved, but the request has its worst case all the same."""
         return self._grant.bound or self._quote.terms.get("guess", 0) * self._grant.ratio
+
+
+def _kinds(usages: list[Usage]) -> dict[str, int]:
+    kinds = {
+        "input_tokens": sum(it.input_tokens or 0 for it in usages),
+        "cached_tokens": sum(it.cached_tokens or 0 for it in usages),
+        "cache_write_tokens": sum(
+            it.cache_write_tokens + it.long_cache_write_tokens for it in usages
+        ),
+        "output_tokens": sum(it.output_tokens or 0 for it in usages),
+    }
+    return {kind: tokens for kind, tokens in kinds.items() if tokens}
 
 
 def _priced_model(limits: Provider, asked: str, served: str | None) -> str:

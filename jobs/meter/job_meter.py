@@ -16,6 +16,7 @@ from lowtide.admission.reasons import Reason, cap_in_words
 from lowtide.admission.usage import Usage
 from lowtide.jobs.meter.bill import Bill, Statement
 from lowtide.jobs.meter.call import CallEnd, PaidCall, Quote, Refused, Terms
+from lowtide.jobs.meter.flex import Leeway
 from lowtide.jobs.meter.journal import Journal
 from lowtide.jobs.model.outcome import Hold
 from lowtide.jobs.model.retries import hold_ms
@@ -62,6 +63,7 @@ class Refusals(NamedTuple):
     unknown: str = ""  # how its provider refused its latest call, if nobody knows those words
     problem: str = ""  # why the meter would not pass its latest call
     cap: Refused | None = None  # that any of its calls met
+    lacks_flex: bool = False  # its only call is to wait in line for capacity at that tier
     is_cut: bool = False  # a cap has cut a reply short
     passed_cap: str = ""  # in words, if its own reports went past that
 
@@ -72,6 +74,7 @@ class JobMeter:
     refusals = Refusals()
     journal: Journal | None = None  # an agent has its session instead
     gathering: "Gathering | None" = None  # if its calls may go into provider batches
+    leeway: Leeway | None = None  # if the job has a `by`
     _token: str | None = None
     _is_closed = False
     ignores_reports = False  # once a call is metered, for a job that can pay in no other way
@@ -166,6 +169,10 @@ class JobMeter:
 
     def note_estimate(self, why: str) -> None:
         self._note(f"a call is charged an estimate: {why}")
+
+    def note_no_flex(self, *, waits_in_line: bool) -> None:
+        self._note("a call waits: the flex tier has no capacity")
+        self._remember(lacks_flex=waits_in_line)
 
     def note_unknown_refusal(self, words: str) -> None:
         self._remember(unknown=words)

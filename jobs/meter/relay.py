@@ -6,26 +6,39 @@ can.
 
 import asyncio
 import logging
+import math
+import time
 from functools import lru_cache
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import aiohttp
 
 from lowtide.admission.policy import Provider
 from lowtide.admission.prices import tariff_of
+from lowtide.admission.usage import FLEX
 from lowtide.base.errors import LowtideError, RedisUnavailable, UsageError
 from lowtide.base.text import one_line
 from lowtide.jobs.meter import pricing
 from lowtide.jobs.meter.admitter import Admitter
 from lowtide.jobs.meter.call import CallEnd, Grant, PaidCall, Payer, Quote, Refused
 from lowtide.jobs.meter.charging import Charge
+from lowtide.jobs.meter.flex import Withholder, sit_out
 from lowtide.jobs.meter.job_meter import JobMeter
 from lowtide.jobs.meter.journal import Entry
 from lowtide.jobs.meter.notes import ModelNotes
 from lowtide.jobs.meter.upstream import NOT_SENT, Envelope, Route, Upstream
+from lowtide.jobs.meter.wire.allowances import draws_of, stated_in
 from lowtide.jobs.meter.wire.mending import mend
-from lowtide.jobs.meter.wire.refusals import OUTAGE, behind_200, hold_for, is_unknown, retell
-from lowtide.jobs.meter.wire.reply import Reply, ReplyReader
+from lowtide.jobs.meter.wire.refusals import (
+    OUTAGE,
+    behind_200,
+    hold_for,
+    is_unknown,
+    lacks_capacity,
+    retell,
+    wanted_wait_s,
+)
+from lowtide.jobs.meter.wire.reply import TIER, Listener, Reply, ReplyReader
 from lowtide.jobs.meter.wire.request import ModelRequest, Sending
 from lowtide.jobs.model.outcome import Hold
 from lowtide.jobs.model.retries import hold_ms
@@ -42,15 +55,6 @@ class Sender(NamedTuple):
 
     payer: Payer  # names the provider that this call goes to
     meter: JobMeter | None = None  # a guest has none
-
-
-class Listener(Protocol):
-    """Takes a reply piece by piece."""
-
-    async def begin(self, reply: Reply) -> None:
-        """Its status and headers."""
-
-    async def write(self, data: bytes) -> None: ...
 
 
 class Relay:
@@ -82,10 +86,8 @@ class Relay:
         Raises Refused if a rule refuses the call, NoReply if the provider fails, and another
         LowtideError if the meter will not pass it.
         """
-        notes = self._notes(sender.payer.provider, request.model)
-        call = _Call(self._admitter, self._upstream, sender, envelope, request, notes)
         if not ((meter := sender.meter) and meter.journal):
-            return await call.make(gone, listener)
+            return await self._make(sender, envelope, request, gone, listener)
         digest = request.digest(sender.payer.provider, envelope.path, envelope.own_headers)
         async with meter.journal.entry(digest, gone) as entry:
             if gone.done():
@@ -95,7 +97,7 @@ class Relay:
                 return meter.journal.replay(entry.kept, request)
             if meter.gathering:
                 await meter.gathering.take(sender.payer, envelope, request, entry.name)
-            return await call.make(gone, listener, entry)
+            return await self._make(sender, envelope, request, gone, listener, entry)
 
     async def ask_free(self, sender: Sender, envelope: Envelope, body: bytes) -> Reply:
         """For what the format lists as free. Raises NoReply or UsageError."""
@@ -116,6 +118,26 @@ class Relay:
     async def close(self) -> None:
         await self._upstream.close()
 
+    async def _make(
+        self,
+        sender: Sender,
+        envelope: Envelope,
+        request: ModelRequest,
+        gone: asyncio.Future[Any],
+        listener: Listener | None,
+        entry: Entry | None = None,
+    ) -> Reply | None:
+        """While the flex tier has no capacity, the call holds nothing, and is admitted anew."""
+        notes, asked_at = self._notes(sender.payer.provider, request.model), time.monotonic()
+        while True:
+            call = _Call(self._admitter, self._upstream, sender, envelope, request, notes, asked_at)
+            reply = await call.make(gone, listener, entry)
+            if call.pause_s is None or not sender.meter:
+                return reply
+            await sit_out(call.pause_s, gone, sender.meter.note_life)
+            if gone.done():
+                return None
+
 
 class _Call:
     """What one call's steps hand on to each other."""
@@ -124,6 +146,8 @@ class _Call:
     _route: Route
     _quoted: Quote
     _unknown: str | None = None  # why no cap could be kept
+
+    pause_s: float | None = None  # after which it is to be made again
 
     _gone: asyncio.Future[Any]
     _entry: Entry | None = None  # its place in its job's journal
@@ -137,10 +161,13 @@ class _Call:
         envelope: Envelope,
         request: ModelRequest,
         notes: ModelNotes,
+        asked_at: float,
     ) -> None:
         self._admitter, self._upstream, self._meter = admitter, upstream, sender.meter
         self._envelope, self._request, self._notes = envelope, request, notes
         self._paid = PaidCall(sender.payer, self._quote, request.model)
+        self._asked_at = asked_at
+        self._ended = CallEnd(id=self._paid.id)  # but for its cost
         self._grant: Grant | None = None
         self._sending = Sending()
         self._reader: ReplyReader | None = None  # None while nothing can have been billed
@@ -180,6 +207,7 @@ class _Call:
             grant.limit,
             notes.limit_field.value or limits.dialect_of(request.model).limit_field,
             is_capped=grant.bound > 0,
+            is_flex=self._takes_flex(limits),
             allowed=limits.allow_fields,
             refused=notes.refused.value,
         )
@@ -188,6 +216,8 @@ class _Call:
             while not self._hold and (mended := mend(request, self._sending, reply)):
                 self._sending = mended
                 reply = await self._send_once(grant, listener)
+            if self._sending.is_flex and reply.status != 200 and lacks_capacity(reply):
+                self._wait_for_flex(limits, reply)
             # Only a success shows that the change was needed: an error may quote anything.
             if reply.status == 200 and self._sending.is_switched:
                 notes.limit_field.keep(self._sending.limit_field)
@@ -205,12 +235,12 @@ class _Call:
 
     def charge(self) -> None:
         """Also withdraws a call that still waits."""
-        grant, reader, ended = self._grant, self._reader, CallEnd(id=self._paid.id)
+        grant, reader, ended = self._grant, self._reader, self._ended
         if grant and reader:
             if self._meter and grant.cap and reader.is_at_limit and not self._sending.is_lowered:
                 self._meter.note_refusal(grant.cap, is_cut=True)
                 self._answer = None  # With more money, it would be a better one.
-            ended = self._cost(grant, reader)
+            ended |= self._cost(grant, reader)
             if self._entry and self._meter and self._meter.journal:
                 self._meter.journal.note_end(self._entry, ended, self._answer)
         elif self._hold:
@@ -222,7 +252,25 @@ class _Call:
         self._route = Route(self._envelope, provider, limits.api, is_guest=not self._meter)
         self._unknown = pricing.unknown_in(self._request, self._notes, limits)
         self._quoted = pricing.quote(self._request, self._notes, limits)
-        return self._quoted
+        terms, tokens, _ = self._quoted
+        draws = draws_of(self._request.contents.likely_input, tokens, self._request.limit)
+        return self._quoted._replace(terms={**terms, "draws": draws})
+
+    def _takes_flex(self, limits: Provider) -> bool:
+        request, leeway = self._request, self._meter and self._meter.leeway
+        if not (leeway and request.leaves_tier_open) or self._notes.refused.value & {FLEX, TIER}:
+            return False
+        return leeway.takes_flex(limits.tiers_of(request.model), self._asked_at)
+
+    def _wait_for_flex(self, limits: Provider, refusal: Reply) -> None:
+        meter, tiers = self._meter, limits.tiers_of(self._request.model)
+        assert meter and meter.leeway and tiers
+        pause_s = meter.leeway.pause_s(tiers, self._asked_at, wanted_wait_s(refusal.headers))
+        meter.note_no_flex(waits_in_line=meter.leeway.waits_in_line)
+        if meter.leeway.waits_in_line:
+            self._ended["back_in_ms"] = math.ceil(pause_s * 1000)
+        else:
+            self.pause_s = pause_s
 
     def _cost(self, grant: Grant, reader: ReplyReader) -> CallEnd:
         charge = Charge(self._request, self._quoted, grant, reader)
@@ -245,8 +293,12 @@ class _Call:
     async def _send_once(self, grant: Grant, listener: Listener | None) -> Reply:
         request, route = self._request, self._route
         reader = self._reader = request.new_reader()
+        withholder = Withholder(listener, reader) if listener and self._sending.is_flex else None
+        listener = withholder or listener
         async with await self._upstream.send(route, request.to_send(self._sending)) as response:
             status, headers = response.status, route.reply_headers(response.headers.items())
+            if (stated := stated_in(response.headers)) or status < 300:
+                self._ended["stated"] = stated
             if status >= 300:
                 self._reader = None
                 return self._turned_away(Reply(status, route.mask(await response.read()), headers))
@@ -265,10 +317,12 @@ class _Call:
             if self._entry and reader.is_whole:
                 self._answer = reply._replace(body=b"".join([*self._passed_on, reply.body]))
             if not reader.refusal:
+                if withholder:
+                    await withholder.release()
                 return reply
             self._reader, refusal = None, behind_200(reader.refusal, headers)
             refusal = self._turned_away(refusal._replace(body=route.mask(refusal.body)))
-            return reply if has_begun else refusal
+            return reply if has_begun and not withholder else refusal
 
     async def _read_pieces(
         self, pieces: aiohttp.StreamReader, reader: ReplyReader, listener: Listener | None
@@ -289,6 +343,9 @@ class _Call:
         return b"".join(kept)
 
     def _turned_away(self, reply: Reply) -> Reply:
+        is_flex = self._sending.is_flex or self._request.contents.options.get(TIER) == FLEX
+        if is_flex and lacks_capacity(reply):
+            return reply
         if not (hold := hold_for(reply)):
             if self._meter and is_unknown(reply):
                 self._meter.note_unknown_refusal(_in_words(reply))

@@ -59,6 +59,7 @@ def decide(
         _add_reports(outcome, heard)
         if not _stop_at_cap(outcome, heard, is_idempotent):
             _give_way_to_hold(outcome, heard, is_idempotent)
+        _wait_for_flex(outcome, heard)
         _doubt_unpaid_success(outcome, heard)
         if heard.journal.is_batched:  # However it has ended, it did so without their answers.
             outcome = Outcome("tracking", usage=outcome.usage, details=outcome.details)
@@ -184,6 +185,12 @@ def _give_way_to_hold(outcome: Outcome, heard: Heard, is_idempotent: bool) -> No
             f"stopped halfway, and not started again since it is not idempotent; {error}"
         )
         outcome.needs_person = True
+
+
+def _wait_for_flex(outcome: Outcome, heard: Heard) -> None:
+    if heard.refusals.lacks_flex and outcome.state == "failed" and not heard.has_spent:
+        outcome.state, outcome.usage, outcome.needs_person = "put_back", NOTHING_USED, False
+        outcome.error = "the flex tier has no capacity; near its `by` it takes the standard tier"
 
 
 def _doubt_unpaid_success(outcome: Outcome, heard: Heard) -> None:

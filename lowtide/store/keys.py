@@ -29,6 +29,7 @@ SPENT = "lowtide:spent:"  # + day or month; hash: scope -> millionths
 CHARGES = "lowtide:charges:"  # + day; hash: a measure and the names of a row -> its amount
 CREDIT = "lowtide:credit"  # hash: "PROVIDER TENANT" -> what rounding up has charged too much
 WINDOW = "lowtide:window:"  # + "requests SCOPE" or "tokens SCOPE"; hash: second -> amount
+ALLOWANCE = "lowtide:window:stated:"  # + "PROVIDER MODEL"; string: what replies say is left
 IN_FLIGHT = "lowtide:in_flight"  # hash: scope -> the part of its reserved money that calls hold
 AUDIT = "lowtide:audit"  # stream
 AUDITED = "lowtide:audited:"  # + token; string: a change of many jobs is in that stream already

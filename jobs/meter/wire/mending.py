@@ -2,17 +2,21 @@
 
 import re
 
+from lowtide.admission.usage import FLEX
 from lowtide.jobs.meter.wire.refusals import is_about_limit
 from lowtide.jobs.meter.wire.reply import Reply
 from lowtide.jobs.meter.wire.request import ModelRequest, Sending
 
 _LOWEST_OWN_LIMIT = 4096
+_ABOUT_FLEX = re.compile(rb"service.tier|flex", re.I)
 _NO_SUCH_FIELD = re.compile(rb"unsupported|not supported|unrecognized|unknown|extra_forbid", re.I)
 
 
 def mend(request: ModelRequest, sent: Sending, refusal: Reply) -> Sending | None:
     """None if nothing that the meter may change is the cause. No change raises the call's bound."""
     if refusal.status in (400, 422):
+        if sent.is_flex and _ABOUT_FLEX.search(refusal.body):  # Only some models have it.
+            return sent._replace(is_flex=False, refused=sent.refused | {FLEX})
         if named := {name for name in request.wishes(sent) if name.encode() in refusal.body}:
             return sent._replace(refused=sent.refused | named)
         if not sent.is_switched and (field := _other_limit_field(request, sent, refusal.body)):

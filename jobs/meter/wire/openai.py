@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from lowtide.admission.dialects import is_openais
-from lowtide.admission.usage import Usage
+from lowtide.admission.usage import FLEX, Usage
 from lowtide.jobs.meter.wire.contents import USUAL_SEARCHES
 from lowtide.jobs.meter.wire.interface import Answer, BuiltRequest, Question, WireFormat, text_of
 from lowtide.jobs.meter.wire.reply import (
@@ -28,9 +28,15 @@ _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 class _TieredRequest(ModelRequest):
     image_tokens = _IMAGE_TOKENS
 
+    @property
+    def leaves_tier_open(self) -> bool:
+        return self._body.get(TIER) in (None, "auto")
+
     def _wishes(self, sending: Sending) -> dict[str, Any]:
+        if sending.is_flex:
+            return {TIER: FLEX}
         # Left open, the tier is the account's choice, which may be several times as dear.
-        is_open = self._body.get(TIER) in (None, "auto") and TIER not in sending.allowed
+        is_open = self.leaves_tier_open and TIER not in sending.allowed
         return {TIER: "default"} if sending.is_capped and is_open else {}
 
 

@@ -47,6 +47,7 @@ _ABOUT_REQUEST = re.compile(
     | content.(filter|policy|management|exists\ risk) | inappropriate | request\ blocked""",
     re.IGNORECASE | re.VERBOSE,
 )
+_NO_FLEX = re.compile(rb"(resource|flex).unavailable|capacity_exceeded", re.IGNORECASE)
 _ABOUT_LIMIT = re.compile(rb"max_(completion_|output_)?tokens|context length")
 # The client's next try waits in the meter for as long as the hold lasts. Told the whole of that
 # time, some clients would give up.
@@ -55,7 +56,7 @@ _TRY_AGAIN = {"retry-after": "1", "retry-after-ms": "1000", "x-should-retry": "t
 
 def hold_for(refusal: Reply) -> Hold | None:
     """What a provider's error means for the whole fleet."""
-    status, wait_s = refusal.status, _wait_s(refusal.headers)
+    status, wait_s = refusal.status, wanted_wait_s(refusal.headers)
     if status >= 500:
         if status == 503 and wait_s:
             return Hold("outage", wait_s)
@@ -74,6 +75,11 @@ def hold_for(refusal: Reply) -> Hold | None:
 def hold_in_words(said: str) -> Hold | None:
     """For a provider's own words, as the meter reads them or an agent retells them."""
     return next((hold for words, hold in _WORDS if words.search(said)), None)
+
+
+def lacks_capacity(refusal: Reply) -> bool:
+    """Of a call at the flex tier. It is not billed, and says nothing of the standard tier."""
+    return refusal.status == 503 or bool(_NO_FLEX.search(refusal.body[:_LONGEST_ERROR]))
 
 
 def is_too_dear(said: str) -> bool:
@@ -130,7 +136,7 @@ def _own_words(refusal: Reply) -> str:
     return codes + re.split(r"['\"`:]", str(fields.get("message")))[0]
 
 
-def _wait_s(headers: Mapping[str, str]) -> float | None:
+def wanted_wait_s(headers: Mapping[str, str]) -> float | None:
     said = [f"{headers.get('retry-after-ms')}ms", headers.get("retry-after", "")]
     for wait_s in map(parse_wait, said):
         if wait_s is not None:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import suppress
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from lowtide.admission.usage import Usage
 from lowtide.base.errors import UsageError
@@ -38,6 +38,15 @@ class Reply(NamedTuple):
     status: int
     body: bytes
     headers: Mapping[str, str] = {}
+
+
+class Listener(Protocol):
+    """Takes a reply piece by piece."""
+
+    async def begin(self, reply: Reply) -> None:
+        """Its status and headers."""
+
+    async def write(self, data: bytes) -> None: ...
 
 
 class ReplyReader(ABC):

@@ -18,6 +18,7 @@ class Sending(NamedTuple):
     limit: int | None = None  # on its output, where that is the meter's
     limit_field: str | None = None  # where the provider takes only one
     is_capped: bool = False
+    is_flex: bool = False
     allowed: tuple[str, ...] = ()  # the provider's `allow_fields`
     refused: frozenset[str] = frozenset()  # of the meter's wishes
     is_lowered: bool = False  # each of these two tells that a refusal has led to that change
@@ -67,6 +68,11 @@ class ModelRequest(ABC):
     def digest(self, *context: object) -> str:
         """Is the same for requests that differ only in spacing or the order of their fields."""
         return digest(self._body, *context)
+
+    @property
+    def leaves_tier_open(self) -> bool:
+        """Whether it can be sent at the flex tier, and its client has named none."""
+        return False
 
     @abstractmethod
     def new_reader(self) -> ReplyReader:
