@@ -92,4 +92,6 @@ def _is_unseen(part: dict[str, Any]) -> bool:
     kind = part.get("type")
     if kind == "reasoning":  # Without its content, it stands for thoughts that the provider keeps.
         return not (part.get("encrypted_content") or part.get("content"))
+    if kind == "document" and object_at(part, "source").get("type") == "text":
+        return bool(object_at(part, "citations").get("enabled"))  # Those add to every sentence.
     return kind in listed.UNSEEN_PARTS or (kind is None and part.keys() <= {"id", "type"})

@@ -171,6 +171,18 @@ def test_a_bound_rests_on_a_limit_that_is_sent_or_set(start, provider, settings,
     assert provider.seen[0].body == {"model": "m", "messages": ASK, **added}
 
 
+def test_a_document_of_plain_text_is_bounded_by_its_size(start):
+    guest = start("budget = { daily = 1 }")
+
+    def status(kind, **more):
+        document = {"type": "document", "source": {"type": kind, "data": "Terms."}, **more}
+        turn = {"role": "user", "content": [document]}
+        return guest.post(MESSAGES, max_tokens=500, messages=[turn]).status_code
+
+    assert status("text") == 200
+    assert status("base64") == status("text", citations={"enabled": True}) == 402
+
+
 def test_input_that_is_out_of_view_is_bounded_by_the_context_window(start, provider):
     guest = start("budget = { daily = 1 }\n[providers.p.models.small]\ncontext_window = 100_000")
     assert "context_window" in guest.post(RESPONSES, previous_response_id="r").text
