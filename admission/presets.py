@@ -45,7 +45,7 @@ APIS = {
 }
 
 # Off-peak list prices of the models that cost more than their provider's usual one, by the
-# beginnings of their names. genai-prices knows far more, but is not always installed.
+# beginnings of their names. These come before genai-prices, which lacks a provider's aliases.
 DEARER_MODELS = {
     "deepseek": {
         # DeepSeek answers with Pro where a client asks for Opus.

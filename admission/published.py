@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import lru_cache
-from importlib.util import find_spec
 from typing import Any
 
 from lowtide.admission.usage import Usage
@@ -38,10 +37,6 @@ class Listing:
         return Decimal(self.prices.calc_price(counted)["total_price"])
 
 
-def is_installed() -> bool:
-    return find_spec("genai_prices") is not None
-
-
 def find_listing(model: str, addresses: tuple[str, ...], *, is_off_peak: bool) -> Listing | None:
     """Today's price: that of this hour, or with `is_off_peak` that of the cheapest.
 
@@ -57,8 +52,6 @@ def find_listing(model: str, addresses: tuple[str, ...], *, is_off_peak: bool) -
 def _find(
     model: str, addresses: tuple[str, ...], at: datetime, is_off_peak: bool
 ) -> Listing | None:
-    if not is_installed():
-        return None
     from genai_prices.data_snapshot import get_snapshot  # It is slow to import.
 
     # A reseller has prices of its own. An unknown address is taken to charge the maker's.

@@ -5,9 +5,7 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import TYPE_CHECKING
 
-from lowtide.admission import published
 from lowtide.admission.policy import Provider
-from lowtide.base.errors import missing_extra
 from lowtide.jobs.meter import real_keys
 from lowtide.jobs.meter.admitter import Admitter
 from lowtide.jobs.meter.bill import Bill
@@ -67,10 +65,7 @@ class Meter:
 
 
 def lacks(limits: Provider) -> str | None:
-    """Why this host could not meter or price the provider's jobs."""
+    """Why this host could not meter the provider's jobs."""
     if (name := limits.api and limits.api.key_env) and not (real_keys.read(name) or "").strip():
         return f"the environment lacks {name}, the key of the provider's `api`"
-    prices = [limits.price, *(model.price for model in limits.models.values())]
-    if any(price and price.published for price in prices) and not published.is_installed():
-        return str(missing_extra('price = "published"', "prices"))
     return None

@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from lowtide.admission import published
 from lowtide.admission.policy import Provider
-from lowtide.base.errors import missing_extra
 from lowtide.base.text import first_few
 from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.jobs.policy.handlers import Handler
@@ -35,11 +33,7 @@ def money_warnings(policy: FleetPolicy) -> Iterator[MoneyWarning]:
             continue
         budget = "a tenant's budget" if has_tenant_budget else None
         budget = "its budget" if provider.budget.smallest is not None else budget
-        for detail, fix in [
-            *_without_price(provider, handlers, budget),
-            *_without_meter(provider),
-            *_of_prices(provider),
-        ]:
+        for detail, fix in [*_without_price(provider, handlers, budget), *_without_meter(provider)]:
             yield MoneyWarning(f"provider {name}", detail, fix)
 
     for name, detail, fix in stray_keys(policy, policy.handlers):
@@ -75,12 +69,6 @@ def _without_meter(provider: Provider) -> Iterator[tuple[str, str]]:
             "Only permits obey `requests_per_minute`, since it is not metered.",
             "Give it an `api`, or limit launches with `qps`.",
         )
-
-
-def _of_prices(provider: Provider) -> Iterator[tuple[str, str]]:
-    if any(price.published for price in provider.prices) and not published.is_installed():
-        lack = missing_extra('price = "published"', "prices")
-        yield "A worker on this host would not serve it.", str(lack)
 
 
 def _named(noun: str, names: list[str]) -> str:

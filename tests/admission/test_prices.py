@@ -7,12 +7,13 @@ from decimal import Decimal
 import pytest
 
 from lowtide import UsageError
-from lowtide.admission import prices
 from lowtide.admission.policy import Policy, Provider
 from lowtide.admission.prices import check_prices, cost_of
 from lowtide.admission.usage import Usage
+from tests.support import ROOT
 from tests.support.calls import admit
 
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 MILLION = 10**6
 FLASH = {"input": "0.15", "cached": "0.003", "output": "0.60"}
 
@@ -38,13 +39,13 @@ def test_tokens_without_a_price_are_not_free():
         check_prices(Policy(**tomllib.loads("[providers.p.models.m]\nprice = { input = 1 }")))
 
 
-def test_a_dearer_model_is_not_charged_its_providers_one_price(monkeypatch):
+def test_a_dearer_model_is_not_charged_its_providers_one_price():
     def both(model, api="deepseek", **limits):
         limits |= {"api": api, "price": FLASH}
         return cost(limits, input_tokens=MILLION, output_tokens=MILLION, model=model)
 
     assert both("gpt-5.5", api="openai") > 30
-    monkeypatch.setattr(prices, "find_listing", lambda *_, **__: None)  # as without the extra
+    assert "genai-prices" in str(PROJECT["dependencies"])  # so in every installation
     assert both("deepseek-v4-pro") == both("claude-opus-5-6") == Decimal("2.64")
     assert both("deepseek-flash") == Decimal("0.75")
     assert both("deepseek-v4-pro", models={"deepseek-v4-pro": {"price": FLASH}}) == Decimal("0.75")

@@ -3,7 +3,6 @@ import tomllib
 
 import pytest
 
-from lowtide.admission import published
 from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.service.money_warnings import money_warnings
 from tests.support import ROOT
@@ -45,12 +44,6 @@ def test_a_limit_that_would_not_hold_is_warned_of(settings, expected):
     found = warnings(f"[providers.p]\n{settings}")
     assert len(found) == len(expected), found
     assert all(words in warning for words, warning in zip(expected, found, strict=True)), found
-
-
-def test_published_prices_need_their_extra(monkeypatch):
-    monkeypatch.setattr(published, "is_installed", lambda: False)
-    (found,) = warnings('[providers.p.models.m]\nprice = "published"')
-    assert 'pip install ".[prices]"' in found
 
 
 def test_apply_and_doctor_say_the_same_and_doctor_looks_for_the_key(project):
