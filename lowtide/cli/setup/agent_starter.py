@@ -62,7 +62,7 @@ _LOGIN = """\
 [providers.{api}]
 concurrency = 2
 # The agent runs on your login, and no budget applies. To pay by the call within a budget, export
-# {key}, install the extra "prices", and uncomment these:
+# {key}, and uncomment these:
 # api = "{api}"
 # price = "published"
 # budget = {{ daily = 10.00 }}
