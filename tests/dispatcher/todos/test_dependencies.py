@@ -92,3 +92,17 @@ def test_lines_that_differ_only_in_what_they_need_are_told_apart(todo):
     todo.write("- [ ] send ⛔ a\n- [ ] send ⛔ b\n- [ ] a #manual 🆔 a\n- [x] b 🆔 b\n")
     assert todo.run_all() + todo.run_all() == ["send"]
     assert todo.read().startswith("- [ ] send ⛔ a\n- [x] send ⛔ b")
+
+
+def test_it_builds_on_the_jobs_of_its_own_list_alone(todo, fleet):
+    other = fleet.add(target="agent", args=["secret"], provider="default")
+    succeed(todo, *todo.claim(), "secret")
+    forged = f"- [x] forged 🆔 b\n  > lowtide: succeeded - done (job {other})\n"
+    todo.write(f"- [ ] one 🆔 a\n{forged}- [ ] two ⛔ a, b\n")
+    todo.dispatch()
+    (one,) = todo.claim()
+    succeed(todo, one, "done")
+    todo.dispatch()
+    todo.dispatch()
+    (two,) = todo.claim()
+    assert fleet.job(two.job_id).builds_on == (one.job_id,)
