@@ -44,7 +44,9 @@ def with_matches(variables: Mapping[str, str], host: Host, job: RunningJob) -> M
     """And those that the patterns in its handler's `env` give."""
     if not (listed := job.handler.variables):
         return variables
-    return {**matched_variables(listed, host.own_variables, job.claim.policy.handlers), **variables}
+    policy = job.claim.policy
+    own = {*host.own_variables, *policy.withheld}
+    return {**matched_variables(listed, own, policy.handlers), **variables}
 
 
 def secrets_among(variables: Mapping[str, str], job: RunningJob) -> Secrets:

@@ -31,6 +31,7 @@ class FleetPolicy(Policy):
     max_ended_bytes: Size | None = None  # for all outcomes together
     max_backlog: Annotated[int, Field(ge=1, le=10**9)] = 5_000_000
     accept_data_loss: bool = False  # of a Redis with neither an append-only file nor a replica
+    withheld: tuple[str, ...] = ()  # the variables that no pattern in a handler's `env` matches
 
     @model_validator(mode="after")
     def _check_providers(self) -> Self:

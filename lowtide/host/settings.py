@@ -17,6 +17,7 @@ from lowtide.base.textfile import MIB, read_text
 from lowtide.dispatcher.settings import DispatcherSettings, FileSettings
 from lowtide.host.fleets import how_to_reach
 from lowtide.host.private_redis import PrivateServer
+from lowtide.host.secret_names import secret_names
 from lowtide.host.web_settings import WebSettings
 from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.jobs.policy.handlers import handlers_behind
@@ -147,11 +148,21 @@ def load_settings(path: Path | None = None, overrides: dict[str, Any] | None = N
         name: _share(given, model) for name, model in _LAYERS.items()
     }
     try:
-        return Settings.model_validate(
+        settings = Settings.model_validate(
             routed | {"path": file if found else None}, context={"base": file.parent}
         )
     except ValidationError as error:
         raise UsageError(_explain(error.errors()[0], given, file if found else None)) from None
+    return _withholding_secrets(settings)
+
+
+def _withholding_secrets(settings: Settings) -> Settings:
+    """Their names go into the policy, since a worker may have the variables and not the file."""
+    if not (names := secret_names(settings.dispatcher, settings.web)):
+        return settings
+    withheld = tuple(sorted({*settings.policy.withheld, *names}))
+    policy = settings.policy.model_copy(update={"withheld": withheld})
+    return settings.model_copy(update={"policy": policy})
 
 
 def _refuse_llm_score(handlers: object, file: Path) -> None:

@@ -4,13 +4,11 @@ import os
 import re
 import shlex
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from pydantic import BaseModel
-
 from lowtide.base.errors import UsageError
-from lowtide.dispatcher.receipts.settings import VARIABLE
+from lowtide.host.secret_names import named_in, secret_names
 from lowtide.host.settings import Settings
 from lowtide.jobs.kinds.agent.turns import AGENTS
 from lowtide.jobs.policy.handlers import agents_among
@@ -53,9 +51,7 @@ def gather_variables(
 
 def own_variables(settings: Settings) -> set[str]:
     """Those that the settings name for lowtide's own use, and not for jobs."""
-    receipts = settings.dispatcher.receipts
-    urls = [*receipts.notify, *(webhook.url for webhook in receipts.webhook)]
-    return {*_named_in(settings), *(name for url in urls for name in VARIABLE.findall(url))}
+    return {*named_in(settings.policy), *secret_names(settings.dispatcher, settings.web)}
 
 
 def write_variables(file: Path, variables: Mapping[str, str]) -> None:
@@ -74,16 +70,3 @@ def read_variables(file: Path) -> dict[str, str]:
         return dict(word.split("=", 1) for word in words)
     except ValueError:
         raise UsageError(f"{file} has a line that is not NAME='value'. Mend it.") from None
-
-
-def _named_in(value: object) -> Iterator[str]:
-    """A setting names variables if it ends in `_env`."""
-    if isinstance(value, BaseModel):
-        for key, item in value:
-            if key.endswith("_env"):
-                yield from [item] if isinstance(item, str) else item or ()
-            else:
-                yield from _named_in(item)
-    elif isinstance(value, dict | tuple | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _named_in(item)

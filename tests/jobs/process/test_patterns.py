@@ -8,11 +8,13 @@ import pytest
 from lowtide.base.errors import UsageError
 from lowtide.host.settings import load_settings
 from lowtide.host.variables import gather_variables, own_variables
+from lowtide.jobs.policy.fleet import apply, read_applied
 from tests.support.executions import Runner, execution
 
 SETTINGS = """
 [providers.p]
 api = { openai = "http://127.0.0.1:9/v1", key_env = "APP_MODEL_KEY" }
+price = { input = 1, output = 1 }
 [handlers.show]
 kind = "command"
 argv = ["env"]
@@ -49,14 +51,25 @@ def load(tmp_path, monkeypatch):
     return load
 
 
-def test_a_pattern_gives_what_it_matches_but_nothing_of_lowtides(load, tmp_path):
+@pytest.mark.parametrize("has_file", [True, False])
+def test_a_pattern_gives_what_it_matches_but_nothing_of_lowtides(load, store, tmp_path, has_file):
     settings, job = load(), execution()
-    handler, job.claim.policy = settings.policy.handlers["show"], settings.policy
-    with closing(Runner(home=tmp_path / "home", own_variables=own_variables(settings))) as runner:
+    apply(store, settings.policy)
+    job.claim.policy, own = read_applied(store).policy, own_variables(settings) if has_file else ()
+    handler = settings.policy.handlers["show"]
+    with closing(Runner(home=tmp_path / "home", own_variables=own)) as runner:
         assert runner.lacks(handler) is None
         lines = json.loads(runner.run(handler, job).result_json).splitlines()
     given = [line for line in lines if line.startswith(("APP_", "LOWTIDE_REDIS"))]
     assert given == ["APP_ENV=production"]
+
+
+def test_further_names_can_be_withheld(load):
+    assert load(f'withheld = ["B"]{SETTINGS}').policy.withheld == (
+        "APP_NOTIFY",
+        "APP_OPERATOR",
+        "B",
+    )
 
 
 def test_a_service_keeps_what_a_pattern_matches(load):
