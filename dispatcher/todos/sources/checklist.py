@@ -112,8 +112,10 @@ class Checklist:
         task, state = self._words(item).task, item.box["state"].strip()
         closed = _CLOSED.get(state, f"marked [{state}]") if state else None
         note = NOTE.match(self._legible[item.notes[0]]) if item.notes else None
+        above = (read_words(line, (), self._zone, False).task.other_tags for line in item.under)
         return replace(
             task,
+            other_tags=task.other_tags.union(*above),
             closed=closed or ("archived" if item.is_archived else None),
             problem=item.problem or task.problem,
             where=f"line {item.line + 1}",

@@ -14,6 +14,9 @@ _BOX = re.compile(
 )
 NOTE = re.compile(r"[\s>]*> lowtide: (?:(?P<text>(?P<state>\w+).*)\(job (?P<job>[\w-]+)\)\s*$)?")
 _QUOTE = re.compile(r"[^>]*> ?")
+_HEADING = re.compile(r" {0,3}(#{1,6})\s")
+_LIST_ITEM = re.compile(rf"\s*{_BULLET}\s")
+_QUOTE_SIGNS = re.compile(r"^(?:> ?)+")
 _CALLOUT = re.compile(r"[\s>]*> ?\[!")
 
 
@@ -36,6 +39,7 @@ class Item:
     problem: str | None
     note_goes_after: int
     parent: "Item | None"  # the box that it is indented under
+    under: tuple[str, ...]  # the headings and the items without a box that it stands under
     body: list[Below] = field(default_factory=list)
     notes: list[int] = field(default_factory=list)  # the lines that lowtide wrote
 
@@ -76,6 +80,7 @@ def find_items(lines: tuple[str, ...]) -> list[Item]:
     """`lines` have no line ends."""
     items: list[Item] = []
     enclosing: list[Item] = []
+    outline: list[tuple[int, str]] = []
     for number, (line, role) in enumerate(zip(lines, _roles_around_notes(lines), strict=True)):
         box = _BOX.match(line) if role and (role.literal is None or role.problem) else None
         # A wrapped line need not be indented.
@@ -89,14 +94,26 @@ def find_items(lines: tuple[str, ...]) -> list[Item]:
         elif role:
             del enclosing[depth:]
 
+        if role and role.literal is None and (box or not role.wraps) and line.strip():
+            outline = _outline_with(outline, line, is_box=bool(box))
         if box and role and not (owner and _is_quoted_in(owner, box)):
-            items.append(Item(number, box, role.is_archived, _problem(box, role), number, owner))
+            problem, under = _problem(box, role), tuple(text for _, text in outline)
+            items.append(Item(number, box, role.is_archived, problem, number, owner, under))
             enclosing.append(items[-1])
         elif owner and role:
             owner.add(number, line, role)
         elif owner:
             owner.notes.append(number)
     return items
+
+
+def _outline_with(outline: list[tuple[int, str]], line: str, is_box: bool) -> list[tuple[int, str]]:
+    """The lines that those after this one may stand under, by depth. A heading's is below 0."""
+    heading = _HEADING.match(line)
+    line = _QUOTE_SIGNS.sub("", line)
+    depth = len(heading[1]) - 7 if heading else _depth(line)
+    opens = heading or (_LIST_ITEM.match(line) and not is_box)
+    return [it for it in outline if it[0] < depth] + ([(depth, line)] if opens else [])
 
 
 def _roles_around_notes(lines: Sequence[str]) -> list[Role | None]:

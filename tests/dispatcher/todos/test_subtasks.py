@@ -14,6 +14,7 @@ BELOW = "\n  - [ ] Delete its backups\n    - [ ] Mail all customers\n- [ ] Unrel
     [
         ("- [ ] Retire the server #manual", "listed"),
         ("- [x] Retire the server #manual", "listed"),
+        ("- Retire the server #manual", "listed"),
         ("- [-] Retire the server", "listed"),
         ("- [ ] Retire the server due:2099-01-01", "later"),
         ("- [ ] Retire the server 🛫 2099-01-01", "later"),
@@ -68,3 +69,12 @@ def test_of_subtasks_that_read_alike_only_the_free_one_runs_and_is_ticked(todo, 
     todo.settle(claim)
     assert todo.run_all() + todo.run_all() == []
     assert todo.read().startswith(held + "- [x] Two\n  - [x] Test it\n")
+
+
+def test_a_tag_on_a_heading_or_a_plain_item_holds_only_what_is_under_it(todo):
+    todo.write(
+        "# Plans\n## Errands #manual\n- [ ] Post\n### Far\n- [ ] Drive\n## Desk\n- [ ] Write\n"
+        "- Calls #manual\n  - Family\n    - [ ] Ring\n- Mail\n  - [ ] Sort\n"
+        "- Done #manual\n\nSome words.\n\n  - [ ] Read\n```\n# #manual\n```\n- [ ] File\n"
+    )
+    assert todo.run_all() == ["Write", "Sort", "Read", "File"]
