@@ -130,6 +130,7 @@ def what_runs() -> list:
     under_way = {
         "{{provider}} running": fleet(f"running_jobs{{{PROVIDER}}}"),
         "{{provider}} tracking": fleet(f"tracking_jobs{{{PROVIDER}}}"),
+        "deadline at risk": fleet("at_risk_jobs"),
     }
     launches = f"60 * {per_second(f'launches_total{{{PROVIDER}}}')}"
     outcomes = f"60 * sum by (outcome) ({per_second(f'outcomes_total{{{PROVIDER}}}')})"

@@ -18,6 +18,22 @@ tests:
         eval_time: 12h
         exp_samples: []
 
+  - name: a deadline is at risk, beside a fleet whose last jobs end just then
+    interval: 1m
+    input_series:
+      - {series: 'lowtide_at_risk_jobs{job="late",instance="a"}', values: 0x9 40x10}
+      - {series: 'lowtide_at_risk_jobs{job="late",instance="b"}', values: 0x9 40x10}
+      - {series: 'lowtide_at_risk_jobs{job="in-time"}', values: 0x9 3 1 0x8}
+    alert_rule_test:
+      - {alertname: LowtideDeadlineAtRisk, eval_time: 11m}
+      - alertname: LowtideDeadlineAtRisk
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: late}
+            exp_annotations:
+              summary: 40 jobs have not ended, and their deadline is near or has passed.
+              runbook: docs/runbook.md#lowtidedeadlineatrisk
+
   - name: a runnable job grows old
     interval: 1m
     input_series:

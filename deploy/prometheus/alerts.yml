@@ -32,6 +32,14 @@ groups:
           summary: "Jobs for {{ $labels.provider }} arrive faster than they start."
           runbook: docs/runbook.md#lowtidebackloggrowing
 
+      - alert: LowtideDeadlineAtRisk
+        expr: max without (instance) (lowtide_at_risk_jobs) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} jobs have not ended, and their deadline is near or has passed."
+          runbook: docs/runbook.md#lowtidedeadlineatrisk
+
       - alert: LowtideNoWorker
         expr: max without (instance, reason) (lowtide_backlog_jobs{reason=~"no_worker|host"}) > 0
         for: 5m

@@ -3,6 +3,7 @@
 -- with the jobs or the tenants.
 -- include jobs/waiting/front
 -- include jobs/running/reservations
+-- include jobs/records/at_risk
 -- include jobs/records/stats
 -- include jobs/running/workers
 
@@ -150,6 +151,7 @@ return reply(function()
     pauses = find_pauses(names),
     workers = workers.read(),
     needs_person = call("ZCARD", KEY.NEEDS_PERSON),
+    at_risk = at_risk.count(),
     bounds_s = stats.BOUNDS_S,
     lost = find_lost(),
   }

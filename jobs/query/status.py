@@ -122,6 +122,7 @@ class Status:
     tenant_spending: list[Spending]
     jobs: dict[str, int]  # by state; of the ended ones, those that are still kept
     needs_person: int
+    at_risk: int  # jobs that have not ended, although their `by` is near or has passed
     has_more_tenants: bool  # than `tenant_spending` lists
     running: Sequence[Running] = ()  # see `read_running`
 
@@ -161,6 +162,7 @@ def read_status(store: Store) -> Status:
             **{state: reply["jobs"][state] + lost[state] for state in ENDED},
         },
         needs_person=reply["needs_person"] + lost["unknown"],
+        at_risk=reply["at_risk"],
         has_more_tenants=reply["has_more_tenants"],
     )
 

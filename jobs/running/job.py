@@ -9,6 +9,7 @@ from lowtide.base.errors import LowtideError
 from lowtide.base.names import DEFAULT
 from lowtide.jobs.meter.batching.gathering import Gathering
 from lowtide.jobs.meter.call import Payer
+from lowtide.jobs.meter.flex import Leeway
 from lowtide.jobs.meter.job_meter import JobMeter
 from lowtide.jobs.meter.journal import Journal
 from lowtide.jobs.meter.meter import Meter
@@ -140,6 +141,8 @@ class RunningJob(Watched):
             allowance=claim.allowance,
             cap=claim.cap,
         )
+        if (left := claim.time_left) is not None:
+            meter.leeway = Leeway.of(left, self.timeout_s, is_one_call=self.handler.is_model_call)
         # An agent retells its calls, and at prices of its own.
         meter.ignores_reports = self.handler.is_agent
         if meter.apis and not self.handler.is_agent:

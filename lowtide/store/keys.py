@@ -58,6 +58,7 @@ TIED = "lowtide:tied"  # sorted set: jobs that go on in a session, by when to lo
 DELAYED = "lowtide:delayed"  # sorted set: jobs, by when they are due
 DEADLINES = "lowtide:deadlines"  # sorted set: job ids, by their latest start
 PEAK_FROM = "lowtide:peak_from"  # sorted set: job ids, by when they may start in a peak
+AT_RISK = "lowtide:at_risk"  # sorted set: unended jobs with a `by`, by when that is at risk
 BACKLOG = "lowtide:backlog:"  # + provider; hash: a backlog name and a reason -> jobs
 OLDEST = "lowtide:oldest:"  # + backlog name; sorted set: lanes, by since when they could run
 SHUT = "lowtide:shut:"  # + provider; hash: backlog name or prefix -> when a rule last stopped it

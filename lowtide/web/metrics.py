@@ -97,6 +97,12 @@ def _jobs(status: Status) -> Iterator[Metric]:
         [(status.needs_person,)],
     )
     yield _metric(
+        "at_risk_jobs",
+        "Jobs that have not ended, although their `by` is near or has passed.",
+        [],
+        [(status.at_risk,)],
+    )
+    yield _metric(
         "launches_total",
         "Executions that were admitted.",
         ["provider"],

@@ -10,6 +10,7 @@ from lowtide.cli.fleet.report import report_lines
 from lowtide.cli.jobs import add, batch
 from lowtide.jobs.model.request import JobRequest
 from lowtide.jobs.policy.fleet import FleetPolicy
+from lowtide.jobs.query.status import read_status
 from lowtide.jobs.submit.enqueue import NewBatch
 from lowtide.service import Service
 from lowtide.service.report import make_report
@@ -112,3 +113,18 @@ def test_tiers_savings_and_kinds_of_tokens_show_everywhere(service, fleet, store
     metrics = Exporter(store).scrape().decode()
     assert 'lowtide_tier_cost_total{provider="p",tier="flex"} 1.0' in metrics
     assert 'lowtide_tier_cost_total{provider="p",tier="standard"} 2.0' in metrics
+
+
+def test_a_job_is_at_risk_from_shortly_before_its_by_until_it_ends(service, fleet, store):
+    def at_risk_after(**passed):
+        fleet.clock.advance(**passed)
+        return read_status(store).at_risk
+
+    fleet.apply()
+    for by in ("8m", "2h", None):
+        fleet.add(by=by)
+
+    assert [at_risk_after(minutes=n) for n in (5, 2, 97, 2)] == [0, 1, 1, 2]
+    assert "lowtide_at_risk_jobs 2.0" in Exporter(store).scrape().decode()
+    fleet.drain()
+    assert (at_risk_after(minutes=0), fleet.leaks()) == (0, [])

@@ -4,6 +4,7 @@
 -- include admission/policy
 -- include admission/scopes
 -- include store/counts
+-- include jobs/records/at_risk
 -- include jobs/records/indexes
 -- include jobs/rq/rq
 
@@ -231,6 +232,12 @@ do
     if job.lt_pool or fields.lt_pool then
       local change = (IS_OPEN[state] and 1 or 0) - (IS_OPEN[job.lt_state or ""] and 1 or 0)
       counts.add(KEY.POOLED, job.lt_handler or fields.lt_handler, change)
+    end
+    local by_ms = tonumber(fields.lt_by or job.lt_by or nil)
+    if by_ms and not IS_OPEN[state] then
+      at_risk.forget(job.id)
+    elseif by_ms and not IS_OPEN[job.lt_state or ""] then
+      at_risk.watch(job.id, by_ms)
     end
     fields.lt_state, fields.status = state, fields.status or rq.status_of(state)
     record.set(job, fields)
