@@ -316,10 +316,19 @@ class Client:
         return self._service.changes.cancel(selectors).make(dry_run=dry_run)
 
     def retry(
-        self, *, fresh: bool = False, dry_run: bool = False, **selectors: Unpack[Selectors]
+        self,
+        *,
+        fresh: bool = False,
+        template: str | None = None,
+        dry_run: bool = False,
+        **selectors: Unpack[Selectors],
     ) -> Changed:
-        """Run the failed jobs again that match, or those of the `state` that is given."""
-        return self._service.changes.retry(selectors, fresh=fresh).make(dry_run=dry_run)
+        """Run the failed jobs again that match, or those of the `state` that is given.
+
+        A `template` makes the text of each row of a `batch` anew.
+        """
+        change = self._service.changes.retry(selectors, fresh=fresh, template=template)
+        return change.make(dry_run=dry_run)
 
     def resolve(
         self,
@@ -377,7 +386,7 @@ class Client:
         *,
         since: Day | None = None,
         until: Day | None = None,
-        by: Grouping = "provider",
+        by: Grouping | Sequence[Grouping] = "provider",
         tenant: str | None = None,
     ) -> list[dict[str, Any]]:
         """The rows of `lowtide spend --json`, with money as Decimal. By default, of this month."""

@@ -38,7 +38,7 @@ class Terms(TypedDict, total=False):
     ceiling: int
     guess: float  # its worst case, which it is charged if its end is never heard of
     hint: str
-    draws: dict[str, int]  # on each rate limit, as admission/lua/lib/allowance.lua takes them
+    draws: dict[str, int]  # on each rate limit, as admission/lua/lib/headroom.lua takes them
 
 
 class Quote(NamedTuple):

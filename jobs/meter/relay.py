@@ -27,7 +27,7 @@ from lowtide.jobs.meter.job_meter import JobMeter
 from lowtide.jobs.meter.journal import Entry
 from lowtide.jobs.meter.notes import ModelNotes
 from lowtide.jobs.meter.upstream import NOT_SENT, Envelope, Route, Upstream
-from lowtide.jobs.meter.wire.allowances import draws_of, stated_in
+from lowtide.jobs.meter.wire.headroom import draws_of, stated_in
 from lowtide.jobs.meter.wire.mending import mend
 from lowtide.jobs.meter.wire.refusals import (
     OUTAGE,

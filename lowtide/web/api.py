@@ -85,7 +85,8 @@ def cancel_jobs(service: Served, given: schemas.Many) -> Response:
 @router.post("/jobs/retry", response_model=schemas.Changed)
 def retry_jobs(service: Served, given: schemas.RetryMany) -> Response:
     """For operators. Run the failed jobs again, or those of the state that is selected."""
-    change = service.changes.as_of(given.as_of).retry(_selectors(given.where), fresh=given.fresh)
+    changes, where = service.changes.as_of(given.as_of), _selectors(given.where)
+    change = changes.retry(where, fresh=given.fresh, template=given.template)
     return json_reply(change.make(dry_run=given.dry_run))
 
 
@@ -240,11 +241,11 @@ def read_spend(
     service: Served,
     since: str | None = None,
     until: str | None = None,
-    by: str = "provider",
+    by: Annotated[list[str] | None, Query()] = None,
     tenant: str | None = None,
 ) -> Response:
-    """What `lowtide spend --json` prints. Each row also has the field that `by` names."""
-    return json_reply(service.spend.read(since, until, by, tenant).rows)
+    """What `lowtide spend --json` prints. Each row also has the field that each `by` names."""
+    return json_reply(service.spend.read(since, until, by or "provider", tenant).rows)
 
 
 @router.post("/pause", response_model=schemas.Paused)

@@ -122,6 +122,7 @@ class Many(_Request):
 
 class RetryMany(Many):
     fresh: bool = False
+    template: str | None = Field(None, description="Makes the text of a batch's rows anew.")
 
 
 class ResolveMany(Many):

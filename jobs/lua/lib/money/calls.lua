@@ -4,7 +4,7 @@
 -- goes on at its provider without a worker, so it keeps that reservation when the lease runs out.
 -- Those in provider batches are such. If its job ends first, one of those `is_left`, and holds its
 -- money by itself. A call of no job has a lease of its own.
--- include admission/allowance
+-- include admission/headroom
 -- include admission/call_rules
 -- include admission/caps
 -- include admission/concurrency
@@ -74,7 +74,7 @@ on_first_use(calls, function()
     end
     caps.hold(who, grant.bound)
     local terms = paid.terms
-    paid.drawn = terms.draws and allowance.draw(paid.provider, paid.model, terms.draws)
+    paid.drawn = terms.draws and headroom.draw(paid.provider, paid.model, terms.draws)
     local guess = terms.guess and terms.guess * grant.ratio
     paid.guess = guess and grant.bound > 0 and math.min(guess, grant.bound) or guess
     paid.terms, paid.grant, paid.second, paid.day = nil, grant, window.SECOND, budget.today()
@@ -114,7 +114,7 @@ on_first_use(calls, function()
     if parks then who.allow_peak = record.lane(reservation.lane).allow_peak end
     local blockers = call_rules.check(who, not paid.joins and paid.tokens, paid.job, parks)
     if paid.terms.draws then
-      allowance.check(blockers, paid.provider, paid.model, paid.terms.draws)
+      headroom.check(blockers, paid.provider, paid.model, paid.terms.draws)
     end
     local grant, cap = caps.fit(who, paid.terms, ratio, reservation and money_of(reservation))
     if cap and cap.is_brief and is_better_put_back(paid, who, reservation) then
@@ -161,7 +161,7 @@ on_first_use(calls, function()
     local who, bound = who_of(paid), paid.grant.bound
     call("HDEL", KEY.CALLS, paid.id)
     caps.hold(who, -bound)
-    if paid.drawn then allowance.learn(paid.provider, paid.model, paid.drawn, used.stated) end
+    if paid.drawn then headroom.learn(paid.provider, paid.model, paid.drawn, used.stated) end
     if not paid.provider_batch then
       call_rules.correct(who, paid.tokens, paid.second, used.tokens or 0)
       -- Launches are paced by the same setting, so they must see these tokens too.

@@ -22,7 +22,7 @@ def draws_of(likely_input: int, likely_tokens: int, limit: int | None) -> dict[s
 
 
 def stated_in(headers: Mapping[str, str]) -> dict[str, dict[str, int]]:
-    """By kind, as admission/lua/lib/allowance.lua takes it.
+    """By kind, as admission/lua/lib/headroom.lua takes it.
 
     A limit that takes over a minute to fill, such as Groq's on a day's requests, is left out. No
     job should sit that out in its slot, so it is met by a hold, which sends jobs back in line.

@@ -8,8 +8,8 @@
 -- flight. Its `limits` are absent until a reply has come.
 -- include store/base
 
-local allowance = {}
-on_first_use(allowance, function()
+local headroom = {}
+on_first_use(headroom, function()
   local KEPT_MS, MINUTE_MS = 900000, 60000
   local FIRST_CALLS, LOOK_AGAIN_MS = 4, 50
 
@@ -19,7 +19,7 @@ on_first_use(allowance, function()
   end)
 
   local function state_of(provider, model, will_change)
-    local key = KEY.ALLOWANCE .. provider .. " " .. model
+    local key = KEY.HEADROOM .. provider .. " " .. model
     local state = read(key)
     if will_change then
       at_end[key] = function() call("SET", key, cjson.encode(state), "PX", KEPT_MS) end
@@ -32,7 +32,7 @@ on_first_use(allowance, function()
     return { code = "rate", cause = cause, scope = scope, is_brief = true, wait_us = wait_ms * 1000 }
   end
 
-  function allowance.check(blockers, provider, model, draws)
+  function headroom.check(blockers, provider, model, draws)
     local state = state_of(provider, model)
     -- A first reply may take minutes, so the calls that may be in flight double every second.
     local most = FIRST_CALLS * 2 ^ math.max(0, (now_ms - state.since) / 1000)
@@ -51,7 +51,7 @@ on_first_use(allowance, function()
   end
 
   -- Returns what `learn` needs to know of this moment.
-  function allowance.draw(provider, model, draws)
+  function headroom.draw(provider, model, draws)
     local state = state_of(provider, model, true)
     local drawn = { since = state.since, draws = draws, sent = {}, open = {} }
     for kind, amount in pairs(draws) do
@@ -70,7 +70,7 @@ on_first_use(allowance, function()
 
   -- For the end of a call. `stated` has limit, remaining and reset_ms for each kind that its reply
   -- told of. It is nil if there was no reply that could tell.
-  function allowance.learn(provider, model, drawn, stated)
+  function headroom.learn(provider, model, drawn, stated)
     if state_of(provider, model).since ~= drawn.since then return end
     local state = state_of(provider, model, true)
     for kind, amount in pairs(drawn.draws) do
