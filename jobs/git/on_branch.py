@@ -17,7 +17,7 @@ from lowtide.jobs.git.repository import Start
 from lowtide.jobs.git.starting import Starting
 from lowtide.jobs.git.worktree import JOB_TRAILER, RECORD_SUFFIX, Worktree
 from lowtide.jobs.git.worktrees import Worktrees
-from lowtide.jobs.model.outcome import Happened, Outcome, Setback, host_fault, not_started
+from lowtide.jobs.model.outcome import Happened, Mishap, Outcome, host_fault, not_started
 from lowtide.jobs.policy.handlers import LocalHandler
 from lowtide.jobs.process.supervision import SHORTAGES, Supervisors
 from lowtide.jobs.process.workspace import Checkout
@@ -170,7 +170,7 @@ class OnBranch:
             problem = f"its work is in its workspace, but could not be committed: {error}"
             details["diffstat"] = "not committed"  # It counts as a change, so it awaits a review.
         if problem and outcome.is_finished:
-            happened.setback = Setback(problem)
+            happened.mishap = Mishap(problem)
         elif problem:
             self._job.log.note(problem)
 
@@ -187,7 +187,7 @@ class OnBranch:
             )
         except (NotPublished, GitError) as error:
             problem = f"its work is on {worktree.branch}, but `publish` failed"
-            happened.setback = Setback(f"{problem}: {one_line(str(error))}")
+            happened.mishap = Mishap(f"{problem}: {one_line(str(error))}")
 
     def _wait_for_lock(self) -> None:
         deadline = time.monotonic() + self._job.timeout_s

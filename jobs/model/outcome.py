@@ -64,7 +64,7 @@ class JournalUse(NamedTuple):
     is_batched: bool = False  # some of its calls are in provider batches
 
 
-class Setback(NamedTuple):
+class Mishap(NamedTuple):
     """The work was done and paid for, but a step after it went wrong, such as its check."""
 
     error: str
@@ -77,7 +77,7 @@ class Setback(NamedTuple):
 class Happened:
     """A kind's own account of an execution. It knows nothing of reports, the bill or retries.
 
-    The steps around the work add to `details`, or a `setback`, and leave the rest as it is.
+    The steps around the work add to `details`, or a `mishap`, and leave the rest as it is.
     """
 
     state: State
@@ -93,7 +93,7 @@ class Happened:
     is_at_cap: bool = False  # a budget or its max_cost ended it, which is no fault of the provider
     is_interrupted: bool = False  # it failed since it timed out or was killed, not by itself
     is_parked: bool = False  # it is put back in the middle of its work
-    setback: Setback | None = None
+    mishap: Mishap | None = None
     branch: str | None = None  # that it worked on, even if that is gone for lack of changes
     hold: Hold | None = None  # to place, where the state already allows for it
     remote: str | None = None  # of a job that is being tracked: what its next poll needs

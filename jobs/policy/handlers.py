@@ -167,6 +167,21 @@ class BaseHandler(Model):
         """Of a job with this text, where that tells."""
         return None
 
+    @property
+    def check_command(self) -> tuple[str, ...]:
+        """What decides whether a job's work is done."""
+        return ()
+
+    @property
+    def called_model(self) -> str | None:
+        """The one model that its jobs call, where its settings say so."""
+        return None
+
+    @property
+    def result_fields(self) -> list[str]:
+        """Those that every result has, by its schema."""
+        return []
+
     def default_of(self, option: str) -> Any:
         """What it gives a job that has no such option of its own."""
         return getattr(self, option, None)
@@ -333,6 +348,15 @@ class LlmHandler(BaseHandler):
     max_tokens: Annotated[int, Field(ge=1, le=10**6)] = 4096
     parameters: dict[str, JsonValue] = Field(default_factory=dict)  # more fields for the request
 
+    @property
+    def called_model(self) -> str | None:
+        return self.model
+
+    @property
+    def result_fields(self) -> list[str]:
+        fields = (self.answer_schema or {}).get("properties")
+        return list(fields) if isinstance(fields, dict) else []
+
     def likely_usage(self, text: str) -> Usage:
         given = len(f"{self.system}{text}{self.answer_schema or ''}".encode(errors="replace")) // 3
         return Usage(input_tokens=given, output_tokens=min(self.max_tokens, 256), model=self.model)
@@ -392,6 +416,10 @@ class AgentHandler(LocalHandler):
     # What it stops for between two steps, and goes on after.
     park: Annotated[tuple[ParkCause, ...], BeforeValidator(_check_causes)] = ("hold", "budget")
 
+    @property
+    def check_command(self) -> tuple[str, ...]:
+        return self.check
+
     @model_validator(mode="after")
     def _check_share(self) -> Self:
         if self.subscription_share and self.agent == "dsh":
@@ -425,6 +453,10 @@ def pools_among(handlers: Mapping[str, Handler]) -> dict[str, PoolHandler]:
 
 def agents_among(handlers: Mapping[str, Handler]) -> dict[str, AgentHandler]:
     return {name: handler for name, handler in handlers.items() if handler.kind == "agent"}
+
+
+def local_among(handlers: Mapping[str, Handler]) -> dict[str, LocalHandler]:
+    return {name: found for name, found in handlers.items() if isinstance(found, LocalHandler)}
 
 
 def handlers_behind(name: str, handlers: Mapping[str, Handler]) -> dict[str, Handler]:

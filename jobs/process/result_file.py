@@ -8,7 +8,7 @@ import socket
 from contextlib import suppress
 
 from lowtide.jobs.in_job.call import RESULT_BYTES
-from lowtide.jobs.model.outcome import Happened, Setback
+from lowtide.jobs.model.outcome import Happened, Mishap
 from lowtide.jobs.model.result import stand_in
 
 _LEAST_FREE_BYTES = 64 * 1024 * 1024  # An endless output must leave room for Redis and the spool.
@@ -58,7 +58,7 @@ class ResultFile:
         if happened.state != "succeeded":
             happened.error = f"{happened.error} ({fate})"
         elif self._trouble:
-            happened.setback = Setback(f"its result {why}, and {fate}")
+            happened.mishap = Mishap(f"its result {why}, and {fate}")
         else:
             happened.error = f"its result {why}, so it is {fate}"
             happened.result_json = stand_in(happened.error)

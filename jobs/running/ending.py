@@ -10,7 +10,7 @@ from lowtide.jobs.meter.bill import Statement
 from lowtide.jobs.meter.call import Refused
 from lowtide.jobs.meter.job_meter import Refusals
 from lowtide.jobs.model import payload
-from lowtide.jobs.model.outcome import Happened, Hold, JournalUse, NextStep, Outcome, Setback, Turn
+from lowtide.jobs.model.outcome import Happened, Hold, JournalUse, Mishap, NextStep, Outcome, Turn
 
 # A cap or a hold changes nothing about a job that a person stopped, or that may still be at work.
 _OUT_OF_OUR_HANDS = ("canceled", "unknown", "tracking")
@@ -69,8 +69,8 @@ def decide(
         _wait_for_children(outcome, turn)
     if next_step and outcome.state == "succeeded":
         outcome.next_step, outcome.run_anyway = next_step
-    if happened.setback and outcome.is_finished:
-        _set_back(outcome, happened.setback)
+    if happened.mishap and outcome.is_finished:
+        _add_mishap(outcome, happened.mishap)
     if spending:
         _charge(outcome, spending)
     if outcome.next_step and outcome.usage == NOT_REPORTED:
@@ -237,12 +237,12 @@ def _wait_for_children(outcome: Outcome, turn: Turn) -> None:
         outcome.run_anyway = True
 
 
-def _set_back(outcome: Outcome, setback: Setback) -> None:
+def _add_mishap(outcome: Outcome, mishap: Mishap) -> None:
     """It never runs again by itself, since its work is paid for."""
-    outcome.error, outcome.state, outcome.traceback = setback
+    outcome.error, outcome.state, outcome.traceback = mishap
     if outcome.result_json != "null":
         outcome.unkept_json = outcome.result_json
-    outcome.result_json, outcome.needs_person = None, setback.state == "failed"
+    outcome.result_json, outcome.needs_person = None, mishap.state == "failed"
 
 
 def _charge(outcome: Outcome, spending: Spending) -> None:

@@ -21,7 +21,7 @@ from lowtide.jobs.kinds.host import Host
 from lowtide.jobs.kinds.project import Project
 from lowtide.jobs.meter.meter import lacks
 from lowtide.jobs.policy.fleet import FleetPolicy
-from lowtide.jobs.policy.handlers import AgentHandler, LocalHandler, agents_among
+from lowtide.jobs.policy.handlers import AgentHandler, agents_among, local_among
 from lowtide.service.tokens import read_configured
 
 
@@ -58,6 +58,7 @@ def _keys(policy: FleetPolicy) -> Iterator[Finding]:
 
 
 def _handlers(settings: Settings, policy: FleetPolicy) -> Iterator[Finding]:
+    local_handlers = local_among(policy.handlers)
     with closing(Host(home=settings.home, private_paths=settings.private_paths)) as host:
         for name, handler in policy.handlers.items():
             if lack := table.lacks(handler, host, bool(policy.provider(handler.provider).api)):
@@ -65,9 +66,9 @@ def _handlers(settings: Settings, policy: FleetPolicy) -> Iterator[Finding]:
                 yield Finding(f"handler {name}", "problem", f"On this host, {lack}.", fix)
             else:
                 yield Finding(f"handler {name}", "ok", "Its program and variables are here.")
-                if isinstance(handler, LocalHandler) and handler.repo:
-                    project = Project.without_job(handler, host, policy, "doctor")
-                    yield try_project(project, handler.repo, f"worktree of {name}")
+                if (local := local_handlers.get(name)) and local.repo:
+                    project = Project.without_job(local, host, policy, "doctor")
+                    yield try_project(project, local.repo, f"worktree of {name}")
 
 
 def _sandbox(agents: Mapping[str, AgentHandler]) -> Finding:

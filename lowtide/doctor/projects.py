@@ -11,7 +11,6 @@ from lowtide.jobs.git.on_branch import NotReady
 from lowtide.jobs.git.repository import Repository
 from lowtide.jobs.git.worktree import Worktree
 from lowtide.jobs.kinds.project import Project
-from lowtide.jobs.policy.handlers import AgentHandler
 
 _CODE = re.compile(r"\.(py|[cm]?[jt]sx?|rb|go|rs|java|kt|c|cpp|php)$")
 # With one of these spoilt, a check would fail whichever copy of the code it tests.
@@ -26,7 +25,7 @@ _OWN_INSTALL = (
 
 def try_project(project: Project, repo: str, subject: str) -> Finding:
     handler = project.handler
-    check = handler.check if isinstance(handler, AgentHandler) else ()
+    check = handler.check_command
     try:
         repository = Repository.open(repo)
         if any(f"{top}/" in word for top in (repo, repository.path) for word in check):

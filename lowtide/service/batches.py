@@ -119,7 +119,7 @@ class Batches:
     def _result_fields(self, name: str) -> list[str]:
         handlers, fields = read_applied(self._store).handlers, list[str]()
         for handler in map(handlers.get, batches.first_handlers(self._store, name)):
-            fields += (getattr(handler, "answer_schema", None) or {}).get("properties", ())
+            fields += handler.result_fields if handler else []
         return list(dict.fromkeys(fields))
 
     def set_budget(self, name: str, budget: str | float | Decimal) -> BatchStatus:

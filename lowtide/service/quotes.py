@@ -59,7 +59,7 @@ def quote_ways(
 ) -> list[Way]:
     """Nothing if there is only the standard way."""
     limits, handler = policy.provider(provider), policy.handlers.get(handler_name or "")
-    model, may_batch = getattr(handler, "model", None), bool(handler and handler.is_model_call)
+    model, may_batch = (handler.called_model, handler.is_model_call) if handler else (None, False)
     own = limits.tiers_of(model)
     tiers, taken = (
         own or _known_tiers(limits, model),

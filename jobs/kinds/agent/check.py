@@ -9,7 +9,7 @@ from lowtide.admission.usage import NOTHING_USED
 from lowtide.jobs.kinds.agent import sandbox
 from lowtide.jobs.kinds.agent.project_command import Ran, in_words, run_command
 from lowtide.jobs.kinds.agent.turns import Turns
-from lowtide.jobs.model.outcome import Happened, Setback, not_started
+from lowtide.jobs.model.outcome import Happened, Mishap, not_started
 from lowtide.jobs.model.secrets import Secrets
 from lowtide.jobs.policy.handlers import AgentHandler
 from lowtide.jobs.process.launch import Launch, cut_short
@@ -43,7 +43,7 @@ def until_checked(
         try:
             check = run_check(handler, supervisors, box, job, launch.secrets)
         except (NotStarted, OSError) as error:
-            happened.setback = Setback(f"its check could not start: {error}")
+            happened.mishap = Mishap(f"its check could not start: {error}")
             break
         if check.has_passed:
             happened.details["check"] = "passed" + f" after {turn} turns" * (turn > 1)
@@ -53,21 +53,21 @@ def until_checked(
         happened.details["check"] = "failed"
         # A test that hangs is as much a fault for the agent to mend as any.
         if not (check.ending.cause == "exited" or check.ending.is_idle):
-            happened.setback = _unfinished(check, job)
+            happened.mishap = _unfinished(check, job)
         elif turn > handler.check_turns or not happened.session:
             failure = f"the check {check.failure_with_cause}"
-            happened.setback = Setback(failure, traceback=check.output)
+            happened.mishap = Mishap(failure, traceback=check.output)
         else:
             happened, turn = _go_on(turns, check, happened), turn + 1
     return happened
 
 
-def _unfinished(check: Ran, job: RunningJob) -> Setback:
+def _unfinished(check: Ran, job: RunningJob) -> Mishap:
     stopped = cut_short(check.ending, job, check.command, "")
     assert stopped
     if stopped.state in ("canceled", "unknown"):
-        return Setback(stopped.error, stopped.state)
-    return Setback(f"its check did not finish: {stopped.error}")
+        return Mishap(stopped.error, stopped.state)
+    return Mishap(f"its check did not finish: {stopped.error}")
 
 
 def _go_on(turns: Turns, check: Ran, before: Happened) -> Happened:
@@ -78,7 +78,7 @@ def _go_on(turns: Turns, check: Ran, before: Happened) -> Happened:
         happened = not_started(str(error))
     if happened.usage != NOTHING_USED:
         return happened
-    before.setback = Setback(f"the check {check.failure}, and then: {happened.error}")
+    before.mishap = Mishap(f"the check {check.failure}, and then: {happened.error}")
     return before
 
 

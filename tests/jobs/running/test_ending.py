@@ -9,7 +9,7 @@ from lowtide.admission.usage import NOT_REPORTED, NOTHING_USED, Usage
 from lowtide.jobs.meter.bill import Paid, Statement
 from lowtide.jobs.meter.call import Refused
 from lowtide.jobs.meter.job_meter import Refusals
-from lowtide.jobs.model.outcome import Happened, Hold, NextStep, Setback, Turn, not_started
+from lowtide.jobs.model.outcome import Happened, Hold, Mishap, NextStep, Turn, not_started
 from lowtide.jobs.running.ending import Heard, Spending, decide
 
 DONE, FAILED = Happened("succeeded", '"paid"'), Happened("failed", error="oops")
@@ -31,12 +31,12 @@ def heard(usage=NOT_REPORTED, hold=None, **refusals):
     return Heard(usage, (), hold, usage != NOT_REPORTED, Refusals(**refusals))
 
 
-def agent(state="failed", error="", setback=None, **turn):
-    return Happened(state, error=error, needs_person=True, turn=Turn(**turn), setback=setback)
+def agent(state="failed", error="", mishap=None, **turn):
+    return Happened(state, error=error, needs_person=True, turn=Turn(**turn), mishap=mishap)
 
 
-def set_back(**setback):
-    return Happened("succeeded", '"paid"', setback=Setback("no check", **setback))
+def with_mishap(**mishap):
+    return Happened("succeeded", '"paid"', mishap=Mishap("no check", **mishap))
 
 
 def metered(paid=Paid(), *, unmetered=None):  # noqa: B008
@@ -214,14 +214,14 @@ TABLE = [
     row("a success goes on", DONE, next_step=THEN, then={"next_step": "merge", "goes_on": True}),
     row("a failure does not", FAILED, next_step=THEN, then={"next_step": None}),
     row(
-        "a setback is never paid for again",
-        set_back(),
+        "a mishap is never paid for again",
+        with_mishap(),
         retry_in_ms=5,
         then={"state": "failed", "error": "no check", "result_json": None, "retry_in_ms": None},
     ),
     row(
         "a check may be canceled",
-        set_back(state="canceled"),
+        with_mishap(state="canceled"),
         then={"state": "canceled", "needs_person": False},
     ),
     # Money

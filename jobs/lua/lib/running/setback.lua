@@ -4,6 +4,7 @@
 -- A `mark` is how far a witness has seen Redis get: the latest event, audit entry, place in line and
 -- setback. Heartbeats and sweeps leave no mark, so a failover that loses only those is no setback.
 -- include jobs/running/executions
+-- include jobs/waiting/waiting
 
 local setback = {
   -- In the place of the id of an execution that Redis may have forgotten.
@@ -46,7 +47,7 @@ on_first_use(setback, function()
     return {
       event = last_id(KEY.EVENTS),
       audit = last_id(KEY.AUDIT),
-      seq = call("GET", KEY.SEQ) or nil,
+      seq = digits(waiting.latest_seq()),
       setback = call("HGET", KEY.SETBACK, "at_us") or nil,
     }
   end
@@ -60,12 +61,11 @@ on_first_use(setback, function()
   end
 
   function setback.declare(by, cause)
-    local at_us = math.max(now_us, latest("at_us") + 1, tonumber(call("GET", KEY.SEQ)) or 0)
+    -- Whatever gets a place in line from here on is then known to be later.
+    local at_us = waiting.next_seq(latest("at_us") + 1)
     call("DEL", KEY.SETBACK, KEY.DOUBTS)
     call("HSET", KEY.SETBACK, "at_us", digits(at_us))
     call("HSET", KEY.DOUBTS, "cursor", "0", "has_stock", "1")
-    -- Whatever gets a place in line from here on is then known to be later.
-    call("SET", KEY.SEQ, digits(at_us))
     local advice = ", so jobs, pauses and spending may be missing. See the runbook's 'Lost data'."
     call("SET", KEY.PAUSE, cause .. advice)
     pause.remember(pause.read("global"), by)
@@ -84,7 +84,7 @@ on_first_use(setback, function()
     if latest("at_us") > (tonumber(mark.setback) or 0) then return false end
     local is_behind = has_lost(KEY.EVENTS, mark.event)
       or has_lost(KEY.AUDIT, mark.audit)
-      or (tonumber(call("GET", KEY.SEQ)) or 0) < (tonumber(mark.seq) or 0)
+      or waiting.latest_seq() < (tonumber(mark.seq) or 0)
     if is_behind then setback.declare(by, "Redis went back in time or was emptied") end
     return is_behind
   end
@@ -102,7 +102,7 @@ on_first_use(setback, function()
   function setback.await_poll(source, health_key)
     local is_long_ago = now_ms > latest("at_us") / 1000 + DISPATCHER_AWAITED_MS
     if is_long_ago or has_polled_since(health_key) then return end
-    if call("HSETNX", KEY.DOUBTS, "cursor", call("GET", KEY.SEQ) or "0") == 1 then
+    if call("HSETNX", KEY.DOUBTS, "cursor", digits(waiting.latest_seq())) == 1 then
       call("HSET", KEY.DOUBTS, "is_narrowed", "1")
     end
     call("HSET", KEY.DOUBTS, AWAITED .. source, health_key)

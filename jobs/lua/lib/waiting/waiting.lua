@@ -15,9 +15,11 @@ on_first_use(waiting, function()
 
   local last_seq
 
-  -- A place in line: the time in microseconds, made unique.
-  function waiting.next_seq()
-    last_seq = math.max(now_us, (last_seq or tonumber(call("GET", KEY.SEQ)) or 0) + 1)
+  function waiting.latest_seq() return last_seq or tonumber(call("GET", KEY.SEQ)) or 0 end
+
+  -- A place in line: the time in microseconds, made unique, and no less than `least`.
+  function waiting.next_seq(least)
+    last_seq = math.max(least or 0, now_us, waiting.latest_seq() + 1)
     at_end.seq = function() call("SET", KEY.SEQ, digits(last_seq)) end
     return last_seq
   end
