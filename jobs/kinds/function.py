@@ -25,7 +25,7 @@ def lacks(handler: FunctionHandler, host: Host, is_metered: bool) -> str | None:
 
 
 def run(handler: FunctionHandler, host: Host, job: RunningJob) -> Happened | Steps[Happened]:
-    if job.claim.is_poll:
+    if job.claim.is_poll and not job.handler.is_remote:  # whose polls are functions too
         return back_from_batch(job)
     variables = needed_variables(handler.env)
     if host.threads and _fits_thread(handler) and _can_be_limited_in_thread(handler, job):

@@ -205,7 +205,7 @@ class BatchProvider(LoopbackServer):
             custom_id, body = batch.calls[place]
             if fate.credit is not None and place >= fate.credit:
                 batch.results[custom_id] = _error(400, NO_CREDIT)
-            elif errors := self.errors.get(prompt_of(body)):
+            elif errors := self.errors.get(str(prompt_of(body))):
                 batch.results[custom_id] = _error(*errors.pop(0))
             else:
                 batch.results[custom_id] = 200, self._serve(batch.sdk, body, Decimal("0.5"))

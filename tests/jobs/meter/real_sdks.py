@@ -3,7 +3,6 @@
 import json
 import shutil
 import threading
-from collections import Counter
 from decimal import Decimal
 from pathlib import Path
 
@@ -122,19 +121,24 @@ def test_an_sdks_own_retry_gets_the_answer_that_is_paid_for(client, project, pro
     assert (provider.paid.total(), job.receipt.replayed) == (1, 1)
 
 
-@pytest.mark.timeout(600)
-def test_200_functions_cost_half_and_hold_no_slot_while_they_wait(client, project, provider):
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize(
+    ("kits", "count"), [(KITS[:2], 200), (KITS[2:], 2)], ids=["sdks", "agents"]
+)
+def test_functions_cost_half_and_hold_no_slot_while_they_wait(
+    client, project, provider, kits, count
+):
     provider.usual = fate = Fate(after_s=3600)
-    start_worker(project, slots=4)
+    start_worker(project, slots=max(1, count // 50))
     jobs = [
-        submit(client, "talk", KITS[number % 4], number, 3, idempotent=True, by="12h")
-        for number in range(200)
+        submit(client, "talk", kits[number % 2], number, 3, idempotent=True, by="12h")
+        for number in range(count)
     ]
-    states = lambda: Counter(job.state for job in jobs)  # noqa: E731
-    wait_until(lambda: states() == {"tracking": 200}, "all to wait, on four slots", 200)
-    assert not project.store.redis.exists(keys.LEASES)
+    redis = project.store.redis
+    wait_until(lambda: redis.zcard(keys.JOBS + "tracking") == count, "all to be tracked", 120)
+    assert not redis.exists(keys.LEASES)
     fate.after_s = 0
-    assert [len(set(job.wait(300))) for job in jobs] == [3] * 200
-    assert (provider.paid.total(), provider.standard_calls) == (600, 0)
+    assert [len(set(job.wait(180))) for job in jobs] == [3] * count
+    assert (provider.paid.total(), provider.standard_calls) == (3 * count, 0)
     assert provider.bill == provider.list_price / 2
     assert abs(spent(project.store) - provider.bill) <= Decimal("0.000001")
