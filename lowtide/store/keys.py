@@ -123,6 +123,11 @@ CURSORS = "lowtide:events:cursors"  # hash: reader -> the last event that it has
 STATS = "lowtide:stats:"  # + provider; hash: totals for the metrics
 RQ_MAINTENANCE = "lowtide:rq_maintenance"  # set: ended jobs with RQ dependents yet to be released
 
+# Jobs that a person has deleted.
+DELETED = "lowtide:deleted"  # sorted set: the ids of jobs and their sessions, by when; for hosts
+UNERASED = "lowtide:unerased"  # hash: a job whose text may have copies left -> its batches
+REWRITTEN = "lowtide:rewritten:"  # + a stream's key; stream: the copy that is to take its place
+
 # The dispatcher.
 SOURCES = "lowtide:sources"  # hash: a source's name -> the place that it is bound to
 SOURCE = "lowtide:source:"  # + name + ":" + a part, as dispatcher/keys.py lists them
