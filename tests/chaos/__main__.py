@@ -178,7 +178,7 @@ def careless(run: Run) -> Findings:
     """A control: a build with mistakes in batches, indexes, sessions, branches and tasks."""
     batches = "jobs/lua/lib/relatives/batches.lua"
     run.tamper(batches, "indexes.OPEN) > 0 or", "indexes.OPEN) > 1 or")
-    run.tamper(batches, '"spent", digits(cost)', '"spent", 1')
+    run.tamper(batches, "{ spent = used.cost,", "{ spent = 1,")
     run.tamper("jobs/lua/lib/records/indexes.lua", '"tenant " .. lane.tenant', '"tenant acme"')
     run.tamper("jobs/running/job.py", "if session := self.claim.job.session", _FORGETS_IN_A_REPLY)
     run.tamper("jobs/git/worktree.py", "wanted = changed + ", "wanted = changed + 0 * ")
