@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from lowtide.jobs.in_job.signature import Signature
 
 RESULT_BYTES = 1024 * 1024
+PARKED = "This job waits for a provider batch."  # in the meter's words, which an SDK quotes
 ROW = "lowtide.row"  # among the keyword arguments, the columns that the function may ask for
 _TRACEBACK_LENGTH = 16_000
 # It finds a loaded module faster than `import_module` does. A child later replaces the name.
@@ -110,6 +111,9 @@ class Invocation:
         if away := find_turned_away(error):
             self._listener({"hold": away.kind, "retry_after": away.retry_after})
             return Answer(error=str(away), is_sound=True)
+        if PARKED in _describe(error):
+            # Its next run is to find its SDK imported, which takes seconds.
+            return Answer(error=PARKED, is_sound=True)
         if isinstance(error, SystemExit) and not error.code:
             return Answer("null", returned=True)
         started = not _was_not_entered(self._function, error)

@@ -11,6 +11,7 @@ from datetime import timedelta
 from lowtide.admission.policy import Policy
 from lowtide.admission.tiers import choose_way
 from lowtide.base.errors import LowtideError
+from lowtide.jobs.in_job.call import PARKED
 from lowtide.jobs.meter.batching.joining import batched_call, can_be_batched
 from lowtide.jobs.meter.call import CallEnd, PaidCall, Payer, Refused
 from lowtide.jobs.meter.job_meter import JobMeter
@@ -30,8 +31,7 @@ _GRACE_S = 5.0
 class Parked(LowtideError):
     def __init__(self) -> None:
         super().__init__(
-            "This job waits for a provider batch. Let this error end it: it runs again, and then "
-            "gets its answers."
+            f"{PARKED} Let this error end it: it runs again, and then gets its answers."
         )
 
 
