@@ -10,6 +10,7 @@ import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
+from signal import SIGTERM
 
 from lowtide.base.errors import LowtideError
 from lowtide.base.text import one_line
@@ -76,8 +77,17 @@ class Git:
     def run(
         self, *words: str, stdin: bytes = b"", allowed: tuple[int, ...] = (0,)
     ) -> "subprocess.CompletedProcess[bytes]":
+        done = self._start(words, stdin)
+        if done.returncode == -SIGTERM:  # A shutdown signals every process once, and git tidies up.
+            done = self._start(words, stdin)
+        if done.returncode not in allowed:
+            said = one_line(done.stderr.decode(errors="replace"), 300)
+            raise GitError(f"git {words[0]} failed: {said}")
+        return done
+
+    def _start(self, words: tuple[str, ...], stdin: bytes) -> "subprocess.CompletedProcess[bytes]":
         try:
-            done = subprocess.run(
+            return subprocess.run(
                 ["git", "-C", self.folder, *words],
                 input=stdin,
                 capture_output=True,
@@ -87,10 +97,6 @@ class Git:
             )
         except (OSError, subprocess.TimeoutExpired) as error:
             raise GitError(f"git {words[0]} failed: {error}") from error
-        if done.returncode not in allowed:
-            said = one_line(done.stderr.decode(errors="replace"), 300)
-            raise GitError(f"git {words[0]} failed: {said}")
-        return done
 
     def _environment(self) -> dict[str, str]:
         environment = {

@@ -33,6 +33,10 @@ class NotReady(LowtideError):
     """A worktree could not be prepared. The message is the cause."""
 
 
+class Terminated(NotReady):
+    """Its `setup` was sent SIGTERM, as when the machine shuts down, and should run again."""
+
+
 class OnBranch:
     _worktree: Worktree  # from `_open` on, as is the next
     _checkout: Checkout
@@ -102,9 +106,10 @@ class OnBranch:
         try:
             self._worktree = self._prepare(self._worktree)
         except NotReady as error:
-            self._worktree = (
-                Worktree.find(self._path) or self._worktree
-            )  # It names what was copied.
+            # Its record names what was copied.
+            self._worktree = Worktree.find(self._path) or self._worktree
+            if isinstance(error, Terminated):
+                return host_fault(str(error))
             return self._without_preparation(str(error))
         return None
 
@@ -152,6 +157,8 @@ class OnBranch:
             left_out = worktree.commit(_message(self._job, outcome))
             os.utime(worktree.path + RECORD_SUFFIX)
             is_over = outcome.state == "succeeded" or outcome.usage == NOTHING_USED
+            if happened.is_host_fault and worktree.was_terminated:
+                is_over = False  # The next try must find that on record.
             diffstat = worktree.diffstat(worktree.tip())
             if left_out:
                 names = first_few(left_out)

@@ -44,6 +44,7 @@ class Worktree:
     marked: str = ""  # the latest merge that put the markers of a conflict into its files
     is_preparing: bool = False  # `copy` or `setup` is under way, or was cut short
     is_ready: bool = False  # they have run since others' work last came in
+    was_terminated: bool = False  # the last `setup` was sent SIGTERM
     brought: Sequence[str] = ()  # the files from those two that no commit may hold
     installed: Sequence[str] = ()  # what git ignored once they had run
 

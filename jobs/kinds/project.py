@@ -10,7 +10,7 @@ from typing import Self
 from lowtide.admission.policy import Policy
 from lowtide.jobs.git.command import GitError
 from lowtide.jobs.git.copying import copy_files, files_to_copy
-from lowtide.jobs.git.on_branch import NotReady
+from lowtide.jobs.git.on_branch import NotReady, Terminated
 from lowtide.jobs.git.repository import Repository, Start
 from lowtide.jobs.git.submodules import fill_submodules
 from lowtide.jobs.git.worktree import Worktree
@@ -79,10 +79,14 @@ class Project:
             finally:
                 worktree = worktree.after_preparing()
             if ran and not ran.has_passed:
-                raise NotReady(f"its `setup` {ran.failure_with_cause}")
+                # One that gets the signal twice in a row is taken to send it itself.
+                is_cut_short = ran.ending.is_terminated and not worktree.was_terminated
+                worktree.noting(was_terminated=ran.ending.is_terminated)
+                error = Terminated if is_cut_short else NotReady
+                raise error(f"its `setup` {ran.failure_with_cause}")
         if isinstance(self.handler, AgentHandler) and self.handler.check:
             _find_check(self.handler.check[0], worktree)
-        return worktree.noting(is_ready=True)
+        return worktree.noting(is_ready=True, was_terminated=False)
 
     def _to_copy(self, worktree: Worktree) -> list[str]:
         patterns = self.handler.copies

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from pydantic import ValidationError
 
+from lowtide.jobs.git.command import Git
 from lowtide.jobs.git.worktree import Worktree
 from lowtide.jobs.kinds.agent import sandbox
 from lowtide.jobs.policy.handlers import CommandHandler
@@ -50,6 +51,24 @@ def test_what_setup_makes_is_no_work_of_the_jobs(night, fleet, repo, monkeypatch
     assert (fleet.job(idle).state, repo.branches()) == ("succeeded", ["main"])
     assert b"a-long-secret-token" not in night.service.jobs.log(idle)[0]
     assert night.review.keep(night.run("touch new")).diffstat.startswith("1 file changed")
+
+
+@pytest.mark.parametrize(("then", "state"), [("true", "succeeded"), ("kill $$", "failed")])
+def test_a_setup_that_gets_sigterm_runs_once_more(night, fleet, tmp_path, then, state):
+    other, once = Repo(tmp_path / "src/other"), tmp_path / "once"
+    night.apply(f"""
+        repos = ["{tmp_path}/src"]
+        setup = ["sh", "-c", "mkdir {once} && kill $$; {then}"]
+    """)
+    job = fleet.job(night.run("touch new", repo=str(other)))
+    assert (job.state, job.attempts) == (state, 1)
+
+
+def test_git_runs_once_more_if_it_gets_sigterm(repo, tmp_path):
+    git = Git(
+        str(repo), settings={"alias.risk": f"!mkdir {tmp_path}/once && kill $PPID; echo lived"}
+    )
+    assert git("risk") == "lived"
 
 
 def test_a_setup_that_was_cut_short_leaves_nothing_to_commit(night, fleet):
