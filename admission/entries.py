@@ -9,7 +9,7 @@ from typing import Any
 from zoneinfo import ZoneInfo
 
 from lowtide.admission.peaks import HORIZON, compile_table
-from lowtide.admission.policy import Budget, Policy, Provider
+from lowtide.admission.policy import Budget, Policy, Provider, Tenant
 from lowtide.admission.prices import price_ratio
 from lowtide.base.units import to_micros, to_ms
 from lowtide.base.zones import offsets
@@ -47,10 +47,7 @@ def compile_entries(policy: Policy, now: datetime) -> Entries:
                 name for name, t in policy.tenants.items() if t.budget.smallest is not None
             ][:101],  # one more than `status` lists, so that it knows of the rest
         },
-        scopes={
-            f"tenant:{name}": tenant.model_dump(exclude={"budget"}) | _budget(tenant.budget)
-            for name, tenant in policy.tenants.items()
-        },
+        scopes={f"tenant:{name}": tenant_entry(tenant) for name, tenant in policy.tenants.items()},
         tables={},
         providers=policy.provider_names,
     )
@@ -84,10 +81,10 @@ def publish(
         "version": VERSION,
         "revision": _digest(document)[:16],
         "document": document,
-        **{scope: _seal(entry) for scope, entry in entries.scopes.items()},
+        **{scope: seal(entry) for scope, entry in entries.scopes.items()},
     }
     # The count shows when an entry has gone missing.
-    fields["fleet"] = _seal(entries.settings | {"fields": len(fields) + 1})
+    fields["fleet"] = seal(entries.settings | {"fields": len(fields) + 1})
     store.run(
         _APPLY,
         {
@@ -100,6 +97,10 @@ def publish(
             "replaces": replaces,
         },
     )
+
+
+def tenant_entry(tenant: Tenant) -> dict[str, Any]:
+    return tenant.model_dump(exclude={"budget"}) | _budget(tenant.budget)
 
 
 def _provider(provider: Provider) -> dict[str, Any]:
@@ -128,7 +129,7 @@ def _offsets(zone: ZoneInfo, start: datetime, end: datetime) -> list[tuple[int, 
     return [(minute * 60_000, offset * 60_000) for minute, offset in offsets(zone, first, last)]
 
 
-def _seal(entry: Mapping[str, Any]) -> str:
+def seal(entry: Mapping[str, Any]) -> str:
     """Its JSON after a checksum, by which the scripts know a damaged entry."""
     text = json.dumps(present(entry), separators=(",", ":"))
     return _digest(text)[:8] + text

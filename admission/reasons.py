@@ -52,6 +52,9 @@ def _paused(blocker: Blocker, scope: Scope) -> _Words:
 def _no_policy(blocker: Blocker, scope: Scope) -> _Words:
     if blocker["cause"] == "cannot_track":
         return f"the applied policy has no {scope.label} that can poll, so it is not polled", APPLY
+    if blocker["cause"] == "damaged_tenant":
+        mend = f"lowtide tenant set {scope.name}"
+        return f"the limits of {scope.label} are damaged; give them again with `{mend}`", mend
     problem = POLICY_PROBLEMS.get(blocker["cause"], f"{scope.label} is not in the applied policy")
     return f"{problem}, so nothing may start; run `{APPLY}`", APPLY
 

@@ -29,6 +29,7 @@ from lowtide.service.requests import request_from_python
 from lowtide.service.review import Kept, Reviewed
 from lowtide.service.selectors import Selectors
 from lowtide.service.spend import Day
+from lowtide.service.tenants import NewToken, TenantInfo, TenantSettings, TokenInfo
 from lowtide.service.views import status_view
 from lowtide.service.waits import JobFailed as JobFailed
 from lowtide.store import Store
@@ -411,3 +412,31 @@ class Client:
         return sum(
             self._service.fleet.resume(Scope.of(provider, account, tenant)).released.values()
         )
+
+    def set_tenant(self, name: str, **settings: Unpack[TenantSettings]) -> TenantInfo:
+        """Add a tenant, or replace all of its limits. They are in force at once."""
+        return self._service.tenants.set(name, settings)
+
+    def tenant(self, name: str) -> TenantInfo:
+        """Its limits, and what it has spent today and this month."""
+        return self._service.tenants.read(name)
+
+    def tenants(self, *, limit: int = 100, after: str | None = None) -> list[TenantInfo]:
+        """By name. `after` is the last name of the page before."""
+        return self._service.tenants.page(limit, after)
+
+    def remove_tenant(self, name: str) -> None:
+        """With its tokens. Its jobs and what it has spent stay."""
+        self._service.tenants.remove(name)
+
+    def create_token(
+        self, tenant: str, *, handlers: Sequence[str] = (), providers: Sequence[str] = ()
+    ) -> NewToken:
+        """A tenant's token for the HTTP API and the meter. Only its hash is stored."""
+        return self._service.tenants.create_token(tenant, handlers, providers)
+
+    def tokens(self, tenant: str) -> list[TokenInfo]:
+        return self._service.tenants.tokens(tenant)
+
+    def revoke_token(self, tenant: str, token_id: str) -> None:
+        self._service.tenants.revoke_token(tenant, token_id)

@@ -41,6 +41,7 @@ local function hand_over(id, execution, is_new)
   end
   local is_shared = shared and shared < (allowance or math.huge)
   local by_ms = tonumber(job.lt_by or nil)
+  local of_tenant = job.lane and policy.limits(job.lane.tenant_scope) or {}
   taken[#taken + 1] = { id, execution }
   bytes_left = bytes_left - #(job.data or "")
   table.insert(answer.claims, {
@@ -48,6 +49,7 @@ local function hand_over(id, execution, is_new)
     job = record.export(job),
     allowance = is_shared and shared or allowance,
     cap = is_shared and scope or nil,
+    has_tenant_budget = (of_tenant.daily or of_tenant.monthly) and true,
     waited_s = job.lt_entered and (now_ms - job.lt_entered) / 1000,
     by_in_ms = by_ms and math.min(by_ms, job.lt_deadline or by_ms) - now_ms,
     log_size = not is_new and tonumber(redis.pcall("STRLEN", KEY.LOG .. id)) or 0,

@@ -11,6 +11,7 @@ from pydantic import Field, ValidationError, model_validator
 from lowtide.admission.entries import Entries, compile_entries, publish
 from lowtide.admission.policy import Policy
 from lowtide.admission.prices import check_prices
+from lowtide.admission.tenants import set_at_run_time
 from lowtide.base.errors import UsageError, did_you_mean
 from lowtide.base.model import Name, PositiveDuration, Size
 from lowtide.base.names import DEFAULT, current_user
@@ -106,6 +107,11 @@ def apply(
 ) -> list[str]:
     """Publish the policy in one step, and return what changes, a line for each setting."""
     check_prices(policy)
+    for name in set_at_run_time(store, policy.tenants):
+        raise UsageError(
+            f"tenants.{name}: that tenant was set at run time. Take it out of the settings file, "
+            f"or first run `lowtide tenant remove {name}`."
+        )
     applied = read_applied(store)
     policy = _with_zone(policy, applied.policy)
     changes = _differences(applied.policy, policy)

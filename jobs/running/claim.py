@@ -77,6 +77,7 @@ class Claim:
     launch_within_s: float = LAUNCH_WITHIN_S
     waited_s: float | None = None  # of a job that is part of a trace
     by_in_ms: int | None = None  # until its `by`, or its deadline if that is sooner
+    has_tenant_budget: bool = False
 
     @property
     def job_id(self) -> str:

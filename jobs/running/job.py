@@ -170,7 +170,7 @@ class RunningJob(Watched):
         policy, lane = self.claim.policy, self.claim.job.lane
         if self.is_capped or policy.provider(lane.provider).budget.smallest is not None:
             return True
-        return bool(policy.tenants) and policy.tenant(lane.tenant).budget.smallest is not None
+        return self.claim.has_tenant_budget
 
     @property
     def is_past_cap(self) -> bool:

@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import cache, partial
 from typing import Any
 
+from lowtide.admission.tenants import read_limits
 from lowtide.base.errors import LowtideError, UsageError
 from lowtide.base.units import parse_money, to_micros
 from lowtide.jobs.model.request import JobRequest
@@ -132,9 +134,10 @@ class Enqueuer:
         """Fills `jobs`. Returns whether any of them waits for others."""
         waiting: dict[int, JobRequest] = {}  # The rows of a file all wait for the same jobs.
         budget = batch.budget if batch else None
+        read_tenant = cache(partial(read_limits, self._store))
         for index, request in enumerate(requests):
             try:
-                job = preparer.prepare(request, picker.pick(request), budget)
+                job = preparer.prepare(request, picker.pick(request), budget, read_tenant)
                 jobs.add(request, job)
             except UsageError as error:
                 raise BadRequest(index, str(error)) from None

@@ -12,6 +12,7 @@ from decimal import Decimal
 from itertools import islice
 from typing import Any, NamedTuple, TypeGuard
 
+from lowtide.admission.policy import Tenant
 from lowtide.admission.prices import cost_of
 from lowtide.base.errors import UsageError, as_text, did_you_mean, quoted
 from lowtide.base.names import DEFAULT, check_name, dotted_path
@@ -61,12 +62,17 @@ class Preparer:
         self._providers = {n: p.provider(n) for p in policies for n in p.provider_names}
         # With nothing to check against, a job is accepted, and waits for a policy.
         self._knows_providers = bool(applied or (local and local.providers))
+        self._is_applied = applied is not None
         self._no_handler = BaseHandler()
         self._now = now
         self.handlers = {n: h for policy in policies for n, h in policy.handlers.items()}
 
     def prepare(
-        self, request: JobRequest, member: str | None = None, budget: Decimal | None = None
+        self,
+        request: JobRequest,
+        member: str | None,
+        budget: Decimal | None,
+        read_tenant: Callable[[str], Tenant],
     ) -> Prepared:
         """`member` is the handler that a pool has picked for the job, and `budget` its batch's."""
         name = member or request.target
@@ -88,7 +94,7 @@ class Preparer:
         if estimate is None and handler and handler.is_model_call:
             estimate = self._estimate(handler, provider, str(args[0]))
             fields |= present({"lt_cost": None if estimate is None else to_micros(estimate)})
-        estimate = self._check_budgets(provider, tenant, estimate, budget)
+        estimate = self._check_budgets(provider, tenant, estimate, budget, read_tenant)
         if "batch" in options:
             check_name(options["batch"], "batch")
         timeout: timedelta = option_in_force("timeout", fields, defaults)
@@ -173,13 +179,21 @@ class Preparer:
         return cost and from_micros(math.ceil(cost * 1_000_000))
 
     def _check_budgets(
-        self, provider: str, tenant: str, estimate: Decimal | None, of_batch: Decimal | None
+        self,
+        provider: str,
+        tenant: str,
+        estimate: Decimal | None,
+        of_batch: Decimal | None,
+        read_tenant: Callable[[str], Tenant],
     ) -> Decimal | None:
         """Returns the estimate that admission will go by."""
         limits = self._providers.get(provider) or self._policy.provider(provider)
         estimate = limits.default_cost if estimate is None else estimate
         budgets = [(f"provider {provider}", limits.budget.smallest), ("its batch", of_batch)]
-        if self._policy.tenants:
+        if self._is_applied and tenant != DEFAULT and tenant not in self._policy.tenants:
+            # It may have been set at run time, which the policy does not tell.
+            budgets.append((f"tenant {tenant}", read_tenant(tenant).budget.smallest))
+        elif self._policy.tenants:
             budgets.append((f"tenant {tenant}", self._policy.tenant(tenant).budget.smallest))
         for whose, limit in budgets:
             if limit is None:

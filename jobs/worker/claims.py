@@ -92,6 +92,7 @@ class Claimer:
                 cap=_cap_in_words(found.get("cap", "")),
                 waited_s=found.get("waited_s"),
                 by_in_ms=found.get("by_in_ms"),
+                has_tenant_budget="has_tenant_budget" in found,
             )
             for found, data in zip(answer["claims"], payloads, strict=True)
         ]

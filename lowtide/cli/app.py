@@ -51,6 +51,7 @@ _COMMANDS = {
         "spend": "fleet.spend",
         "plan": "fleet.plan",
         **dict.fromkeys(["pause", "resume", "audit"], "fleet.pause"),
+        **dict.fromkeys(["tenant", "token"], "fleet.tenants"),
         "doctor": "fleet.doctor",
         "sources": "dispatcher.sources",
         "receipts": "dispatcher.receipts",

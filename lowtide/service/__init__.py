@@ -12,6 +12,7 @@ from lowtide.service.changes import Changes
 from lowtide.service.fleet import Fleet
 from lowtide.service.jobs import Jobs
 from lowtide.service.spend import Spend
+from lowtide.service.tenants import Tenants
 from lowtide.store import Store
 
 
@@ -39,6 +40,7 @@ class Service:
         self.review = self.jobs.review
         self.fleet = Fleet(store, self.caller, local_policy)
         self.spend = Spend(store, self.caller, local_policy)
+        self.tenants = Tenants(store, self.caller)
         self.calls = Calls(admitter or Admitter(store), self.caller)
 
     def zone(self) -> tzinfo:

@@ -7,6 +7,8 @@ import re
 from dataclasses import dataclass
 from typing import Any, cast
 
+from pydantic import ValidationError
+
 from lowtide.base.errors import UsageError
 from lowtide.base.model import Model
 from lowtide.host.web_settings import TokenSettings, WebSettings
@@ -69,12 +71,22 @@ def read_configured(settings: WebSettings, *, may_be_unset: bool = False) -> dic
     return grants
 
 
+def parse_grant(stored: str) -> Grant | None:
+    """None if it is damaged. A tenant's that had lost its tenant would be an operator's."""
+    try:
+        grant = Grant.model_validate_json(stored)
+    except ValidationError:
+        return None
+    return grant if grant.tenant or grant.role in ("operator", "metrics") else None
+
+
 def find_grant(store: Store, digest: str, configured: Grant | None) -> Grant | None:
     """`configured` is what this host's settings say of that token. It counts until an `apply`."""
     reply = store.run(_FIND, {"digest": digest, "id": configured and configured.name})
     if "grant" not in reply:
         return None if reply["is_applied"] else configured
-    grant = Grant.model_validate_json(reply["grant"])
+    if not (grant := parse_grant(reply["grant"])):
+        return None
     is_from_variable = not grant.digest and configured and configured.token_env == grant.token_env
     return grant if grant.digest == digest or is_from_variable else None
 

@@ -16,6 +16,8 @@ DOUBTS = "lowtide:doubts"  # hash: how far the review of jobs that may have run 
 POLICY = "lowtide:policy"  # hash: the applied document, and an entry for each scope
 APPLIED_FILE = "lowtide:policy:file"  # string: a hash of the settings file that was last applied
 PEAK_TABLE = "lowtide:policy:peak:"  # + provider; string: a bit for each minute
+TENANTS = "lowtide:tenants"  # hash: a tenant that was set at run time -> its entry
+TENANT_NAMES = "lowtide:tenants:names"  # sorted set: those tenants, by name
 PROVIDERS = "lowtide:providers"  # set: those of the policy, and those that have jobs
 PAUSE = "lowtide:pause"  # string, with ":" + scope or alone: pauses by existing
 PAUSES = "lowtide:pauses"  # hash: scope -> who paused it, and when
@@ -38,6 +40,8 @@ AUDITED = "lowtide:audited:"  # + token; string: a change of many jobs is in tha
 TOKENS = "lowtide:tokens"  # hash: a token's id -> what it may do, and its digest
 TOKEN_IDS = "lowtide:tokens:ids"  # hash: a token's digest -> its id
 FILE_TOKENS = "lowtide:tokens:file"  # string: the ids of those that `apply` published, as JSON
+ISSUED_TOKENS = "lowtide:tokens:issued"  # sorted set: the ids of those made at run time, by name
+WITHDRAWN = "lowtide:withdrawn"  # set: such tokens and tenants that were taken away, for `restore`
 
 # Jobs that wait.
 SEQ = "lowtide:seq"  # string: the latest place in line

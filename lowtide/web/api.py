@@ -23,8 +23,8 @@ Limit = Annotated[int, Query(ge=1, le=1000)]
 
 async def _refuse_unknown_query(request: Request) -> None:
     """If the query were ignored, `POST /pause?provider=x` would pause everything."""
-    if request.method == "POST" and request.query_params:
-        raise UsageError("A POST takes its fields in a JSON body, not in the URL.")
+    if request.method in ("POST", "PUT") and request.query_params:
+        raise UsageError(f"A {request.method} takes its fields in a JSON body, not in the URL.")
     known = _query_names(request.scope["route"].dependant)
     for name in request.query_params:
         if name not in known:
@@ -38,15 +38,19 @@ def _query_names(dependant: Any) -> list[str]:
     return [*(parameter.alias for parameter in dependant.query_params), *inherited]
 
 
-router = APIRouter(
-    prefix="/api/v1",
-    responses={
-        "4XX": {"model": schemas.Error, "description": "Refused; nothing has changed"},
-        503: {"model": schemas.Error, "description": "Redis is unavailable"},
-    },
-    dependencies=[Depends(_refuse_unknown_query)],
-    generate_unique_id_function=lambda route: route.name,
-)
+def new_router() -> APIRouter:
+    return APIRouter(
+        prefix="/api/v1",
+        responses={
+            "4XX": {"model": schemas.Error, "description": "Refused; nothing has changed"},
+            503: {"model": schemas.Error, "description": "Redis is unavailable"},
+        },
+        dependencies=[Depends(_refuse_unknown_query)],
+        generate_unique_id_function=lambda route: route.name,
+    )
+
+
+router = new_router()
 _KNOWN_KEY = {"model": schemas.Submitted, "description": "The key was known; no job was added"}
 
 

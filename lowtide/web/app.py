@@ -10,7 +10,7 @@ from lowtide.base.errors import LowtideError, RedisUnavailable
 from lowtide.host.settings import Settings
 from lowtide.service import Service
 from lowtide.store import Store
-from lowtide.web import api, pages
+from lowtide.web import api, pages, tenants
 from lowtide.web.guard import Guard
 from lowtide.web.hooks import hook_routes
 from lowtide.web.metrics import CONTENT_TYPE, Exporter
@@ -26,6 +26,7 @@ def create_app(settings: Settings, store: Store, tokens: Tokens) -> FastAPI:
         app.add_exception_handler(kind, answer_error)
     app.state.service = Service(store, settings.policy)
     app.include_router(api.router)
+    app.include_router(tenants.router)
     app.include_router(hook_routes(settings, store))
     app.include_router(pages.routes())
     exporter = Exporter(store)

@@ -11,6 +11,7 @@ from lowtide.base.errors import LowtideError, RedisUnavailable, UsageError
 from lowtide.jobs.query.batches import NoSuchBatch
 from lowtide.jobs.query.records import NoSuchJob
 from lowtide.service.caller import Forbidden
+from lowtide.service.tenants import NoSuchTenant
 from lowtide.service.views import plain
 from lowtide.store.failures import ScriptError
 from lowtide.web.rendering import render
@@ -22,6 +23,7 @@ _STATUS_OF = {
     Forbidden: 403,
     NoSuchJob: 404,
     NoSuchBatch: 404,
+    NoSuchTenant: 404,
     RedisUnavailable: 503,
     ScriptError: 500,
 }

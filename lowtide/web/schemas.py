@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import AwareDatetime, ConfigDict, Field, create_model
 
-from lowtide.admission import audit, pause, spending
+from lowtide.admission import audit, pause, policy, spending
 from lowtide.admission.scope import Scope
 from lowtide.base.model import Model, Name
 from lowtide.jobs.control import resume
@@ -19,6 +19,7 @@ from lowtide.jobs.query import batches
 from lowtide.jobs.submit import enqueue
 from lowtide.service import changes, review, views
 from lowtide.service.selectors import SELECTORS
+from lowtide.service.tenants import TenantInfo
 
 Span = Annotated[str | float | None, Field(description='Like "90s" or "1h30m", or in seconds.')]
 
@@ -155,6 +156,19 @@ class Drop(Review):
     force: bool = Field(False, description="Even if this host does not have its worktree.")
 
 
+class Limits(policy.Tenant):
+    """A tenant's, as in the settings file."""
+
+    model_config = ConfigDict(defer_build=False)
+
+
+class Rights(_Request):
+    """What a token may submit, and call through the meter."""
+
+    handlers: list[str] = Field(default_factory=list)
+    providers: list[str] = Field(default_factory=list)
+
+
 class Error(Model):
     error: str
 
@@ -173,7 +187,7 @@ Submitted = create_model("Submitted", __base__=_schema(enqueue.Enqueued), batch=
 Paused = _schema(pause.Pause, "Paused")
 Job, Why, Resumed = _schema(views.Job), _schema(views.Why), _schema(resume.Resumed)
 Reviewed, Kept = _schema(review.Reviewed), _schema(review.Kept)
-AuditEntry = _schema(audit.AuditEntry)
+AuditEntry, Tenant = _schema(audit.AuditEntry), _schema(TenantInfo)
 _GROUPS: dict[str, Any] = dict.fromkeys(get_args(spending.Grouping), (str | None, None))
 Spent = create_model("Spent", __base__=_schema(spending.Used), **_GROUPS)
 JobWithResult = create_model("JobWithResult", __base__=Job, result=(Any, ...))

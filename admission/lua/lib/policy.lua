@@ -26,14 +26,25 @@ do
     end
   end
 
-  local NO_LIMITS, DAMAGED = {}, { damaged = true }
+  local NO_LIMITS, DAMAGED = {}, { damaged = "unreadable" }
 
   local stored, fetched = once(function(name) return call("HGET", KEY.POLICY, name) end)
 
-  -- An entry by its name, such as "provider:deepseek"; false if the policy has none.
+  -- That of a tenant that was set at run time, or false. Its name is also kept apart, so that a
+  -- lost entry is not taken for a tenant that has none.
+  function policy.run_time_entry(tenant)
+    local entry = redis.pcall("HGET", KEY.TENANTS, tenant)
+    if not entry and not redis.pcall("ZSCORE", KEY.TENANT_NAMES, tenant) then return false end
+    return type(entry) == "string" and decode(entry) or { damaged = "damaged_tenant" }
+  end
+
+  -- An entry by its name, such as "provider:deepseek"; false if there is none.
   policy.entry = once(function(name)
-    local entry = not policy.problem and stored(name)
-    return entry and (decode(entry) or DAMAGED)
+    if policy.problem then return false end
+    local entry = stored(name)
+    if entry then return decode(entry) or DAMAGED end
+    local tenant = name ~= "tenant:default" and name:match("^tenant:([^*]+)$")
+    return tenant and policy.run_time_entry(tenant)
   end)
 
   -- Fetches in one command the entries that the rules will ask for about `who` and a handler.
@@ -64,7 +75,7 @@ do
   function policy.check(blockers, scope)
     local problem = policy.problem
     if policy.limits(scope).damaged then
-      problem = "unreadable"
+      problem = policy.limits(scope).damaged
     elseif not problem and scope:find("^provider:") and not policy.entry(scope) then
       problem = "unknown_provider"
     end

@@ -4,24 +4,17 @@
 --          file_ids, those of all the file's tokens as JSON
 -- replica awaited
 -- include admission/audit
-
-local function remove(id)
-  local digest = cjson.decode(call("HGET", KEY.TOKENS, id) or "{}").digest
-  if digest then call("HDEL", KEY.TOKEN_IDS, digest) end
-  call("HDEL", KEY.TOKENS, id)
-end
+-- include service/api_tokens
 
 return reply(function()
   for _, id in ipairs(request.remove) do
-    remove(id)
+    api_tokens.remove(id)
   end
   for id in pairs(request.put) do
-    remove(id)
+    api_tokens.remove(id)
   end
   for id, grant in pairs(request.put) do
-    call("HSET", KEY.TOKENS, id, grant)
-    local digest = cjson.decode(grant).digest
-    if digest then call("HSET", KEY.TOKEN_IDS, digest, id) end
+    api_tokens.put(id, grant)
   end
   if request.file_ids then call("SET", KEY.FILE_TOKENS, request.file_ids) end
   if request.changes then audit("apply", "tokens", request.by, request.changes) end
