@@ -10,6 +10,7 @@ from zoneinfo import ZoneInfo
 from cronsim import CronSim
 
 from lowtide.base.units import from_ms, to_ms
+from lowtide.jobs.query.records import fetch_many
 from lowtide.store import Script, Store, decode_fields, keys
 
 SEEN_EVERY = timedelta(seconds=30)
@@ -28,6 +29,11 @@ class Schedule:
     next_at: datetime | None  # in the past if that occurrence is held up
     last_job: str | None
     problem: str
+    last_state: str | None = None  # of that job, while it is kept
+
+    @property
+    def has_failed(self) -> bool:
+        return self.last_state in ("failed", "expired", "unknown")
 
 
 @dataclass(frozen=True)
@@ -83,13 +89,16 @@ def swap_state(store: Store, name: str, stored: str, state: State) -> bool:
 def read_schedules(store: Store, now: datetime) -> list[Schedule]:
     with store.errors():
         stored = decode_fields(cast(dict[bytes, bytes], store.redis.hgetall(keys.SCHEDULES)))
-    return [
+    listed = [
         state.describe(name, now)
         for name, text in sorted(stored.items())
         if (state := _parse(text))
         and not state.is_removed
         and now - from_ms(state.seen_ms) < _LISTED_FOR
     ]
+    jobs = fetch_many(store, [schedule.last_job for schedule in listed if schedule.last_job])
+    states = {job.id: job.state for job in jobs}
+    return [replace(it, last_state=states.get(it.last_job or "")) for it in listed]
 
 
 def remove_other_schedules(store: Store, kept: Collection[str]) -> None:

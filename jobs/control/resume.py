@@ -13,7 +13,8 @@ _RESUME = Script("jobs/resume")
 @dataclass(frozen=True)
 class Resumed:
     lifted: list[str]  # of "pause", "hold", "breaker" and "debt"
-    released: dict[str, int]  # by provider, the waiting jobs that no pause holds any more
+    released: dict[str, int]  # by provider, the waiting jobs that may start in their turn
+    still_held: int  # due jobs of the scope that something else stops, such as a budget
     unlimited: list[str]  # those of these providers that have no QPS limit
     still_paused: list[Scope]
 
@@ -28,6 +29,7 @@ def resume(
     return Resumed(
         lifted=list(reply["lifted"]),
         released=dict(reply["released"]),
+        still_held=reply["still_held"],
         unlimited=sorted(reply["unlimited"]),
         still_paused=sorted(map(Scope.parse, reply["still_paused"])),
     )

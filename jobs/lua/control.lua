@@ -36,6 +36,8 @@ local function end_anew(job, state)
     ended_at = job.ended_at,
     resolved_by = request.by,
   }
+  -- The error of an unknown job only states the doubt, which is over. Its history keeps that.
+  if job.state == "unknown" and state == "succeeded" then outcome.error = nil end
   record_decision(job, { state = state, note = job.state .. " -> " .. state })
   ending.reopen(job)
   ending.finish(job, state, outcome)

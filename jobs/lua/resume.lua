@@ -1,31 +1,48 @@
 #!lua flags=allow-oom
 -- Lift a scope's pause and hold, close its breaker, and forgive its debt of tokens.
 -- Request  scope, by, if_version (optional; if the pause is another, the reply is is_stale)
--- Reply    lifted; released, the jobs by provider that no pause holds now; unlimited, those of
---          the providers that have no QPS limit; still_paused, the wider pauses that remain
+-- Reply    lifted; released, the jobs by provider that may start now; still_held, how many others
+--          are due; unlimited, those of the providers that have no QPS limit; still_paused, the
+--          wider pauses that remain
 -- include jobs/waiting/waiting
 -- include jobs/running/troubles
 
 local scope = request.scope
 local kind, name, account = scope:match("^(%a+):?([^:]*):?(.*)$")
 
-local function count_released(provider)
-  if pause.read("global") or pause.read("provider:" .. provider) then return 0 end
-  if kind == "tenant" then return backlog.of_tenant(name, provider) end
+-- These only pace jobs, or are no rule's doing.
+local LETS_GO = { ready = true, concurrency = true, rate = true, tokens = true, no_worker = true }
+local LEAST_COST = 1
 
-  local function is_released(lane)
-    return (kind ~= "account" or lane.account == account) and not pause.read(lane.account_scope)
+local function is_stopped(lane)
+  local blockers = rules.check_account(rules.check_provider({}, lane.provider), lane)
+  budget.check_spent(blockers, lane.provider_scope, LEAST_COST)
+  if kind == "tenant" then budget.check_spent(blockers, scope, LEAST_COST) end
+  for _, blocker in ipairs(blockers) do
+    if not LETS_GO[blocker.code] then return true end
   end
-  local count = record.has_stock(provider)
-      and is_released(record.lane(provider))
-      and rq.length(provider)
-    or 0
-  for lane, by_code in pairs(backlog.by_account(provider)) do
-    for code, jobs in pairs(is_released(lane) and by_code or {}) do
-      if code ~= "paused" and code ~= "delayed" then count = count + jobs end
+end
+
+-- The due jobs of the scope that may start in their turn, and those that something else stops.
+local function count_released(provider)
+  local free, all = 0, 0
+  local function count(lane, by_code)
+    if kind == "account" and lane.account ~= account then return end
+    local is_open = not is_stopped(lane)
+    for code, jobs in pairs(by_code) do
+      if code ~= "delayed" then all = all + jobs end
+      if is_open and LETS_GO[code] then free = free + jobs end
     end
   end
-  return count
+  if record.has_stock(provider) then
+    count(record.lane(provider), { ready = rq.length(provider) })
+  end
+  for lane, by_code in pairs(backlog.by_account(provider)) do
+    count(lane, by_code)
+  end
+  -- A tenant's jobs are counted without their reasons, so the provider's counts are the bound.
+  if kind == "tenant" then all = math.min(all, backlog.of_tenant(name, provider)) end
+  return math.min(free, all), math.max(all - free, 0)
 end
 
 local function lift_holds(lifted)
@@ -52,10 +69,10 @@ end
 
 return reply(function()
   if pause.has_changed(scope, request.if_version) then return { is_stale = true } end
-  local answer = { lifted = {}, released = {}, unlimited = {}, still_paused = {} }
+  local answer = { lifted = {}, released = {}, still_held = 0, unlimited = {}, still_paused = {} }
   local found = pause.read(scope)
   if found then
-    if call("HEXISTS", KEY.PAUSES, scope) == 0 then pause.remember(found, "external") end
+    pause.notice_found(found)
     call("DEL", pause.key(scope), scope == "global" and pause.SUSPENDED or pause.key(scope))
     call("HDEL", KEY.PAUSES, scope)
     audit("resume", scope, request.by)
@@ -72,7 +89,11 @@ return reply(function()
     if pause.read("provider:" .. provider) then
       table.insert(answer.still_paused, "provider:" .. provider)
     end
-    local count = answer.lifted[1] and count_released(provider) or 0
+    local count, held = 0, 0
+    if answer.lifted[1] then
+      count, held = count_released(provider)
+    end
+    answer.still_held = answer.still_held + held
     if count > 0 then
       answer.released[provider] = count
       if not policy.limits("provider:" .. provider).qps then

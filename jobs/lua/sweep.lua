@@ -75,8 +75,7 @@ local function follow_pauses(some_providers)
     for i = 1, #known, 2 do
       if lifted < BATCH and not pause.read(known[i]) then
         lifted = lifted + 1
-        call("HDEL", KEY.PAUSES, known[i])
-        audit("resume", known[i], "external", "its key was deleted or ran out")
+        pause.notice_end(known[i])
         waiting.reconsider(known[i])
       end
     end

@@ -87,6 +87,7 @@ class JobRecord:
     parent: str | None = None
     builds_on: tuple[str, ...] = ()
     children: int = 0  # how many it has spawned
+    is_awaited: bool = False  # other jobs were added to run after it
     progress: dict[str, Any] | None = None  # done, total and note, as it last said
     cost: Decimal | None = None  # so far, of all attempts, as are those below
     cost_basis: str | None = None
@@ -217,6 +218,7 @@ def to_record(fields: Fields) -> JobRecord:
         parent=fields.get("lt_parent"),
         builds_on=_builds_on(fields),
         children=int(fields.get("lt_children", 0)),
+        is_awaited="lt_has_waiters" in fields,
         progress=_object(fields, "lt_progress") or None,
         workspace=details.get("workspace"),
         branch=details.get("branch"),

@@ -117,6 +117,7 @@ class Status:
     pauses: list[Pause]
     holds: list[Reason]
     holds_for_person: list[Reason]  # those of them that only a person can mend
+    refused_keys: list[Reason]  # those of them that are for bad credentials
     outages: list[Reason]  # those of them that are for a provider that is down
     workers: list[WorkerInfo]
     tenant_spending: list[Spending]
@@ -152,6 +153,9 @@ def read_status(store: Store) -> Status:
         ),
         holds=[explain(hold, now_ms) for hold in reply["holds"]],
         holds_for_person=[explain(h, now_ms) for h in reply["holds"] if h.get("is_for_person")],
+        refused_keys=[
+            explain(h, now_ms) for h in reply["holds"] if h["cause"] == "bad_credentials"
+        ],
         outages=[explain(hold, now_ms) for hold in reply["holds"] if hold["cause"] == "outage"],
         workers=workers,
         tenant_spending=sorted(map(_spending, reply["tenant_spending"]), key=lambda s: s.scope),

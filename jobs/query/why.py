@@ -20,6 +20,7 @@ class Why:
     # Nothing that is known today lets it start sooner. None if it waits for a person.
     earliest_start: datetime | None
     reasons: list[Reason]
+    awaited: tuple[str, ...] = ()  # the first few of the jobs that must end before it starts
 
     @property
     def misses_deadline(self) -> bool:
@@ -53,4 +54,5 @@ def why(store: Store, job_id: str) -> Why:
         detail = "a worker could not import it or take its arguments, so it waits for another"
         reasons.append(Reason("behind", detail))
     earliest = from_ms(reply["earliest_ms"]) if "earliest_ms" in reply else None
-    return Why(job, from_ms(now_ms), earliest, sorted(reasons, key=by_weight))
+    awaited = tuple(it["id"] for blocker in reply["blockers"] for it in blocker.get("jobs", ()))
+    return Why(job, from_ms(now_ms), earliest, sorted(reasons, key=by_weight), awaited)

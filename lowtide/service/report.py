@@ -3,21 +3,18 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta, tzinfo
+from datetime import datetime, tzinfo
 from decimal import Decimal
 from itertools import islice
 
-from lowtide.admission.reasons import APPLY, POLICY_PROBLEMS
 from lowtide.admission.spending import tiers_of_job
 from lowtide.base.text import count_of, one_line
-from lowtide.base.units import format_duration
-from lowtide.dispatcher.health import DispatcherHealth
 from lowtide.jobs.query.records import ENDED, NEEDS_PERSON, Fields, JobRecord, to_record
 from lowtide.jobs.query.selection import Selection, select
-from lowtide.jobs.query.status import Status
 from lowtide.jobs.upkeep.sweep import sweep_if_nobody_does
 from lowtide.service import Service
 from lowtide.service.morning import Branch, LeftTodo, branches_of, todos_left
+from lowtide.service.needs import Need, of_batches, of_dispatcher, of_fleet
 from lowtide.service.selectors import parse_since
 from lowtide.service.views import job_view, plain
 
@@ -25,19 +22,7 @@ DEFAULT_SINCE = "24h"
 MOST_LISTED = 20  # in each list of jobs
 
 _QUESTION_LENGTH = 500
-_SLOWEST_POLL = timedelta(minutes=10)
-_STEPS = {"no_worker": "lowtide worker", "host": "lowtide doctor"}  # for reasons without a `fix`
 _UNDER_WAY = ("waiting", "running", "tracking")
-
-
-@dataclass(frozen=True)
-class Need:
-    what: str  # holds no words of a job or of a person, so it may be shown to anyone
-    detail: str
-    next: str  # the command to run
-    job_id: str | None = None
-    then: tuple[str, ...] = ()  # further commands, of which a person chooses one
-    is_review: bool = False  # and nothing more, so its line among the `branches` says it all
 
 
 @dataclass
@@ -117,7 +102,12 @@ def report_between(service: Service, start: datetime, end: datetime | None = Non
         to_review = branches_of(unreviewed, policy.handlers if policy else {})
         todos = todos_left(service.store, health.sources)
         needs += _of_branches([job for job in unreviewed if job.id not in named])
-        needs = [*_of_fleet(status), *_of_batches(service), *needs, *_of_dispatcher(health, now)]
+        needs = [
+            *of_fleet(service, status),
+            *of_batches(service),
+            *needs,
+            *of_dispatcher(health, now),
+        ]
         counts = status.jobs
         if policy:
             # Where a state has reached its limit, its earlier jobs may have been dropped.
@@ -149,11 +139,6 @@ def report_between(service: Service, start: datetime, end: datetime | None = Non
         last_failure=next(iter(failed), None),
         asked=asked,
     )
-
-
-def fleet_needs(status: Status, health: DispatcherHealth) -> list[Need]:
-    """The part of a report's `needs_you` that is about no single job, and is cheap to tell."""
-    return [*_of_fleet(status), *_of_dispatcher(health, status.now)]
 
 
 def report_view(report: Report) -> dict[str, object]:
@@ -240,54 +225,3 @@ def _detail(job: JobRecord) -> str:
         said = one_line(job.question, _QUESTION_LENGTH)
     told = " → ".join(filter(None, [one_line(job.title, 60), said]))
     return f"{told} ({change})" if (change := change_of(job)) else told
-
-
-def _of_fleet(status: Status) -> Iterator[Need]:
-    """What holds work until someone steps in."""
-    if problem := status.policy_problem:
-        yield Need("nothing may start", POLICY_PROBLEMS[problem], APPLY)
-    for pause in status.pauses:
-        if not pause.until:
-            detail = ": ".join(filter(None, [f"by {pause.by}", pause.reason]))
-            yield Need(f"{pause.scope.label} is paused", detail, pause.scope.resume_command)
-    for hold in status.holds_for_person:
-        yield Need("a hold needs mending", hold.detail, str(hold.fix))
-    for provider in status.providers:
-        for reason in provider.reasons if provider.waiting and not problem else ():
-            step = _STEPS.get(reason.code, reason.fix)
-            # A pause or a hold that does not end by itself is named above.
-            if step and reason.code not in ("paused", "hold"):
-                waiting = (
-                    f"provider {provider.name} has {count_of(provider.waiting, 'job')} waiting"
-                )
-                yield Need(f"{waiting} ({reason.code})", reason.detail, step)
-
-
-def _of_batches(service: Service) -> Iterator[Need]:
-    for batch, reason in service.batches.out_of_budget():
-        waiting = count_of(batch.states["waiting"], "job")
-        yield Need(
-            f"batch {batch.name} has {waiting} waiting (budget)", reason.detail, str(reason.fix)
-        )
-
-
-def _of_dispatcher(health: DispatcherHealth, now: datetime) -> Iterator[Need]:
-    for source in health.sources:
-        step = f"lowtide sources show {source.name}"
-        if now - source.last_poll > source.interval + _SLOWEST_POLL:
-            ago = format_duration(now - source.last_poll)
-            yield Need(f"{source.name} was last polled {ago} ago", "", "lowtide dispatch")
-        elif source.error:
-            yield Need(f"the last poll of {source.name} failed", source.error, step)
-        if held := source.counts.get("held"):
-            yield Need(f"{source.name} holds {count_of(held, 'task')}", "", step)
-    for destination in health.channels:
-        if destination.error:
-            what = (
-                f"{count_of(destination.undelivered, 'receipt')} did not reach {destination.name}"
-            )
-            yield Need(what, destination.error, "lowtide receipts")
-    for waiting in health.messages:
-        if waiting.count and not waiting.is_routine:
-            what = f"{waiting.channel} has {count_of(waiting.count, 'message')} waiting"
-            yield Need(what, waiting.reason, f"lowtide triage list --channel {waiting.channel}")

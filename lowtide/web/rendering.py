@@ -12,6 +12,7 @@ from markupsafe import Markup
 from starlette.responses import HTMLResponse
 
 from lowtide.admission.reasons import CODES
+from lowtide.admission.scope import Scope
 from lowtide.base.units import format_duration, format_money
 from lowtide.web.terminal import colored
 
@@ -54,6 +55,17 @@ def _rounded(amount: Decimal) -> str:
     return f"{amount:,.2f}" if amount >= Decimal("0.01") else format_money(amount)
 
 
+def _out_of(spent: Decimal, limit: Decimal | None) -> str:
+    """With all its digits if the limit has more than two, or if it would pass for the limit."""
+    if limit is not None and (limit != round(limit, 2) or limit == round(spent, 2)):
+        return format_money(spent)
+    return _rounded(spent)
+
+
+def _limit(amount: Decimal) -> str:
+    return _rounded(amount) if amount == round(amount, 2) else format_money(amount)
+
+
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(_FOLDER),
     autoescape=True,
@@ -68,7 +80,10 @@ _TEMPLATES.filters |= {
     "colored": colored,
     "distance": _distance,
     "duration": format_duration,
+    "label": lambda scope: Scope.parse(scope).label,
+    "limit": _limit,
     "money": format_money,
+    "out_of": _out_of,
     "pair": lambda value: (value, value),
     "rounded": _rounded,
     "number": "{:,}".format,

@@ -36,7 +36,9 @@ def test_pausing_and_resuming(page, web, fleet, store):
     press(row, "Resume")
     expect(page.get_by_role("dialog")).to_contain_text("paused by operator (web): outage")
     confirm(page, "Resume")
-    expect(page.get_by_role("status")).to_contain_text("releases 2 waiting jobs. p has no QPS")
+    expect(page.get_by_role("status")).to_contain_text(
+        "releases 2 waiting jobs. Provider p has no QPS"
+    )
     press(page, "Pause everything")
     confirm(page, "Never mind")
     assert len(fleet.claim()) == 2

@@ -252,7 +252,7 @@ def test_times_heed_the_margin_and_the_deadline(read, fleet, store, clock):
 def test_a_provider_on_hold_needs_a_person_and_can_be_paused(read, fleet):
     fleet.add()
     fleet.settle(fleet.claim()[0], "put_back", hold=Hold("out_of_credit", scope="provider"))
-    assert "out of credit Resume" in read(section="needs-you")
+    assert "out of credit. Mend that, then resume. Resume" in read(section="needs-you")
     assert read(section="providers").endswith("Resume Pause")
 
 

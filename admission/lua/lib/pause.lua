@@ -63,16 +63,33 @@ on_first_use(pause, function()
 
     function pause.remember(found, by, since_ms)
       local known = { by = by, reason = found.reason, since_ms = since_ms or now_ms }
+      known.until_ms = found.wait_us and now_ms + found.wait_us / 1000
       call("HSET", KEY.PAUSES, found.scope, cjson.encode(known))
       audit("pause", found.scope, by, found.reason)
     end
 
-    -- Records a pause that was set from outside, the first time that it is seen.
+    -- Records a pause that was set or overwritten from outside, the first time that it is seen.
+    function pause.notice_found(found)
+      local known = cjson.decode(call("HGET", KEY.PAUSES, found.scope) or "{}")
+      if known.reason ~= found.reason or (known.until_ms and not found.wait_us) then
+        pause.remember(found, "external", known.since_ms)
+      end
+    end
+
     function pause.notice(scope)
       local found = pause.find(scope)
-      if found and call("HEXISTS", KEY.PAUSES, scope) == 0 then
-        pause.remember(found, "external")
+      if found then pause.notice_found(found) end
+    end
+
+    -- Records the end of a known pause whose key is gone.
+    function pause.notice_end(scope)
+      local known = cjson.decode(call("HGET", KEY.PAUSES, scope))
+      call("HDEL", KEY.PAUSES, scope)
+      -- The end was worked out from the key's time to live, so it may be a little off.
+      if known.until_ms and known.until_ms <= now_ms + 100 then
+        return audit("pause_ended", scope, known.by, "its time ran out")
       end
+      audit("resume", scope, "external", "its key was deleted")
     end
 
     -- One step through the keyspace, to find pauses that no waiting job has run into.

@@ -60,6 +60,9 @@ def resume(
         say(f"Resumed {scope.label}: {done}, which releases {released}.")
     else:
         say(f"Nothing to resume: there is no pause on {scope.label} as such.")
+    if resumed.still_held:
+        held = count_of(resumed.still_held, "job")
+        complain(f"Something else still holds {held}. See `lowtide status`.")
     for name in resumed.unlimited:
         complain(
             f"Warning: provider {name} has no QPS limit, so nothing paces its "

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from lowtide.admission.reasons import APPLY, POLICY_PROBLEMS, Reason
+from lowtide.admission.reasons import APPLY, POLICY_PROBLEMS
 from lowtide.base.errors import RedisUnavailable
 from lowtide.base.text import count_of, counted, one_line
 from lowtide.base.units import format_duration, format_money
@@ -17,9 +17,9 @@ from lowtide.cli.fleet.schedules import schedule_table
 from lowtide.cli.output import Cell, complain, print_json, render, say, table, when
 from lowtide.dispatcher.health import DispatcherHealth, SourceHealth
 from lowtide.dispatcher.receipts.wording import verdicts
-from lowtide.jobs.query.batches import BatchStatus
 from lowtide.jobs.query.status import ProviderStatus, Running, Spending, Status
 from lowtide.service import Service
+from lowtide.service.needs import how_to_mend, stray_pause
 from lowtide.service.views import status_view
 
 if TYPE_CHECKING:
@@ -76,9 +76,8 @@ def _page(service: Service) -> "RenderableType":
     spending = [
         s for p in providers for s in p.spending if s.limit is not None or s.spent or s.reserved
     ]
-    stalled = list(service.batches.out_of_budget())
     sections: list[tuple[list[str], list[list[Cell]]]] = [
-        ([], list(_headlines(status, health, stalled))),
+        ([], list(_headlines(service, status, health))),
         (["PROVIDER", "RUNNING", "WAITING", "STATE"], [_provider(p, now) for p in providers]),
         (
             ["SPENDING", "PERIOD", "SPENT", "RESERVED", "BUDGET"],
@@ -93,9 +92,7 @@ def _page(service: Service) -> "RenderableType":
     return Group(*parts[1:])
 
 
-def _headlines(
-    status: Status, health: DispatcherHealth, stalled: list[tuple[BatchStatus, Reason]]
-) -> Iterator[list[Cell]]:
+def _headlines(service: Service, status: Status, health: DispatcherHealth) -> Iterator[list[Cell]]:
     if status.policy_problem:
         problem = POLICY_PROBLEMS[status.policy_problem]
         yield [("No policy", "bold red"), f"{problem}, so nothing may start. Run `{APPLY}`."]
@@ -103,12 +100,16 @@ def _headlines(
         jobs = count_of(status.needs_person, "job")
         yield [("Needs you", "bold magenta"), f"{jobs}: `lowtide list --state needs_person`"]
     for hold in status.holds_for_person:
-        yield [("Needs you", "bold magenta"), f"{hold.detail}. Mend that, then run `{hold.fix}`."]
-    for batch, reason in stalled:
+        mend = how_to_mend(service, status, hold)
+        yield [("Needs you", "bold magenta"), f"{mend}, then run `{hold.fix}`."]
+    for batch, reason in service.batches.out_of_budget():
         jobs = count_of(batch.states["waiting"], "job")
         detail = f"batch {batch.name} has used its budget, with {jobs} waiting: `{reason.fix}`"
         yield [("Needs you", "bold magenta"), detail]
     for pause in status.pauses:
+        if stray := stray_pause(pause, status):
+            yield [("Needs you", "bold magenta"), f"{stray.what}: {stray.detail}"]
+            continue
         words = [pause.scope.label, pause.reason and f'("{pause.reason}")', f"by {pause.by}"]
         words += [(pause.since and f"since {when(pause.since, status.now)}") or ""]
         words += [(pause.until and f"until {when(pause.until, status.now)}") or ""]

@@ -32,6 +32,7 @@ def job_page(visit: Visiting, job_id: str, whole: bool = False) -> Response:
         now=answer.now,
         job=job,
         why=answer,
+        awaited=jobs.read_many(answer.awaited),
         given=_describe(jobs.call(job_id)),
         takes_reply=handler and handler.is_agent and job.receipt and not job.reply,
         family=family,

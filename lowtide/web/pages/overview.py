@@ -7,7 +7,7 @@ from fastapi import APIRouter, Response
 from lowtide.admission.scope import Scope, is_pausable
 from lowtide.jobs.query.records import NEEDS_PERSON, JobRecord
 from lowtide.service import Service
-from lowtide.service.report import fleet_needs
+from lowtide.service.needs import of_dispatcher, of_fleet
 from lowtide.web.pages import peak_chart
 from lowtide.web.pages.glance import Glance
 from lowtide.web.pages.providers import provider_rows
@@ -50,7 +50,7 @@ def routes() -> APIRouter:
             report=report,
             since=since,
             periods=get_args(Period),
-            needs=fleet_needs(status, health),
+            needs=[*of_fleet(service, status), *of_dispatcher(health, status.now)],
             resumable={scope.resume_command: scope for scope in [*pauses, *holds, *in_rows]},
             stale_sources=stale,
             pauses=pauses,

@@ -8,6 +8,7 @@ from lowtide.admission.pause import Pause
 from lowtide.admission.policy import Provider
 from lowtide.admission.reasons import LIFTABLE, Reason, by_weight
 from lowtide.admission.scope import Scope
+from lowtide.base.names import DEFAULT
 from lowtide.base.text import count_of
 from lowtide.base.units import format_money
 from lowtide.jobs.policy.fleet import FleetPolicy
@@ -26,6 +27,12 @@ class ProviderRow:
     liftable: list[Reason]  # what resuming it would lift
     open_until: datetime | None  # when the margin of its next peak begins
     bands: list[peak_chart.Band] | None  # None without peak hours
+
+    @property
+    def stopped_by(self) -> Reason | None:
+        """The first reason that is about more than one tenant's, batch's or account's jobs."""
+        whole = (None, "global", str(self.scope), f"account:{self.scope.name}:{DEFAULT}")
+        return next((reason for reason in self.reasons if reason.scope in whole), None)
 
 
 def provider_rows(
@@ -64,7 +71,7 @@ def _of_budgets(
     if details or not (jobs := provider.backlog.get("budget")):
         return [Reason("budget", detail) for detail in details]
     unnamed = f"a budget has no room for {count_of(jobs, 'waiting job')}; each job's page names it"
-    return full_budgets(service, status, provider.name) or [Reason("budget", unnamed)]
+    return full_budgets(service, status, provider.name) or [Reason("budget", unnamed, scope="job")]
 
 
 def _lack_of_room(row: Spending, default_cost: Decimal | None) -> str | None:

@@ -3,10 +3,13 @@
 const TOAST_MS = 8000;
 const BUSY = "The action before this one is still under way.";
 const NO_TEXT = "There is no text. Press again to add the job without one.";
+const WAS_AWAY = "Redis was away for that action, and is back. Look whether it was done, or try again.";
 
 let toastTimer;
 let asked; // The action that the dialog is about, as it was when its button was pressed.
 let isPosting = false;
+let unsaved; // The question whose answer was refused, with what had been typed for it.
+let outage; // What an action was told while Redis was away.
 // If an answer is lost and the form is sent again, this key keeps it from adding a second job.
 let key = newKey();
 
@@ -18,6 +21,14 @@ function toast(text, { stays = false, tone = "" } = {}) {
   Object.assign(byId("toast"), { textContent: text, hidden: false, className: tone });
   clearTimeout(toastTimer);
   if (!stays) toastTimer = setTimeout(() => (byId("toast").hidden = true), TOAST_MS);
+}
+
+// That error is in the present tense, so it must not stay over figures that are live again.
+function endOutage() {
+  for (const place of document.querySelectorAll("#toast, [data-error]")) {
+    if (place.textContent === outage) place.textContent = WAS_AWAY;
+  }
+  outage = undefined;
 }
 
 function valueOf({ type, inputMode, value, checked }) {
@@ -40,6 +51,7 @@ async function post(path, body) {
     const signal = AbortSignal.timeout(PATIENCE_MS * (path.endsWith("keep") ? 60 : body.where ? 10 : 1));
     const reply = await ask(`/api/v1/${path}`, { method: "POST", body: JSON.stringify(body), signal });
     const answer = await reply.json();
+    if (reply.status === 503) outage = answer.error;
     return reply.ok ? { answer } : { error: answer.error };
   } catch {
     return { error: "lowtide did not answer, so this may or may not have been done." };
@@ -56,13 +68,14 @@ function tellChange({ done, counted }, { changed }) {
   else toast(`Nothing was done.${rest}`, { stays: true, tone: "refused" });
 }
 
-function describeResume({ lifted, released, unlimited, still_paused }) {
+function describeResume({ lifted, released, still_held, unlimited, still_paused }) {
   if (!lifted.length) return "There was nothing left to lift.";
   const jobs = Object.values(released).reduce((sum, count) => sum + count, 0);
   return [
     `Resumed, which releases ${jobs} waiting ${jobs === 1 ? "job" : "jobs"}.`,
-    ...unlimited.map((name) => `${name} has no QPS limit, so its jobs may all start at once.`),
-    ...still_paused.map((scope) => `Still paused: ${scope}.`),
+    ...(still_held ? [`Something else still holds ${countJobs(still_held)}.`] : []),
+    ...unlimited.map((name) => `Provider ${name} has no QPS limit, so its jobs may all start at once.`),
+    ...still_paused.map((scope) => `Still paused: ${scope === "global" ? "everything" : scope.replace(":", " ")}.`),
   ].join(" ");
 }
 
@@ -85,6 +98,8 @@ function offer(action) {
   byId("question-note").textContent = action.note;
   byId("yes").textContent = action.yes;
   for (const fields of dialog.querySelectorAll("fieldset")) fields.hidden = fields.disabled = fields.name !== action.fields;
+  const typed = unsaved?.question === action.question ? unsaved.values : {};
+  for (const [name, value] of Object.entries(typed)) dialog.querySelector("form").elements[name].value = value;
   dialog.showModal();
   // A key that is pressed twice must not answer the question too.
   (dialog.querySelector("input:enabled") ?? byId("never-mind")).focus();
@@ -115,17 +130,36 @@ async function download({ download: path, name }) {
 }
 
 async function confirmAsked(form) {
-  const action = asked;
+  const [action, values] = [asked, valuesOf(form)];
   byId("question").close();
   toast("Working…", { stays: true });
-  const { answer, error } = await post(action.post, { ...JSON.parse(action.body), ...valuesOf(form) });
+  const { answer, error } = await post(action.post, { ...JSON.parse(action.body), ...values });
+  unsaved = error && { question: action.question, values };
   if (error) toast(error, { stays: true, tone: "refused" });
   else if (action.post === "resume") toast(describeResume(answer));
   else if (action.post === "jobs/keep") tellKept(answer);
   else if ("matched" in answer) tellChange(action, answer);
   else if (answer.review === "dropped" && answer.commit) toast(describeDrop(answer), { stays: true });
   else toast(action.done);
+  delete view.dataset.digest; // If a changed diff was the refusal, the toast has said so.
   refresh();
+}
+
+// A text that is being written outlives a visit to another view, for as long as the tab does.
+const draftName = () => `draft ${location.pathname}`;
+
+function restoreDraft() {
+  const field = view.querySelector("textarea");
+  if (!field || field.value || !sessionStorage[draftName()]) return;
+  field.value = sessionStorage[draftName()];
+  field.closest("details")?.setAttribute("open", "");
+}
+
+// The form was sent before with other words, and that was stored although its answer was lost.
+function tellAdded(form, id) {
+  const link = Object.assign(document.createElement("a"), { href: `/jobs/${encodeURIComponent(id)}`, textContent: `job ${id}` });
+  form.querySelector("[data-error]").replaceChildren("Your earlier try did add ", link, ", as it was then. Press again to add this as a second job.");
+  key = newKey();
 }
 
 // A renewal takes a form away when it no longer applies, but not what was typed in it.
@@ -141,25 +175,33 @@ async function send(form) {
   if (!body.text && form.querySelector("[data-error]").textContent !== NO_TEXT) return explain(form, NO_TEXT);
   const { answer, error } = await post(form.dataset.post, "keyed" in form.dataset ? { ...body, key } : body);
   explain(form, error ?? "");
+  const earlier = error?.match(/key belongs to job (\S+),/);
+  if (earlier) return tellAdded(form, earlier[1]);
   if (error) return rescue(form.elements.text, error);
+  sessionStorage.removeItem(draftName());
   isPosting = true; // until the next page is there
   location.assign(`/jobs/${encodeURIComponent(answer.id)}`);
 }
 
 document.addEventListener("click", (event) => {
+  // The second half of a double click lands on whatever has come under the pointer.
+  if (event.detail > 1 && event.target.closest("button, a, #toast")) return event.preventDefault();
   if (event.target.id === "toast") event.target.hidden = true;
   const button = event.target.closest("button");
   if (!button) return;
-  // The second half of a double click lands on whatever has come under the pointer.
-  if (event.detail > 1) return event.preventDefault();
   if (button.dataset.download) download(button.dataset);
   if (button.dataset.post && isPosting) toast(BUSY);
   else if (button.dataset.post) (JSON.parse(button.dataset.body).where ? countAndOffer : offer)({ ...button.dataset });
   if ("closes" in button.dataset) button.closest("dialog").close();
   if (button.id === "sign-out") {
     localStorage.removeItem(TOKEN);
+    sessionStorage.clear();
     location.replace("/");
   }
+});
+
+document.addEventListener("input", ({ target }) => {
+  if (target.nodeName === "TEXTAREA") sessionStorage[draftName()] = target.value;
 });
 
 document.addEventListener("keydown", (event) => {

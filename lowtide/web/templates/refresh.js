@@ -3,6 +3,7 @@
 const TOKEN = "lowtide-token"; // in localStorage, which no other port of this host can read
 const PATIENCE_MS = 60000;
 const LATE_MS = 5000; // after a refresh was due
+const DIFF_CHANGED = "The diff has changed since you opened it. Reload the page to read the new one.";
 
 const byId = (id) => document.getElementById(id);
 const view = byId("view");
@@ -54,10 +55,14 @@ async function refresh() {
     if (isSignedOut()) explain(byId("sign-in"), failure);
   } else if (reply.status >= 500 && hasFigures) {
     failure = page.getElementById("problem").textContent; // What was typed or read stays.
+  } else if (view.dataset.digest && (fresh.dataset.digest ?? view.dataset.digest) !== view.dataset.digest) {
+    failure = DIFF_CHANGED; // Renewing it would let Keep merge what nobody has read.
   } else {
     const draft = view.querySelector("textarea");
     morph(view, fresh);
     rescue(draft);
+    if (!draft) restoreDraft();
+    if (reply.ok) endOutage();
     document.title = page.title;
     [failure, freshAt] = ["", Date.now()];
     if (isSignedOut()) refuse(reply.status);
@@ -69,7 +74,7 @@ async function refresh() {
 function keepFresh() {
   tellAge();
   const isDue = Date.now() - triedAt >= (failure ? 2000 : everyMs());
-  if (isDue && !isFetching && !isSignedOut() && !document.hidden) refresh();
+  if (isDue && failure !== DIFF_CHANGED && !isFetching && !isSignedOut() && !document.hidden) refresh();
 }
 
 async function start() {
