@@ -102,28 +102,46 @@ local function sample_tenants()
   return scopes, has_more
 end
 
--- Of tenants that have a budget: those that the policy lists, and some that "*" covers. Also
--- says whether any tenant is left out, with a budget or without.
+-- The tenants that have used the largest share of a budget: those that rank first by what they have
+-- spent, some that hold money, and those that the policy lists. Also says whether any tenant is
+-- left out, with a budget or without.
 local function tenant_spending()
-  local found, scopes, has_more = {}, sample_tenants()
-  for i, tenant in ipairs(policy.global.budgeted_tenants or {}) do
-    if i > MOST_LISTED then
-      has_more = true
-    elseif tenant ~= "*" then
-      scopes["tenant:" .. tenant] = true
+  local budgeted, scopes, has_more = {}, sample_tenants()
+  for _, period in ipairs(budget.PERIODS) do
+    for _, scope in ipairs(call("ZRANGE", budget.ranking(period), 0, MOST_LISTED - 1, "REV")) do
+      scopes[scope] = true
     end
   end
+  for _, tenant in ipairs(policy.global.budgeted_tenants or {}) do
+    if tenant ~= "*" then scopes["tenant:" .. tenant] = true end
+  end
+  local has_default = counts.get(budget.spent_key("monthly"), "tenant:default") > 0
+  scopes["tenant:default"] = scopes["tenant:default"] or has_default or nil
+
   for scope in pairs(scopes) do
-    local limits = policy.limits(scope)
-    if limits.daily or limits.monthly then
-      for _, period in ipairs(spending(scope)) do
-        found[#found + 1] = period.limit and period or nil
+    local limits, tenant = policy.limits(scope), { scope = scope, share = 0 }
+    for _, period in ipairs((limits.daily or limits.monthly) and spending(scope) or {}) do
+      if period.limit then
+        table.insert(tenant, period)
+        local share = (period.spent + period.reserved) / math.max(period.limit, 1)
+        tenant.share = math.max(tenant.share, share)
       end
-    elseif scope ~= "tenant:default" then
-      has_more = true
+    end
+    budgeted[#budgeted + 1] = tenant[1] and tenant
+    has_more = has_more or not tenant[1] and scope ~= "tenant:default"
+  end
+  table.sort(
+    budgeted,
+    function(a, b) return a.share > b.share or a.share == b.share and a.scope < b.scope end
+  )
+
+  local found = {}
+  for i = 1, math.min(#budgeted, MOST_LISTED) do
+    for _, period in ipairs(budgeted[i]) do
+      found[#found + 1] = period
     end
   end
-  return found, has_more
+  return found, has_more or #budgeted > MOST_LISTED
 end
 
 -- This script may not write, so while nobody sweeps it works out what a sweep would make of the

@@ -28,6 +28,7 @@ BUCKETS = "lowtide:buckets"  # hash: "rate PROVIDER" and the like -> level and t
 ACTIVE = "lowtide:active"  # hash: scope -> jobs under way
 RESERVED = "lowtide:reserved"  # hash: scope -> millionths set aside
 SPENT = "lowtide:spent:"  # + day or month; hash: scope -> millionths
+NEAREST = "lowtide:policy:nearest:"  # + day or month; sorted set: tenants, by the share spent
 CHARGES = "lowtide:charges:"  # + day; hash: a measure and the names of a row -> its amount
 CREDIT = "lowtide:credit"  # hash: "PROVIDER TENANT" -> what rounding up has charged too much
 WINDOW = "lowtide:window:"  # + "requests SCOPE" or "tokens SCOPE"; hash: second -> amount

@@ -26,7 +26,7 @@ from lowtide.admission.usage import BATCH, FLEX
 from lowtide.base.errors import LowtideError
 from lowtide.dispatcher.health import DispatcherHealth, read_health
 from lowtide.dispatcher.router.inbox import VERDICTS, read_funnel
-from lowtide.jobs.query.status import ProviderStatus, Status, read_status
+from lowtide.jobs.query.status import ProviderStatus, Spending, Status, read_status
 from lowtide.store import Store
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -180,11 +180,15 @@ def _pauses(status: Status) -> Iterator[Metric]:
     )
 
 
+def _share_left(row: Spending) -> Decimal:
+    """The alert goes by the share. A small budget has little room even while it is untouched."""
+    return row.room / row.limit if row.limit else Decimal(0)
+
+
 def _money(status: Status) -> Iterator[Metric]:
     rows = [row for provider in status.providers for row in provider.spending]
     # Should there be too many tenants to list, those nearest to their budgets matter most.
-    by_room = sorted(status.tenant_spending, key=attrgetter("room"))
-    rows += by_room[:MOST_SCOPES]
+    rows += sorted(status.tenant_spending, key=_share_left)[:MOST_SCOPES]
     for name, attribute, text in [
         ("spent", "spent", "Money spent in this period, in the policy's currency."),
         ("reserved", "reserved", "Money set aside for jobs that are under way."),

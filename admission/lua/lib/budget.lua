@@ -24,6 +24,7 @@ on_first_use(budget, function()
     return { daily = KEY.SPENT .. day, monthly = KEY.SPENT .. day:sub(1, 7) }
   end
   local SPENT_KEY = spent_keys(TODAY)
+  local RANKED_MS = { daily = 2 * calendar.DAY_MS, monthly = 32 * calendar.DAY_MS }
 
   function budget.today() return TODAY end
 
@@ -62,6 +63,26 @@ on_first_use(budget, function()
     counts.add(KEY.RESERVED, "tenant:" .. tenant, amount)
   end
 
+  -- Tenants are kept in the order of how much of their budgets they have spent, so that `status`
+  -- finds the nearest among any number. It lists the default tenant anyway.
+  function budget.ranking(period)
+    return KEY.NEAREST .. (period == "daily" and TODAY or TODAY:sub(1, 7))
+  end
+
+  function budget.rank(scope, may_have_lost_budget)
+    if scope == "tenant:default" then return end
+    for _, period in ipairs(budget.PERIODS) do
+      local limit, key = policy.limits(scope)[period], budget.ranking(period)
+      local spent = limit and counts.get(SPENT_KEY[period], scope)
+      if spent and spent > 0 then
+        local is_new = call("ZADD", key, spent / math.max(limit, 1), scope) == 1
+        if is_new then call("PEXPIRE", key, digits(RANKED_MS[period]), "NX") end
+      elseif limit or may_have_lost_budget then
+        call("ZREM", key, scope)
+      end
+    end
+  end
+
   -- Only for charges.put, which writes the row that this is a total of.
   function budget.charge(who, amount, day)
     if amount == 0 then return end
@@ -70,6 +91,7 @@ on_first_use(budget, function()
       counts.add_to_sum(key, provider, amount, budget.KEPT_MS)
       counts.add_to_sum(key, tenant, amount, budget.KEPT_MS)
     end
+    budget.rank(tenant)
   end
 
   -- An ordinary job needs none of the rest.

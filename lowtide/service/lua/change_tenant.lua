@@ -17,6 +17,7 @@ local function record_it() audit(request.action, scope, request.by, request.word
 -- The policy remembers what it has read, so nothing may ask for this tenant's limits before this.
 local function put_in_force()
   record_it()
+  budget.rank(scope, true)
   waiting.reconsider(scope)
   wake_workers()
 end
