@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from decimal import Decimal
 
+from lowtide.admission.usage import BATCH
 from lowtide.base.units import from_micros, from_ms, to_ms
 from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.jobs.query.records import Lane
@@ -26,6 +27,13 @@ class Preview:
     finishes_at: datetime | None  # None if nothing tells the pace, or it is over a year away
     limited_by: str | None
     ways: list[Way]  # for each handler whose provider has a cheaper way, or could have
+
+    @property
+    def likely_cost(self) -> Decimal:
+        """With the cheaper tiers that are taken."""
+        cheaper = (way for way in self.ways if way.is_taken and way.share < 1)
+        saved = sum(way.cost / way.share - way.cost for way in cheaper if way.cost)
+        return round(self.cost - saved, 6)
 
 
 @dataclass
@@ -70,6 +78,11 @@ def make_preview(
             for waits in (True, False)
         )
         ways += quote_ways(policy, name, handler, lot, first_due or now, off_peak, at_once)
+    # A provider batch does not go at the workers' pace.
+    awaited = [way.finishes_at for way in ways if way.is_taken and way.name == BATCH]
+    latest = max(filter(None, awaited), default=None)
+    if latest and (len(awaited) == len(lots) or (end and end < latest)):
+        end, limit = latest, "the wait for a provider batch"
     return Preview(
         jobs=sum(load.jobs for load in loads.values()),
         duplicates=duplicates,

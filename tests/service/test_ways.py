@@ -69,6 +69,16 @@ def test_a_dry_run_quotes_each_way_and_marks_the_one_that_is_taken(service, by, 
     assert found["standard"].finishes_at < NOON + timedelta(seconds=5)
 
 
+@pytest.mark.parametrize(("budget", "is_short"), [(6, False), (4, True)])
+def test_a_dry_run_goes_by_the_cost_and_the_end_of_the_way_taken(service, capsys, budget, is_short):
+    add._show_preview(service, rows(by="12h"), NewBatch(budget=Decimal(budget)), None, False)
+    said = " ".join(lines(capsys))
+
+    assert "Estimated cost: 5.00, against 10.00 at the standard price." in said
+    assert ("would hold some back" in said) == is_short
+    assert "Estimated end: 23:30 (in 11h 30m), limited by the wait for a provider batch" in said
+
+
 def test_a_provider_without_tiers_is_quoted_with_what_to_set(service, fleet, capsys):
     fleet.apply(POLICY)
     found = ways(service, by="12h")["batch"]

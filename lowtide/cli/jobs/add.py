@@ -208,14 +208,15 @@ def _show_preview(
         return
     known = f"; {found.duplicates:,} had been added before" if found.duplicates else ""
     say(f"This would add {count_of(found.jobs, 'job')}{known}. Nothing was added.")
+    cost = found.likely_cost
     if found.unpriced < found.jobs:
-        is_cheaper = any(way.is_taken and way.share < 1 for way in found.ways)
-        say(f"Estimated cost: {format_money(found.cost)}{' at the standard price' * is_cheaper}.")
+        against = f", against {format_money(found.cost)} at the standard price"
+        say(f"Estimated cost: {format_money(cost)}{against * (cost < found.cost)}.")
     if found.unpriced:
         say(f"No estimate tells the cost of {count_of(found.unpriced, 'job')}; --cost gives one.")
     budget = joined.budget if joined and batch.budget is None else batch.budget
     taken = (joined.projected_cost or joined.cost) if joined else 0
-    if budget is not None and found.jobs and taken + found.cost > budget:
+    if budget is not None and found.jobs and taken + cost > budget:
         say(f"The budget of {format_money(budget)} would hold some back until it is raised.")
     if found.limited_by:
         end = when(found.finishes_at, now) or "over a year from now"
