@@ -75,7 +75,7 @@ class Errand:
         progress, self.until_ms = self.progress, self.stop_ms()
         self.where = (
             f"it is in {self.name}, with {progress.answered:,} of {progress.size:,} answered; "
-            "lowtide then cancels that, and runs the rest at the standard price"
+            "what is unanswered when this wait ends runs at the standard price"
         )
 
     def wait_overtime(self) -> None:
