@@ -8,7 +8,7 @@ from lowtide.admission.prices import tariff_of
 from lowtide.admission.usage import FLEX, Usage
 from lowtide.base.units import format_money, from_micros
 from lowtide.jobs.meter.call import CallEnd, Grant, Quote, in_micros
-from lowtide.jobs.meter.notes import ModelNotes
+from lowtide.jobs.meter.notes import ModelNotes, Thread
 from lowtide.jobs.meter.pricing import SURCHARGES, Rate, rate_of
 from lowtide.jobs.meter.wire.reply import TIER, ReplyReader
 from lowtide.jobs.meter.wire.request import ModelRequest
@@ -76,6 +76,11 @@ class Charge:
         notes.longest_output = max(notes.longest_output or 0, output)
         if contents.unlisted or self._attempts:
             return
+        written = usage.output_tokens or 0
+        given = (usage.total_tokens or 0) - written
+        before = notes.thread_before(contents.follows)
+        if reader.follow_id and given and before and not contents.has_unseen_input:
+            notes.keep_thread(reader.follow_id, Thread(given, before.all_output + written))
         if self._model != self._request.model:
             notes.served_as.keep(self._model)
         if reader.options not in ({}, {TIER: FLEX}) and not contents.options:
@@ -86,7 +91,6 @@ class Charge:
             notes.extra_output.raise_to(2 * (output - limit))
         if contents.is_plain:
             notes.fee.raise_to(self._fee)
-            given = (usage.total_tokens or 0) - (usage.output_tokens or 0)
             if given > contents.most_input:
                 notes.extra_input.raise_to(given - contents.likely_input)
 

@@ -63,9 +63,11 @@ def quote(request: ModelRequest, notes: ModelNotes, limits: Provider) -> Quote:
     _refuse_unpriced(request, tariffs, limits)
 
     own = limits.models.get(limits.listed_model(request.model) or "", _NO_MODEL)
-    most_input = contents.most_input + int(notes.extra_input.value)
+    before = notes.thread_before(contents.follows)
+    has_unseen_input = contents.has_unseen_input or before is None
+    most_input = contents.most_input + int(notes.extra_input.value) + sum(before or ())
     window = own.context_window or tariffs[0].context_window or CONTEXT_WINDOW
-    if contents.has_unseen_input:
+    if has_unseen_input:
         most_input = window
     elif not contents.searches and request.has_output:
         most_input = min(most_input, window)
@@ -80,7 +82,7 @@ def quote(request: ModelRequest, notes: ModelNotes, limits: Provider) -> Quote:
     terms["guess"] = fixed + per_token * limit
     if not unknown_in(request, notes, limits):
         terms["fixed"] = fixed
-    if contents.has_unseen_input:
+    if has_unseen_input:
         terms["hint"] = "it refers to files or earlier replies, so to a whole `context_window`"
     elif reasoning:
         terms["hint"] = f"it may reason for {reasoning:,} tokens: see `reasoning_beyond_limit`"

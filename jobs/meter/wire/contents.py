@@ -19,7 +19,8 @@ _LOWEST_LIMIT = 256
 class Contents(NamedTuple):
     most_input: int  # in tokens, of the input that is in view
     likely_input: int
-    has_unseen_input: bool  # such as a file or an earlier reply, which the provider keeps
+    has_unseen_input: bool  # such as a file or a conversation, which the provider keeps
+    follows: str | None  # the id of an earlier reply, which is input too, with all before it
     is_plain: bool  # text alone, so that nothing in it can explain a surprise in its reply
     may_write_long_cache: bool
     searches: int  # the most that the provider may make
@@ -37,6 +38,7 @@ def read_contents(body: dict[str, Any], data: bytes, shape: Shape, image_tokens:
         raise ValueError("tools must be a list.")
     has_unseen_input = any(body.get(name) for name in listed.UNSEEN_FIELDS)
     has_unseen_input |= object_at(body, "thread").get("type", "create") != "create"
+    follows = str(body.get("previous_response_id") or "") or None
     size, images, has_tools = len(data), 0, False
     unlisted: list[Unlisted] = []
     search_limits: list[int | None] = []
@@ -64,7 +66,8 @@ def read_contents(body: dict[str, Any], data: bytes, shape: Shape, image_tokens:
         most_input=size + overhead + images * image_tokens + searches * _SEARCH_TOKENS,
         likely_input=size // 3 + images * _LIKELY_IMAGE_TOKENS,
         has_unseen_input=has_unseen_input,
-        is_plain=not (has_unseen_input or has_tools or images or searches or unlisted),
+        follows=follows,
+        is_plain=not (has_unseen_input or follows or has_tools or images or searches or unlisted),
         may_write_long_cache=b'ttl"' in data or b"cache_retention" in data,
         searches=searches,
         sure_searches=sure_searches,

@@ -70,7 +70,7 @@ TOOL |= dict.fromkeys(["tools", "function", "custom"], TOOL)
 IMAGES = ("image", "image_url", "input_image", "computer_screenshot")
 # The provider keeps or fetches these, so their size in the request says nothing.
 UNSEEN_PARTS = ("file", "input_file", "document", "item_reference", "container_upload", "video_url")
-UNSEEN_FIELDS = ("previous_response_id", "conversation", "prompt", "container")
+UNSEEN_FIELDS = ("conversation", "prompt", "container")
 
 # A message, or a part of one.
 PART: Shape = {
@@ -116,7 +116,7 @@ REQUEST: Shape = {
     **_any("tool_choice function_call parallel_tool_calls dimensions encoding_format"),
     **_any("user safety_identifier metadata client_metadata store storage_routing diagnostics"),
     **_any("prompt_cache_key prompt_cache_retention server_timeout_minutes"),
-    **_any(" ".join(UNSEEN_FIELDS)),
+    **_any(" ".join(["previous_response_id", *UNSEEN_FIELDS])),
     **dict.fromkeys(["messages", "input", "system", "instructions"], PART),
     "tools": TOOL,
     "functions": TOOL,

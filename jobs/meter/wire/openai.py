@@ -162,6 +162,8 @@ class _ResponsesReader(ReplyReader):
         if kind in _LAST_EVENTS or not self.is_stream:
             output = objects_in(whole.get("output"))
             self._searches = sum(map(_is_paid_search, output))
+            if isinstance(whole.get("id"), str) and whole.get("truncation") != "auto":
+                self.follow_id = whole["id"]
         ending = object_at(whole, "incomplete_details").get("reason")
         self._note(event, whole, [ending], is_last=kind in _LAST_EVENTS)
 

@@ -62,6 +62,7 @@ class ReplyReader(ABC):
         self.has_failed = False  # an error followed the status 200
         self.has_output = False  # a stream has shown that the model is at work
         self.model: str | None = None
+        self.follow_id: str | None = None  # for a later call, if the usage covers all before it
         self._has_ended = False
         self._tier: str | None = None
         self._error: dict[str, Any] | None = None

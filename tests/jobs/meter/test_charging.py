@@ -10,7 +10,7 @@ from lowtide.admission.policy import Provider
 from lowtide.jobs.meter.call import Grant
 from lowtide.jobs.meter.charging import Charge
 from lowtide.jobs.meter.notes import LAPSES_AFTER_S, ModelNotes
-from lowtide.jobs.meter.pricing import quote, unknown_in
+from lowtide.jobs.meter.pricing import CONTEXT_WINDOW, quote, unknown_in
 from lowtide.jobs.meter.wire.formats import FORMATS
 from tests.support.recorded_replies import USAGES, used
 
@@ -140,3 +140,41 @@ def test_a_search_among_the_input_needs_its_price_too():
     assert Model().bound("/responses", **tools) > 0.1
     with pytest.raises(UsageError, match="no `web_search`"):
         Model(price={"input": 1, "output": 10}).bound("/responses", **tools)
+
+
+def respond(model, name, given, written, after=None, **more):
+    reply = {"id": name, "usage": {"input_tokens": given, "output_tokens": written}} | more
+    events = [{"type": "response.created"}, {"type": "response.completed", "response": reply}]
+    model.call(*events, path="/responses", previous_response_id=after, input="x" * given)
+
+
+def most_input(model, after, **fields):
+    """The bound takes each token for one that is written to the cache."""
+    return model.terms("/responses", previous_response_id=after, **fields)["fixed"] / 1.25
+
+
+def test_a_call_that_follows_a_known_reply_is_bounded_by_that_replys_size():
+    model = Model()
+    respond(model, "a", 5000, 3000)
+    assert 8000 < most_input(model, "a") < 8200
+    # The first reply's reasoning is left out of this one's input, and may come back in the next.
+    respond(model, "b", 5100, 1000, after="a")
+    assert 9100 < most_input(model, "b") < 9300
+    assert most_input(model, "a", conversation="c") == CONTEXT_WINDOW
+
+
+def test_a_reply_whose_whole_past_is_not_known_gives_no_bound():
+    model = Model()
+    respond(model, "after another's", 5000, 100, after="another's")
+    respond(model, "uncounted", 0, 0)
+    respond(model, "cut down", 5000, 100, truncation="auto")
+    for name in ("another's", "after another's", "uncounted", "cut down"):
+        assert most_input(model, name) == CONTEXT_WINDOW
+
+
+def test_only_the_latest_replies_are_remembered(monkeypatch):
+    monkeypatch.setattr("lowtide.jobs.meter.notes.MOST_THREADS", 2)
+    model = Model()
+    for name in "abc":
+        respond(model, name, 10, 10)
+    assert [most_input(model, name) == CONTEXT_WINDOW for name in "abc"] == [True, False, False]
