@@ -304,6 +304,7 @@ class AsyncClient(_Mirror):
     submit_many = _giving_jobs(Client.submit_many)
     jobs = _giving_a_page(Client.jobs)
     cancel = _awaited(Client.cancel)
+    delete = _awaited(Client.delete)
     retry = _awaited(Client.retry)
     resolve = _awaited(Client.resolve)
     edit = _awaited(Client.edit)

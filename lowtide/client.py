@@ -24,6 +24,7 @@ from lowtide.jobs.submit.enqueue import BadRequest, NewBatch
 from lowtide.service import Service
 from lowtide.service.batches import Batches
 from lowtide.service.changes import Changed
+from lowtide.service.deletion import Deleted
 from lowtide.service.jobs import JobPage, Jobs
 from lowtide.service.requests import request_from_python
 from lowtide.service.review import Kept, Reviewed
@@ -315,6 +316,10 @@ class Client:
     def cancel(self, *, dry_run: bool = False, **selectors: Unpack[Selectors]) -> Changed:
         """Cancel the jobs that match and have not ended. A dry run only counts them."""
         return self._service.changes.cancel(selectors).make(dry_run=dry_run)
+
+    def delete(self, *, dry_run: bool = False, **selectors: Unpack[Selectors]) -> Deleted:
+        """Remove the ended jobs that match, and every copy of their text. The money stays."""
+        return self._service.changes.delete(selectors).make(dry_run=dry_run)
 
     def retry(
         self,

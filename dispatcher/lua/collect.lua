@@ -1,6 +1,7 @@
 -- Queue a destination's messages for a run of events. Events that were collected before are passed
 -- over, so two dispatchers queue each message once.
--- Request  keys, destinations, name, messages ({id, body, at_ms}, oldest first), through (an event)
+-- Request  keys, destinations, name, messages ({id, body, at_ms, is_event}, oldest first),
+--          through (an event)
 -- include store/base
 
 local function parts(event_id)
@@ -19,7 +20,9 @@ return reply(function()
   local collected = call("HGET", keys.state, "collected") or "0-0"
   call("ZADD", request.destinations, now_ms, request.name)
   for _, message in ipairs(request.messages) do
-    if is_after(message.id, collected) then
+    -- Its job may have been deleted since the event was read.
+    local is_erased = message.is_event and not call("XRANGE", KEY.EVENTS, message.id, message.id)[1]
+    if is_after(message.id, collected) and not is_erased then
       call("HSET", keys.messages, message.id, message.body)
       -- A count is lower than any time, so new messages go before retries, in the events' order.
       call("ZADD", keys.due, call("HINCRBY", keys.state, "queued", 1), message.id)

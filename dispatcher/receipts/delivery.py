@@ -16,7 +16,7 @@ from lowtide.base.errors import LowtideError, RedisUnavailable, UsageError, did_
 from lowtide.base.text import count_of, one_line
 from lowtide.base.units import to_ms
 from lowtide.dispatcher.keys import destination_keys
-from lowtide.jobs.query.events import Event, read_events
+from lowtide.jobs.query.events import Event, job_of, read_events
 from lowtide.store import Script, Store
 from lowtide.store.keys import CURSORS, DESTINATIONS
 
@@ -25,6 +25,7 @@ FIRST_BACKOFF = timedelta(seconds=2)
 LONGEST_BACKOFF = timedelta(minutes=10)
 LEASE = timedelta(seconds=15)
 TIMEOUT_S = 30
+ABOUT_JOB = "about_job"  # added to a message while it waits, so that it goes with a deleted job
 _EVENTS_AT_ONCE = 200
 _IDLE_S = 0.5
 _LONGEST_REST_S = 10
@@ -106,7 +107,12 @@ class Delivery:
         if events or not stored:
             through = events[-1].id if events else position
             messages = [
-                {"id": event.id, "body": json.dumps(message), "at_ms": to_ms(event.at)}
+                {
+                    "id": event.id,
+                    "body": json.dumps(message | {ABOUT_JOB: job_of(event)}),
+                    "at_ms": to_ms(event.at),
+                    "is_event": True,
+                }
                 for event in events
                 if (message := self._compose(event))
             ]
@@ -146,6 +152,8 @@ class Delivery:
         try:
             with self._leased(ids):
                 messages = [json.loads(one["body"]) for one in taken]
+                for message in messages:
+                    message.pop(ABOUT_JOB, None)
                 if isinstance(self._destination, TakesMany):
                     self._destination.send_all(messages)
                 else:
@@ -213,6 +221,11 @@ def position_before(store: Store, ago: timedelta) -> str:
     with store.errors():
         seconds, micros = store.redis.time()  # Stream ids follow this, even under a test's clock.
     return f"{seconds * 1000 + micros // 1000 - to_ms(ago) - 1}-0"
+
+
+def withdraw(store: Store, destination: str, ids: Sequence[str]) -> None:
+    """Drop messages that have yet to get through."""
+    store.run(_FINISH, {"keys": destination_keys(destination), "ids": ids})
 
 
 def forget_destination(store: Store, name: str) -> None:

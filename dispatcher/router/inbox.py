@@ -3,7 +3,7 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import datetime, timedelta
 from typing import Any, Literal, cast, get_args
 
@@ -25,6 +25,7 @@ MOST_EARLIER_TURNS = 5
 
 _RECEIVE = Script("dispatcher/receive_message")
 _JUDGE = Script("dispatcher/judge_message")
+_REPLACE = Script("dispatcher/replace_message")
 _LONGEST_SLEEP = timedelta(minutes=5)  # in case the message ahead is deleted
 _PAGE = 100
 _REASONS_SAMPLED = 20
@@ -144,6 +145,14 @@ class Inbox:
             "answer": answer and _answer(message, answer),
         }
         return bool(self._store.run(_JUDGE, request))
+
+    def erase_text(self, message_id: str) -> None:
+        """The rest stays, so that the message is known if its service delivers it again."""
+        for entry in self._read([message_id.encode()]):
+            blank = replace(entry.message, text="", own_words=None, context="")
+            self._store.run(_REPLACE, {"key": _message_key(message_id), "message": _encode(blank)})
+        with self._store.errors():
+            self._store.redis.hdel(_SHARED_KEYS["labels"], message_id)
 
     def get(self, message_id: str) -> Entry:
         for entry in self._read([message_id.encode(errors="replace")]):

@@ -6,6 +6,7 @@ from typing import Any
 from lowtide.base.text import digest
 
 LONGEST_TEXT = 65_536
+JOB_PREFIX = "msg-"  # with a message's id, that of its job
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from lowtide.base.loose_json import value_as_text
-from lowtide.dispatcher.router.message import Message
+from lowtide.dispatcher.router.message import JOB_PREFIX, Message
 from lowtide.dispatcher.router.settings import BaseChannel, Route
 from lowtide.dispatcher.router.triage.phrases import PhraseList, fold, tokens_of
 from lowtide.jobs.model.request import JobRequest
@@ -20,7 +20,7 @@ def job_for(message: Message, channel: BaseChannel, earlier: Sequence[Turn]) -> 
     route = next((route for route in channel.routes if _matches(route, message, channel)), Route())
     parts = [message.text, message.link, message.context, *_history(earlier)]
     return JobRequest(
-        id=f"msg-{message.id}",
+        id=JOB_PREFIX + message.id,
         target=route.handler or channel.handler,
         tenant=route.tenant or channel.tenant,
         priority=channel.priority if route.priority is None else route.priority,

@@ -283,7 +283,7 @@ class Reconciler:
                 ledger.put(replace(entry, state="running"))  # or whatever the next poll finds
             else:
                 ledger.put(replace(entry, state=job.state, fingerprint=case.task.fingerprint))
-                logger.info("%s: queued %s as job %s", self.name, one_line(case.task.title), job.id)
+                logger.info("%s: queued job %s", self.name, job.id)
         return refusal
 
     def _request(self, task: Task, entry: Entry, now: datetime) -> JobRequest:

@@ -58,6 +58,21 @@ class Worktrees:
                         os.utime(record)  # One that stays is looked at again in a week.
                         _remove_if_unused(Worktree.find(path), is_remembered)
 
+    def by_job(self) -> list[tuple[str, str]]:
+        """The path of each, after the id of the latest job that worked in it."""
+        found = []
+        for record in Path(self.root).glob(f"*{RECORD_SUFFIX}"):
+            with suppress(LowtideError, OSError):
+                if worktree := Worktree.find(str(record).removesuffix(RECORD_SUFFIX)):
+                    found.append((worktree.job, worktree.path))
+        return found
+
+    def remove_unchanged(self, path: str) -> None:
+        with alone_with(path):
+            _remove_if_unused(Worktree.find(path), is_remembered=lambda _: False)
+        if Worktree.find(path):
+            raise GitError("it holds changes that nobody has reviewed")
+
 
 def _remove_if_unused(worktree: Worktree | None, is_remembered: IsRemembered) -> None:
     if not worktree or is_remembered(worktree.job):

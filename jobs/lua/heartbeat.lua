@@ -1,7 +1,8 @@
 #!lua flags=allow-oom
 -- Renew a worker's leases and its record, or remove the record when it leaves.
 -- Request  worker, rq_record, executions: {job id, execution id, {place, silent_ms}}, is_leaving
--- Reply    stop, the executions that should end; maintenance for RQ's own code; lease_ms
+-- Reply    stop, the executions that should end; maintenance for RQ's own code; lease_ms;
+--          deletions, which grows when hosts have files to remove
 -- include jobs/records/record
 -- include jobs/running/reservations
 -- include jobs/running/workers
@@ -61,5 +62,10 @@ return reply(function()
     if workers.save(worker) then welcome(worker) end
     rq.save_worker(worker.name, worker.queues, request.rq_record, policy.lease_ms)
   end
-  return { stop = stop, maintenance = find_maintenance(worker), lease_ms = policy.lease_ms }
+  return {
+    stop = stop,
+    maintenance = find_maintenance(worker),
+    lease_ms = policy.lease_ms,
+    deletions = tonumber(call("HGET", KEY.SWEEP, "deletions") or 0),
+  }
 end)

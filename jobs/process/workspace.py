@@ -144,17 +144,27 @@ class Workspaces:
             for suffix in ("", ".own"):
                 with suppress(OSError):
                     os.utime(os.path.join(self._root, name + suffix))
+        for entry in self._entries():
+            with suppress(OSError):
+                if entry.stat(follow_symlinks=False).st_mtime >= oldest:
+                    continue
+                if is_remembered(self._latest_job(entry.name)):
+                    again_at = oldest + _ASK_AGAIN_S
+                    os.utime(entry.path, (again_at, again_at), follow_symlinks=False)
+                else:
+                    remove(entry.path)
+
+    def files(self) -> Iterator[tuple[str, str]]:
+        """The path of each workspace and of each file beside one, after the id of its job."""
+        for entry in self._entries():
+            with suppress(OSError):
+                yield self._latest_job(entry.name), entry.path
+
+    def _entries(self) -> list[os.DirEntry[str]]:
         with suppress(OSError), os.scandir(self._root) as entries:
             # The file that names a workspace's latest job is read for the others, so it goes last.
-            for entry in sorted(entries, key=lambda entry: entry.name.endswith(_LATEST_JOB)):
-                with suppress(OSError):
-                    if entry.stat(follow_symlinks=False).st_mtime >= oldest:
-                        continue
-                    if is_remembered(self._latest_job(entry.name)):
-                        again_at = oldest + _ASK_AGAIN_S
-                        os.utime(entry.path, (again_at, again_at), follow_symlinks=False)
-                    else:
-                        remove(entry.path)
+            return sorted(entries, key=lambda entry: entry.name.endswith(_LATEST_JOB))
+        return []
 
     def _new_name(self, job: RunningJob) -> str:
         return f"{job.id[:100]}-{self._random.getrandbits(32):08x}".replace(os.sep, "_")

@@ -1,6 +1,7 @@
 """The stream of launches, receipts, tallies and holds, kept for up to seven days."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, cast
@@ -60,6 +61,23 @@ def read_events(store: Store, after: str = BEGINNING, count: int = 100) -> list[
     with store.errors():
         entries = cast(StreamEntries, store.redis.xrange(keys.EVENTS, f"({after}", "+", count))
     return [_to_event(event_id.decode(), decode_fields(fields)) for event_id, fields in entries]
+
+
+def stream_entries(store: Store, key: str) -> Iterator[tuple[str, dict[str, str]]]:
+    """All of a stream as it is stored, a page at a time."""
+    after = BEGINNING
+    with store.errors():
+        while entries := cast(StreamEntries, store.redis.xrange(key, f"({after}", "+", 500)):
+            for entry_id, fields in entries:
+                after = entry_id.decode()
+                yield after, decode_fields(fields)
+
+
+def job_of(event: Event) -> str | None:
+    """The id of the job whose text it carries."""
+    if isinstance(event, Ended):
+        return event.receipt.job_id
+    return event.job_id if isinstance(event, Started | Replied) else None
 
 
 def latest_event_id(store: Store) -> str:

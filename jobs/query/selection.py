@@ -11,7 +11,16 @@ from typing import Any
 from lowtide.base.errors import UsageError, as_text, quoted
 from lowtide.base.names import DEFAULT
 from lowtide.base.units import to_ms
-from lowtide.jobs.query.records import NEEDS_PERSON, READ_JOBS, STATES, Fields, JobRecord, to_record
+from lowtide.jobs.query.records import (
+    LANE,
+    NEEDS_PERSON,
+    READ_JOBS,
+    STATES,
+    Fields,
+    JobRecord,
+    Lane,
+    to_record,
+)
 from lowtide.store import Store, present
 
 _PAGE = 100
@@ -37,6 +46,27 @@ class Selection:
         if NEEDS_PERSON in states:
             return replace(self.within("failed", "unknown"), needs_person=True)
         return replace(self, states=tuple(state for state in self.states if state in states))
+
+    def matches_receipt(self, event: Fields) -> bool:
+        """For the event of a job's end, which outlives the job and its place in the indexes."""
+        lane = Lane.parse(event[LANE])
+        names = {
+            "batch": event.get("batch"),
+            "provider": lane.provider,
+            "tenant": lane.tenant,
+            "handler": event.get("lt_handler"),
+        }
+        return (
+            event["lt_state"] in self.states
+            and not self.needs_person
+            and all(getattr(self, name) in (None, value) for name, value in names.items())
+            and (not self.since or int(event["at"]) >= to_ms(self.since))
+            and self.is_found_in(event)
+        )
+
+    def is_found_in(self, job: Fields) -> bool:
+        needle = (self.search or "").casefold()
+        return not needle or any(needle in job.get(name, "").casefold() for name in _SEARCHED)
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,10 +98,9 @@ def select(
     cursor = cursor or Cursor()
     size = _PAGE if wanted.search else min(most or _PAGE, _PAGE)
     streams = _indexed(store, wanted, cursor, size), _stock(store, wanted, cursor)
-    needle = (wanted.search or "").casefold()
     for _, job, step in heapq.merge(*streams, key=lambda found: found[0], reverse=True):
         cursor = replace(cursor, **step)
-        if not needle or any(needle in job.get(name, "").casefold() for name in _SEARCHED):
+        if wanted.is_found_in(job):
             yield job, cursor
 
 

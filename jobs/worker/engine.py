@@ -29,6 +29,7 @@ from lowtide.jobs.upkeep.sweep import Sweeper
 from lowtide.jobs.upkeep.witness import Witness
 from lowtide.jobs.worker.backoff import Backoff
 from lowtide.jobs.worker.claims import TOO_LATE, Claimer
+from lowtide.jobs.worker.eraser import Eraser
 from lowtide.jobs.worker.fitness import Fitness
 from lowtide.jobs.worker.heartbeat import Heartbeat
 from lowtide.jobs.worker.late import LateClaims
@@ -100,6 +101,7 @@ class Engine:
         self._sweeper = Sweeper(store)
         self._courier = Courier(store, self.name)
         self._witness = Witness(store, self.name, home)
+        self._eraser = Eraser(store, home)
         self._log = LogMessages(self._providers)
 
         self._claim_at = self._heartbeat_at = self._sweep_at = self._tidy_at = 0.0
@@ -143,6 +145,7 @@ class Engine:
             self._slots.close()
             self._host.close()
             self._meter.close()
+            self._eraser.close()
             if not self._outage:
                 with suppress(LowtideError):
                     self._store.run_together([self._heartbeat(is_leaving=True)])
@@ -350,6 +353,7 @@ class Engine:
 
     def _read_heartbeat(self, reply: Any) -> None:
         self._heartbeat_at = time.monotonic() + min(LOOK_EVERY_S, reply["lease_ms"] / 6000)
+        self._eraser.hear(reply["deletions"])
         for execution_id in reply["stop"]:
             if job := self._slots.busy.get(execution_id):
                 job.stop()

@@ -1,4 +1,7 @@
-"""What a worker says in its log. A lasting trouble is said once, and again only if it changes."""
+"""What a worker says in its log. A lasting trouble is said once, and again only if it changes.
+
+It quotes no job's text, since `lowtide delete` cannot reach a log.
+"""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -40,18 +43,21 @@ class LogMessages:
 
     def started(self, job: RunningJob) -> None:
         if logger.isEnabledFor(logging.INFO):
-            logger.info("%s started: %s", job.id, job.claim.job.title, extra=_about(job))
+            logger.info("%s started", job.id, extra=_about(job))
 
     def settled(self, job: RunningJob, settlement: Settlement, state: str, cost: Fields) -> None:
         if self.tells_outcomes and (state != "tracking" or not job.claim.is_poll):
-            said = settlement.get("error") or settlement.get("summary")
             fields = _about(
                 job, state=state, cost=money(cost, "lt_spent"), cost_basis=basis_of(cost)
             )
             # `up` leaves outcomes to the receipts, but a job that must wait again has none.
             is_parked = state == "waiting" and settlement.get("is_parked")
             is_held = state == "waiting" and "hold" in settlement
-            told = ("parked" if is_parked else state) + (f": {said}" if said else "")
+            told = "parked" if is_parked else state
+            if is_held:
+                told += f": {settlement['hold']['kind'].replace('_', ' ')}"
+            elif is_parked:  # These are lowtide's own words.
+                told += f": {settlement.get('error')}"
             log = logger if is_parked or is_held else _outcomes
             log.info("%s %s", job.id, told, extra=fields)
 

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -72,6 +73,12 @@ class Spool:
             self._on_disk.add(path.stem)
             found.append(settlement)
         return found
+
+    def files(self) -> Iterator[tuple[str, str]]:
+        """The path of each, after the id of its job."""
+        for path in self._folder.glob("*.json"):
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                yield json.loads(path.read_bytes())["job"], str(path)
 
     def _path(self, settlement: Settlement) -> Path:
         return self._folder / f"{settlement['execution']}.json"

@@ -40,6 +40,7 @@ _COMMANDS = {
         "add": "jobs.add",
         **dict.fromkeys(["list", "show", "why", "logs"], "jobs.show"),
         **dict.fromkeys(["cancel", "retry", "resolve", "edit", "correct"], "jobs.control"),
+        "delete": "jobs.delete",
         "reply": "jobs.reply",
         "job": "jobs.job",
     },

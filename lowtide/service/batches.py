@@ -13,17 +13,20 @@ from lowtide.admission.reasons import RUNNABLE, Reason
 from lowtide.base.errors import LowtideError, RedisUnavailable
 from lowtide.base.names import check_name
 from lowtide.base.units import parse_money
+from lowtide.jobs.control.deleting import find_dropped
 from lowtide.jobs.model.request import JobRequest
 from lowtide.jobs.policy.fleet import FleetPolicy, read_applied
 from lowtide.jobs.query import batches
 from lowtide.jobs.query.batches import BatchStatus, RowResult
 from lowtide.jobs.query.records import NoSuchJob
+from lowtide.jobs.query.selection import Selection
 from lowtide.jobs.query.status import read_status
 from lowtide.jobs.query.why import why
 from lowtide.jobs.submit.enqueue import Enqueued, Enqueuer, NewBatch
 from lowtide.jobs.submit.submit_span import enqueue_traced
 from lowtide.jobs.upkeep.sweep import sweep_if_nobody_does
 from lowtide.service.caller import Caller
+from lowtide.service.deletion import Deletion
 from lowtide.service.preview import Preview, make_preview
 from lowtide.service.waits import check_timeout
 from lowtide.store import Store
@@ -128,7 +131,10 @@ class Batches:
         return self.read(name)
 
     def delete(self, name: str) -> None:
-        batches.delete_batch(self._store, self._check(name), self._caller.signature)
+        by = self._caller.signature
+        batches.delete_batch(self._store, self._check(name), by)
+        dropped = find_dropped(self._store, Selection(batch=name))
+        Deletion.plan(self._store, [], dropped, by=by, what=f"batch {name}").make()
 
     def _check(self, name: str) -> str:
         self._caller.must_be_operator()

@@ -11,11 +11,21 @@ from lowtide.base.errors import UsageError, as_text
 from lowtide.base.text import count_of, one_line
 from lowtide.jobs.control import control
 from lowtide.jobs.control.control import Edit
+from lowtide.jobs.control.deleting import find_dropped, read_members
 from lowtide.jobs.query.batches import read_batch
-from lowtide.jobs.query.records import LANE, NEEDS_PERSON, Fields, Lane, to_record
+from lowtide.jobs.query.records import (
+    LANE,
+    NEEDS_PERSON,
+    STATES,
+    Fields,
+    Lane,
+    NoSuchJob,
+    to_record,
+)
 from lowtide.jobs.query.selection import Selection, select
 from lowtide.jobs.upkeep.sweep import sweep_if_nobody_does
 from lowtide.service.caller import Caller
+from lowtide.service.deletion import Deletion
 from lowtide.service.rewording import reword_rows
 from lowtide.service.selectors import Selectors, check_selectors
 from lowtide.store import Store, present
@@ -120,6 +130,29 @@ class Changes:
         wanted = self._check(selectors, "waiting")
         return self._plan("edit", selectors, wanted, edit.check(self._store), is_editable)
 
+    def delete(self, selectors: Selectors, job_id: str | None = None) -> Deletion:
+        """Ended jobs, or the one with that id, with every copy of their text."""
+        self._caller.must_be_operator()
+        if job_id is None:
+            wanted = self._check(selectors, *STATES)
+            sweep_if_nobody_does(self._store)
+            jobs = [job for job, _ in select(self._store, wanted) if not self._is_unseen(job)]
+        elif present(dict(selectors)):
+            raise UsageError("Selectors are for many jobs. Leave out them or the id.")
+        else:
+            wanted, found = Selection(), read_members(self._store, [job_id])
+            jobs = [found[job_id].fields] if found else []
+        dropped = find_dropped(self._store, wanted, job_id)
+        if not (jobs or dropped):
+            if job_id is not None:
+                raise NoSuchJob(job_id)
+            if wanted.batch:
+                read_batch(self._store, wanted.batch)
+        by, what = self._caller.signature, f"id {job_id}" if job_id else _in_words(selectors)
+        return Deletion.plan(
+            self._store, jobs, dropped, by=by, what=what, with_replies=bool(job_id)
+        )
+
     def _check(self, selectors: Selectors, *states: str) -> Selection:
         wanted = check_selectors(self._store, self._caller, selectors).within(*states)
         if not present(dict(selectors)):
@@ -153,8 +186,7 @@ class Changes:
         if wanted.batch and not found and self._caller.is_operator:
             # Whoever mistypes the name in a cancel must not think that nothing is left to pay for.
             read_batch(self._store, wanted.batch)
-        words = ", ".join(f"{name} {value}" for name, value in present(dict(selectors)).items())
-        note = one_line(f"{count_of(len(found), 'job')} of {words}")
+        note = one_line(f"{count_of(len(found), 'job')} of {_in_words(selectors)}")
         request = request | {"action": action, "by": self._caller.signature}
         condition = "if_version" if is_of_outcome else "if_state"
         found.reverse()  # Among equals, the first to change goes first.
@@ -166,6 +198,12 @@ class Changes:
             return False
         job = to_record(fields)
         return (job.receipt.issued_at if job.receipt else job.created_at) > self._as_of
+
+
+def _in_words(selectors: Selectors) -> str:
+    """For the audit log. What was searched for is a piece of the jobs' text, so it is left out."""
+    given = present(dict(selectors)).items()
+    return ", ".join("a search" if name == "search" else f"{name} {it}" for name, it in given)
 
 
 def _turn_of_retry(job: Fields) -> _Turn:

@@ -86,6 +86,13 @@ def cancel_jobs(service: Served, given: schemas.Many) -> Response:
     return json_reply(change.make(dry_run=given.dry_run))
 
 
+@router.post("/jobs/delete", response_model=schemas.Deleted)
+def delete_jobs(service: Served, given: schemas.Many) -> Response:
+    """For operators. Remove the ended jobs, and every copy of their text. The money stays."""
+    deletion = service.changes.as_of(given.as_of).delete(_selectors(given.where))
+    return json_reply(deletion.make(dry_run=given.dry_run))
+
+
 @router.post("/jobs/retry", response_model=schemas.Changed)
 def retry_jobs(service: Served, given: schemas.RetryMany) -> Response:
     """For operators. Run the failed jobs again, or those of the state that is selected."""

@@ -17,7 +17,7 @@ from lowtide.jobs.control import resume
 from lowtide.jobs.model.request import OPTIONS
 from lowtide.jobs.query import batches
 from lowtide.jobs.submit import enqueue
-from lowtide.service import changes, review, views
+from lowtide.service import changes, deletion, review, views
 from lowtide.service.selectors import SELECTORS
 from lowtide.service.tenants import TenantInfo
 
@@ -191,6 +191,7 @@ AuditEntry, Tenant = _schema(audit.AuditEntry), _schema(TenantInfo)
 _GROUPS: dict[str, Any] = dict.fromkeys(get_args(spending.Grouping), (str | None, None))
 Spent = create_model("Spent", __base__=_schema(spending.Used), **_GROUPS)
 JobWithResult = create_model("JobWithResult", __base__=Job, result=(Any, ...))
+Deleted = _schema(deletion.Deleted)
 Changed, Batch = _schema(changes.Changed), _schema(batches.BatchStatus, "Batch")
 
 

@@ -23,7 +23,7 @@ LASTING = re.compile(
     "|jobs:(succeeded|failed|canceled|expired|unknown)|pause|policy|providers|rounds|seq|spent:"
     "|stats:|sweep|turns|review|sizes|troubles|board:|children:|inputs:|shared:|waiters:|"
     "index:(succeeded|failed|canceled|expired|unknown) |indexes|batch|rows:|borrowed:|"
-    "journal:|likenesses:|drop_order:|spared|keepers:|large_logs|"
+    "journal:|likenesses:|drop_order:|spared|keepers:|large_logs|deleted|"
     "provider_quota:|credit|lost_call:|charges:|window:)|rq:(canceled:|failed:|finished:|group|job:|queues|results:)"
 )
 

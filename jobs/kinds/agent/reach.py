@@ -25,6 +25,7 @@ class Reach(NamedTuple):
     usual_hosts: tuple[str, ...]  # of its API, and those at which a login is renewed
     beside_login: tuple[str, ...] = ()  # outside its folder
     temporary: str = ""  # a TMPDIR of its own, if it does not work with its folder in the usual one
+    session_files: tuple[str, ...] = ()  # where its folder has files that are named after a session
 
     def folder(self, environment: Mapping[str, str]) -> Path:
         return Path(environment.get(self.folder_variable) or os.path.expanduser(self.usual_folder))
@@ -59,6 +60,7 @@ REACH: dict[AgentName, Reach] = {
             *("platform.claude.com", "claude.ai"),
         ),
         beside_login=("~/.claude.json",),
+        session_files=("projects/*/*", "todos/*", "tasks/*", "file-history/*", "debug/*"),
     ),
     "codex": Reach(
         "CODEX_HOME",
@@ -70,6 +72,7 @@ REACH: dict[AgentName, Reach] = {
         address_name=r"OPENAI_BASE_URL|(openai_|chatgpt_)?base_url",
         usual_hosts=("api.openai.com", "auth.openai.com", "chatgpt.com"),
         temporary="/tmp/codex",
+        session_files=("sessions/*/*/*/*", "archived_sessions/*", "shell_snapshots/*"),
     ),
     "dsh": Reach(
         "DSH_HOME",

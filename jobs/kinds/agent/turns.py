@@ -17,6 +17,7 @@ from lowtide.jobs.kinds.agent.confined import start_agent
 from lowtide.jobs.kinds.agent.dsh import Dsh
 from lowtide.jobs.kinds.agent.events import Events
 from lowtide.jobs.kinds.agent.sandbox import Sandbox
+from lowtide.jobs.kinds.agent.transcripts import note_session
 from lowtide.jobs.kinds.agent.verdict import (
     CHECKED,
     ON_A_BRANCH,
@@ -81,6 +82,7 @@ class Turns:
         try:
             happened = self._run(agent, setup, task)
         finally:
+            note_session(scratch, agent.session or "")
             if not agent.keeps_session_in(scratch):
                 with suppress(OSError):
                     remove(scratch)
@@ -137,6 +139,7 @@ class Turns:
 
     def _announce(self, agent: Agent) -> None:
         """So that the session can go on even if this worker is lost."""
+        note_session(self._launch.workspace.scratch, agent.session or "")
         if session := self._session_of(agent):
             session = replace(session, totals=replace(session.totals, cost=None), has_files=False)
             self._keeper.keep(session)

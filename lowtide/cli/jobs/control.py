@@ -15,6 +15,7 @@ from lowtide.cli.progress import progress_bar
 from lowtide.jobs.control.control import UNSEEN, Edit, Seen
 from lowtide.jobs.query.records import JobRecord
 from lowtide.service.changes import Change
+from lowtide.service.deletion import Deletion
 from lowtide.service.selectors import Selectors
 from lowtide.service.views import job_view, plain
 
@@ -48,7 +49,7 @@ def cancel(
     seen = _check_target(job_id, selectors, Seen(if_state, if_version), dry_run)
     if job_id is None:
         change = open_service().changes.cancel(selectors)
-        return _change_many(change, "cancel", "Canceled", dry_run, yes, as_json)
+        return change_many(change, "cancel", "Canceled", dry_run, yes, as_json)
     jobs = open_service().jobs
     job = jobs.cancel(job_id, seen)
     news = "is being stopped" if job.is_stopping else "is canceled"
@@ -77,7 +78,7 @@ def retry(
     seen = _check_target(job_id, selectors, Seen(if_state, if_version), dry_run)
     if job_id is None or template is not None:
         change = open_service().changes.retry(selectors, fresh=fresh, template=template)
-        return _change_many(change, "retry", "Retried", dry_run, yes, as_json)
+        return change_many(change, "retry", "Retried", dry_run, yes, as_json)
     job = open_service().jobs.retry(job_id, seen, fresh=fresh)
     note = job.history[-1].note if job.history else None
     return _report(job, "waits for another run" + (f", and {note}" if note else ""), as_json)
@@ -109,7 +110,7 @@ def resolve(
     if outcome is None or remote_id is not None:
         raise UsageError("A remote id belongs to one job, so give that job's id.")
     change = open_service().changes.resolve(selectors, outcome)
-    return _change_many(change, "resolve", "Resolved", dry_run, yes, as_json)
+    return change_many(change, "resolve", "Resolved", dry_run, yes, as_json)
 
 
 @with_selectors
@@ -132,7 +133,7 @@ def edit(
     changes = Edit(priority, to, max_cost, allow_peak)
     if job_id is None:
         change = open_service().changes.edit(selectors, changes)
-        return _change_many(change, "edit", "Edited", dry_run, yes, as_json)
+        return change_many(change, "edit", "Edited", dry_run, yes, as_json)
     job = open_service().jobs.edit(job_id, changes, seen)
     return _report(job, f"is edited: {job.history[-1].note}", as_json)
 
@@ -168,8 +169,8 @@ def _check_target(job_id: str | None, selectors: Selectors, seen: Seen, dry_run:
     return seen
 
 
-def _change_many(
-    change: Change, verb: str, past: str, dry_run: bool, yes: bool, as_json: bool
+def change_many(
+    change: Change | Deletion, verb: str, past: str, dry_run: bool, yes: bool, as_json: bool
 ) -> None:
     jobs = f"{count_of(change.count, 'job')} ({counted(change.states)})"
     if change.count and not (dry_run or yes):

@@ -12,6 +12,7 @@ from lowtide.jobs.control.control import cancel
 from lowtide.jobs.control.resume import resume
 from lowtide.jobs.meter.batching import joining
 from lowtide.jobs.meter.batching.courier import Courier
+from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.jobs.query.records import fetch_with_result
 from lowtide.jobs.submit.enqueue import NewBatch
 from lowtide.jobs.upkeep.repair import Checked, check_books
@@ -20,6 +21,7 @@ from lowtide.service import Service
 from lowtide.store import keys
 from tests.jobs.meter.conftest import held, spent
 from tests.support.batch_provider import KEY, PRICE, BatchProvider, Fate, answer_to, standard_price
+from tests.support.dump import keys_with
 from tests.support.executions import Bench
 
 both = pytest.mark.parametrize("sdk", ["openai", "anthropic"])
@@ -297,6 +299,20 @@ def test_a_canceled_job_leaves_the_others_alone_and_is_charged_if_it_is_billed(n
     assert night.states()[2:] == ["succeeded"] * 2
     assert list(provider.paid) == list(night.prompts.values())[1:]
     assert night.fleet.job(sent).receipt.cost > 0
+    night.check_clean()
+
+
+@pytest.mark.parametrize("sdk", ["openai"])
+def test_a_deleted_jobs_line_is_erased_before_it_is_sent(night, provider):
+    deleted, _ = night.add(2)
+    night.work()
+    cancel(night.store, deleted)
+    night.work()
+    assert any(key.startswith(keys.UNSENT_CALLS) for key in keys_with(night.store, "row 0"))
+    Service(night.store, FleetPolicy()).changes.delete({}, deleted).make()
+    assert not keys_with(night.store, "row 0")
+    night.run(2, 1, 2)
+    assert list(provider.paid) == list(night.prompts.values())[1:]
     night.check_clean()
 
 

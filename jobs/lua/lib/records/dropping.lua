@@ -34,14 +34,18 @@ on_first_use(dropping, function()
   end
 
   -- Deletes an ended job with all that is its own. It does not ask whether the job is needed.
-  function dropping.drop(job)
+  function dropping.drop(job, is_with_key)
     unlist(job.id, job.state)
     indexes.remove(job, job.state)
     rq.unregister(job.lane.name, job.id)
     if job.lt_children then dropping.look_again(call("LRANGE", KEY.CHILDREN .. job.id, 0, -1)) end
     if job.lt_reply then dropping.look_again({ job.lt_reply }) end
     local key = own_key(job)
-    if key then call("PEXPIRE", key, digits(record.KEY_RETENTION_MS), "NX") end
+    if key and is_with_key then
+      call("UNLINK", key)
+    elseif key then
+      call("PEXPIRE", key, digits(record.KEY_RETENTION_MS), "NX")
+    end
     call("UNLINK", unpack(job_keys.of(job.id)))
     record.forget(job.id)
   end

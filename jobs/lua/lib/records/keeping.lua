@@ -41,7 +41,7 @@ on_first_use(keeping, function()
       return job.lt_has_waiters and has_any("ZRANDMEMBER", "ZREM", KEY.WAITERS .. job.id, waits)
     end
 
-    local function has_keeper(job)
+    function keeping.has_keeper(job)
       local function exists(id) return call("EXISTS", rq.key("job", id)) == 1 end
       return (job.lt_children or job.lt_reply)
         and has_any("SRANDMEMBER", "SREM", KEY.KEEPERS .. job.id, exists)
@@ -74,11 +74,17 @@ on_first_use(keeping, function()
       return false
     end
 
-    function keeping.is_needed(job)
+    -- The needs that hold even if a person asks to delete the job, besides those of its relatives.
+    function keeping.is_in_use(job)
       return keeping.is_for_person(job)
-        or batches.keep(job)
         or is_awaited(job)
-        or has_keeper(job)
+        or job.lane.is_stock and rq.has_dependents(job.id)
+    end
+
+    function keeping.is_needed(job)
+      return keeping.is_in_use(job)
+        or batches.keep(job)
+        or keeping.has_keeper(job)
         or is_undelivered(job)
     end
 

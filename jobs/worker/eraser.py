@@ -1,0 +1,84 @@
+"""Removing from a host what deleted jobs have left there.
+
+A host asks Redis about the files that it has. So one that was down needs no word of its own.
+"""
+
+import logging
+import os
+import threading
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+from lowtide.base.errors import LowtideError
+from lowtide.jobs.control.erasing import pages
+from lowtide.jobs.git.worktrees import Worktrees
+from lowtide.jobs.kinds.agent.transcripts import find_transcripts, noted_in
+from lowtide.jobs.process.workspace import Workspaces, remove
+from lowtide.jobs.query.records import fetch_many
+from lowtide.jobs.worker.spool import Spool
+from lowtide.store import Store, keys
+
+logger = logging.getLogger(__name__)
+
+
+class Eraser:
+    """A worker's. It looks when the worker starts, and after each deletion."""
+
+    def __init__(self, store: Store, home: Path) -> None:
+        self._store, self._home = store, home
+        self._seen = 0
+        self._thread: threading.Thread | None = None
+
+    def hear(self, deletions: int) -> None:
+        """Takes the count of them, which each heartbeat brings. Does not block."""
+        if deletions != self._seen and not (self._thread and self._thread.is_alive()):
+            thread = threading.Thread(target=self._erase, args=[deletions], name="lowtide-eraser")
+            with suppress(RuntimeError):  # The host has no room for a thread.
+                thread.start()
+                self._thread = thread
+
+    def close(self) -> None:
+        if self._thread:
+            self._thread.join()
+
+    def _erase(self, deletions: int) -> None:
+        with suppress(LowtideError):  # Redis is away, so the next heartbeat has it try again.
+            for problem in erase_deleted(self._store, self._home):
+                logger.error("%s", problem)
+            self._seen = deletions
+
+
+def erase_deleted(store: Store, home: Path) -> list[str]:
+    """Returns what it could not remove, in words."""
+    worktrees = Worktrees(home)
+    files, trees = [*Workspaces(home, []).files(), *Spool(home).files()], worktrees.by_job()
+    deleted = _deleted_among(store, {job_id for job_id, _ in [*files, *trees]})
+    # A producer may have given the id to a new job since.
+    deleted -= {job.id for job in fetch_many(store, list(deleted))}
+    paths = [path for job_id, path in files if job_id in deleted]
+
+    transcripts = find_transcripts()
+    sessions = _deleted_among(store, transcripts) | {*filter(None, map(noted_in, paths))}
+    # They go first, since only their notes lead to them.
+    paths[:0] = (str(path) for session in sessions for path in transcripts.get(session, ()))
+
+    problems = []
+    steps = [(remove, path) for path in paths]
+    steps += [(worktrees.remove_unchanged, path) for job_id, path in trees if job_id in deleted]
+    for step, path in steps:
+        try:
+            step(path)
+        except (OSError, LowtideError) as error:
+            if os.path.lexists(path):  # Otherwise another worker of this host was quicker.
+                problems.append(f"Cannot remove {path}, whose job was deleted: {error}")
+    return problems
+
+
+def _deleted_among(store: Store, ids: Collection[str]) -> set[str]:
+    found = set[str]()
+    with store.errors():
+        for page in pages(ids):
+            times = store.redis.zmscore(keys.DELETED, page)
+            found.update(id_ for id_, at in zip(page, times, strict=True) if at is not None)
+    return found
