@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import Any
 
 from lowtide.admission.scope import Scope
+from lowtide.base.text import one_line
 from lowtide.base.units import after_wait, format_money, from_micros
 
 POLICY_PROBLEMS = {
@@ -60,6 +61,8 @@ def _no_policy(blocker: Blocker, scope: Scope) -> _Words:
 
 
 def _delayed(blocker: Blocker, _: Scope) -> _Words:
+    if error := blocker.get("error"):
+        return f"it waits to try again: {one_line(error, 200)}", None
     causes = {
         "deferred": "it waits for the jobs that it depends on",
         "scheduled": "it is due, and waits for RQ's scheduler",

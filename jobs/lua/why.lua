@@ -87,7 +87,8 @@ local function find_blockers(job, head, first)
     due_ms = job.status == "scheduled" and (rq.due_at_s(lane.name, job.id) or 0) * 1000
   end
   if due_ms and due_ms > now_ms then
-    table.insert(blockers, { code = "delayed", wait_us = due_ms * 1000 - now_us })
+    local wait_us = due_ms * 1000 - now_us
+    table.insert(blockers, { code = "delayed", wait_us = wait_us, error = job.lt_error })
   elseif lane.is_stock and job.status ~= "queued" then
     table.insert(blockers, { code = "delayed", cause = job.status })
   end

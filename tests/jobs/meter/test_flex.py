@@ -14,6 +14,7 @@ from lowtide.jobs.meter.flex import Leeway, Withholder
 from lowtide.jobs.meter.wire.formats import FORMATS
 from lowtide.jobs.meter.wire.reply import Reply as Head
 from lowtide.jobs.query.status import read_status
+from lowtide.jobs.query.why import why
 from lowtide.jobs.worker.settlement import settle_call
 from tests.jobs.meter.conftest import held, spent
 from tests.support.billing_provider import PRICE, Reply
@@ -83,6 +84,7 @@ def test_without_capacity_it_waits_in_line_until_the_margin(fleet, store, provid
 
     assert work() == work() == ["flex"]
     assert (fleet.job(job).state, read_status(store).holds, held(store)) == ("waiting", [], [])
+    assert "the flex tier has no capacity" in why(store, job).reasons[0].detail
     fleet.clock.advance(seconds=300)
     assert work() == ["flex", "flex"]
     fleet.clock.advance(seconds=120)
