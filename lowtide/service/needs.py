@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 from lowtide.admission.pause import Pause
 from lowtide.admission.reasons import APPLY, POLICY_PROBLEMS, Reason
 from lowtide.admission.scope import Scope, is_pausable
+from lowtide.admission.tenants import set_at_run_time
 from lowtide.base.errors import did_you_mean
 from lowtide.base.text import count_of
 from lowtide.base.units import format_duration
@@ -124,8 +125,11 @@ def _of_budgets(service: Service, status: Status) -> Iterator[Need]:
         # A batch's budget is told with the batch, and reserved money comes back by itself.
         if scope.kind not in ("provider", "tenant") or not (reason.until or reason.fix):
             continue
-        detail = reason.detail
+        detail, step = reason.detail, APPLY
+        how = f"raise `budget` under [{scope.kind}s.{scope.name}]"
+        if scope.kind == "tenant" and set_at_run_time(service.store, [scope.name]):
+            how, step = "raise it", f"lowtide tenant set {scope.name} --daily|--monthly AMOUNT"
         if reason.until:
             detail += f". It renews in {format_duration(reason.until - status.now)}"
-            detail += f"; to go on sooner, raise `budget` under [{scope.kind}s.{scope.name}]"
-        yield Need(f"a {scope.kind}'s budget holds jobs", detail, APPLY)
+            detail += f"; to go on sooner, {how}"
+        yield Need(f"a {scope.kind}'s budget holds jobs", detail, step)

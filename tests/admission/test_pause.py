@@ -6,6 +6,7 @@ from lowtide.admission.audit import read_audit
 from lowtide.admission.pause import pause
 from lowtide.admission.scope import Scope
 from lowtide.jobs.control.resume import resume
+from lowtide.jobs.model.outcome import Hold
 from lowtide.jobs.query.status import read_status
 from tests.support import wait_until
 from tests.support.fleet import titles
@@ -104,6 +105,29 @@ def test_resuming_a_tenant_frees_its_jobs_at_once(fleet, store):
     assert fleet.provider().backlog == {"paused": 2}
     assert resume(store, Scope.of(tenant="acme")).released == {"p": 2}
     assert len(fleet.claim()) == 2
+
+
+def test_resuming_a_tenant_releases_nothing_that_its_budget_holds(fleet, store):
+    fleet.apply("[providers.p]\n[tenants.acme]\nbudget = { daily = 1 }")
+    fleet.add_many(3, tenant="acme", cost="1")
+    fleet.settle(*fleet.claim(), cost="1")
+    fleet.add_many(5)
+    pause(store, Scope.of(tenant="acme"))
+    resumed = resume(store, Scope.of(tenant="acme"))
+    assert (resumed.released, resumed.still_held) == ({}, 2)
+
+
+@pytest.mark.parametrize("hold", [Hold("out_of_credit"), None], ids=["hold", "breaker"])
+def test_only_the_providers_own_resume_releases_what_it_holds(fleet, store, hold):
+    fleet.apply("[providers.p]\nbreaker = {}")
+    fleet.add_many(30)
+    while claims := fleet.claim(1):
+        fleet.settle(*claims, "put_back" if hold else "failed", hold=hold)
+    waiting = fleet.provider().waiting
+    pause(store, Scope.of())
+    resumed = resume(store, Scope.of())
+    assert (resumed.released, resumed.still_held) == ({}, waiting)
+    assert resume(store, Scope.of("p")).released == {"p": waiting}
 
 
 def test_a_pause_from_outside_is_audited_as_external(fleet, store):

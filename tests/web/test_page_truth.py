@@ -12,6 +12,8 @@ from lowtide.dispatcher.schedules.scheduler import Scheduler
 from lowtide.dispatcher.schedules.settings import ScheduleSettings
 from lowtide.dispatcher.schedules.state import remove_other_schedules
 from lowtide.jobs.model.outcome import Hold
+from lowtide.jobs.policy.fleet import FleetPolicy
+from lowtide.service import Service
 from tests.support.scenes import BUSY_POLICY, lose_job, report_worker
 from tests.web.browsing import PHONE, confirm, look, press, refresh, visit
 
@@ -175,3 +177,29 @@ def test_spending_is_shown_for_the_days_that_were_chosen(page, web, fleet, clock
     expect(page.locator("#chart")).to_contain_text("6.00 spent from 5 Jan to 6 Jan")
     expect(page.locator("#groups .title")).to_have_text(["standard"])
     look(page, "spending-by-tier")
+
+
+def test_tenants_are_listed_with_their_budgets_and_can_be_paused(page, web, fleet, store):
+    spend_acmes_budget(fleet, waiting=0)
+    tenants = Service(store, FleetPolicy()).tenants
+    tenants.set("globex", {"budget": {"daily": 2, "monthly": 20}})
+    for number in range(50):
+        tenants.set(f"t{number:02}", {})
+    fleet.add_many(2, tenant="globex", cost="2")
+    fleet.settle(*fleet.claim(), cost="2")
+    assert fleet.claim() == []
+    visit(page, web)
+    expect(page.locator("#needs-you")).to_contain_text("lowtide tenant set globex")
+
+    page.get_by_role("link", name="Tenants").click()
+    expect(page.locator("#budgets dt")).to_have_text(["globex", "acme", "globex"])
+    row = page.locator("#tenant-globex")
+    expect(row).to_contain_text("Set at run time 2.00 of 2.00 today 2.00 of 20.00 this month")
+    press(row, "Pause")
+    confirm(page, "Pause")
+    expect(row.locator(".badge")).to_have_text("paused")
+    look(page, "tenants")
+    page.get_by_role("link", name="Next").click()
+    expect(page.locator("#tenants .title")).to_have_text(["t48", "t49"])
+    page.get_by_role("link", name="What every tenant has spent").click()
+    expect(page.locator("#groups")).to_contain_text("the present budget, 2.00")

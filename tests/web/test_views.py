@@ -23,7 +23,7 @@ from tests.support import wait_until
 from tests.support.scenes import BUSY_POLICY, report_worker
 from tests.web.night import AGENT, add_batch, ask
 
-PATHS = ["/", "/jobs", "/jobs/x", "/add", "/spending", "/schedules", "/audit"]
+PATHS = ["/", "/jobs", "/jobs/x", "/add", "/spending", "/tenants", "/schedules", "/audit"]
 PATHS += ["/jobs/x/diff", "/branches", "/batches", "/batches/x", "/batches/x/results.csv"]
 
 

@@ -2,12 +2,12 @@
 
 from fastapi import APIRouter
 
-from lowtide.web.pages import batches, branches, fleet, job, jobs, overview, spending
+from lowtide.web.pages import batches, branches, fleet, job, jobs, overview, spending, tenants
 
 
 def routes() -> APIRouter:
     router = APIRouter(include_in_schema=False)
     router.include_router(overview.routes())
-    for views in (jobs, job, batches, branches, spending, fleet):
+    for views in (jobs, job, batches, branches, spending, tenants, fleet):
         router.include_router(views.router)
     return router

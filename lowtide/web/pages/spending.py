@@ -9,8 +9,8 @@ from typing import Annotated, Literal, get_args
 from fastapi import APIRouter, Query, Response
 
 from lowtide.admission.spending import KEPT_DAYS, Group, Used
-from lowtide.jobs.policy.fleet import FleetPolicy
-from lowtide.web.pages.visit import Visiting
+from lowtide.admission.tenants import read_limits
+from lowtide.web.pages.visit import Visit, Visiting
 
 By = Literal["provider", "model", "tenant", "handler", "tier"]
 
@@ -49,7 +49,7 @@ def spending_page(
             used=used,
             costs=[costs[name].get(day, Decimal(0)) for day in dates],
             color=min(place, _COLORS),
-            daily_budget=_daily_budget(visit.policy, by, name),
+            daily_budget=_daily_budget(visit, by, name) if place < _MOST_ROWS else None,
         )
         for place, ((name,), used) in enumerate(whole.groups.items())
     ]
@@ -75,10 +75,12 @@ def spending_page(
     )
 
 
-def _daily_budget(policy: FleetPolicy | None, by: By, name: Group) -> Decimal | None:
-    if not policy or not name or by not in ("provider", "tenant"):
+def _daily_budget(visit: Visit, by: By, name: Group) -> Decimal | None:
+    if not visit.policy or not name or by not in ("provider", "tenant"):
         return None
-    return (policy.provider(name) if by == "provider" else policy.tenant(name)).budget.daily
+    if by == "provider":
+        return visit.policy.provider(name).budget.daily
+    return read_limits(visit.service.store, name).budget.daily
 
 
 def _round_up(amount: Decimal) -> Decimal:
