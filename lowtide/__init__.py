@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from lowtide.jobs.in_job.typed import typed as typed
     from lowtide.rq_worker import SpawnWorker as SpawnWorker
     from lowtide.rq_worker import Worker as Worker
+    from lowtide.service.tenants import NoSuchTenant as NoSuchTenant
 else:  # A type checker that saw __getattr__ would accept any misspelt name.
     from importlib import import_module
 
@@ -37,6 +38,7 @@ else:  # A type checker that saw __getattr__ would accept any misspelt name.
         "lowtide.jobs.in_job.reporting": ["BadCredentials", "OutOfCredit", "RateLimited", "report"],
         "lowtide.jobs.in_job.typed": ["typed"],
         "lowtide.rq_worker": ["SpawnWorker", "Worker"],
+        "lowtide.service.tenants": ["NoSuchTenant"],
     }
     _MODULE_OF = {name: module for module, names in _NAMES_IN.items() for name in names}
     __all__ = sorted(_MODULE_OF)

@@ -51,7 +51,7 @@ def test_the_pages_own_tests_pass(start):
         page.test_a_paused_customer_is_told_why(fleet)
         fleet.client.resume(tenant="acme")
         page.test_a_summary_is_paid_for_once(fleet)
-        page.test_a_customer_signs_up_and_is_billed(fleet)
+        page.test_a_customer_signs_up_is_billed_and_is_forgotten(fleet)
 
 
 def test_taking_jobs_as_they_complete(start, capsys):
