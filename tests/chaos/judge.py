@@ -71,6 +71,20 @@ class Case:
         job = self.record
         return job.receipt.summary if job and job.receipt and job.state == "succeeded" else None
 
+    def has_earned(self, summary: str) -> bool:
+        """Its last run must have given that.
+
+        The ledger of an `llm` job counts its prompts and not its runs, and its journal may give it
+        an earlier answer. That must be a whole one, for which this job was billed once.
+        """
+        done = {line.attempt for line in self.lines if line.event == "done"}
+        if self.order.request.target == "llm":
+            billed = Counter(line.attempt for line in self.starts)
+            done = {number for number in done if billed[number] == 1}
+        else:
+            done &= {max((line.attempt for line in self.lines), default=None)}
+        return summary in {f"{self.name} {number}" for number in done}
+
     def violates(self, rule: str, detail: str) -> Violation:
         story = [(line.event, line.attempt, round(line.at, 2)) for line in self.lines]
         job_id = self.record and self.record.id
@@ -197,7 +211,7 @@ class Judge:
         since, until = max(case.admitted_at, default=0) - LINGERS_S, receipt.ended_at.timestamp()
         lost_child = self._history.struck({"kill child"}, life, since, until)
         is_borne_out = {
-            "succeeded": "done" in ends and receipt.summary == f"{case.name} {last}",
+            "succeeded": case.has_earned(receipt.summary),
             "failed": lost_child or self._had_to_fail(case, receipt, ends, (life, since, until)),
             "canceled": self._was_canceled(case.order),
             "expired": request.options.get("deadline") is not None and not case.starts,
