@@ -91,6 +91,15 @@ on_first_use(calls, function()
     reserving.renew(reservation)
   end
 
+  -- A lost execution that is refused a call fails for that alone. If its job is back in line, that
+  -- late outcome must not end it.
+  local function disregard_outcome(paid)
+    local job = record.load(paid.job)
+    if job and job.state == "waiting" and job.lt_lost == paid.execution then
+      record.set(job, { lt_lost = false })
+    end
+  end
+
   -- `paid` has id, provider, account, tenant, tokens (an estimate) and terms as caps.fit takes
   -- them, with `guess`, its worst case. It may have job and execution, handler, model,
   -- listed_model, tier, peak_ratio, allow_peak and is_lasting; or it `joins` a provider batch.
@@ -98,6 +107,7 @@ on_first_use(calls, function()
   function calls.admit(paid)
     local reservation = paid.job and reservations.find(paid.job)
     if paid.job and not (reservation and reservation.fence == paid.execution) then
+      disregard_outcome(paid)
       return { is_over = true }
     end
     local known = find(paid.id)
