@@ -59,7 +59,9 @@ def back_from_batch(job: RunningJob) -> Happened:
     if job.claim.job.is_stopping:
         return Happened("canceled")
     answers = read_answers(job.claim.job.answers).values()
-    for why in {answer.missed or answer.unknown for answer in answers} - {""}:
+    if doubted := next((answer for answer in answers if answer.unknown), None):
+        return without_reply(job, doubted)
+    for why in {answer.missed for answer in answers} - {""}:
         job.log.note(f"a call came back from its provider batch without an answer: {why}")
     return Happened(
         "put_back", error="its provider batch has ended", is_parked=True, has_worked=True

@@ -66,10 +66,12 @@ function actions.survey()
   return { found = found }
 end
 
+-- A job that is being stopped leaves its call only at its poll, which needs a free slot.
 local function may_send(paid)
   local who = scopes_of(paid.provider, paid.account, paid.tenant)
   return not (
     paid.is_left
+    or redis.pcall("HEXISTS", rq.key("job", paid.job), "lt_stop") == 1
     or is_paused(who.account_scope, who.tenant_scope)
     or hold.find(who.provider_scope)
     or hold.find(who.account_scope)

@@ -22,7 +22,7 @@ from lowtide.jobs.meter.wire.request import Sending
 def send(errand: Errand) -> None:
     batch = errand.batch
     if batch.predates_setback:
-        return batch.end_the_rest(lost(f"Redis lost data, so {errand.name} may have been sent"))
+        return batch.end_the_rest(_forgotten(errand))
     if not errand.tiers.batch:
         return batch.end_the_rest(missed("its provider has no `batch` tier", "final"))
     errand.until_ms = errand.stop_ms() - errand.margin_ms // 2
@@ -38,6 +38,10 @@ def send(errand: Errand) -> None:
         return _create(errand)
     except TurnedAway as refusal:
         return _take_refusal(errand, refusal)
+
+
+def _forgotten(errand: Errand) -> End:
+    return lost(f"Redis lost data, so {errand.name} may have been sent")
 
 
 def _create(errand: Errand) -> None:
@@ -123,5 +127,7 @@ def search(errand: Errand) -> None:
     elif is_open:
         errand.where += "; one there may be it, which shows only when that ends"
         errand.wait_overtime()
+    elif is_last and batch.predates_setback:  # It may have been collected, and so deleted.
+        batch.end_the_rest(_forgotten(errand))
     elif is_last:
         batch.end_the_rest(missed("the provider never got its batch", "counted"))

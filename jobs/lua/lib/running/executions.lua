@@ -107,6 +107,8 @@ on_first_use(executions, function()
     -- A remote job keeps its reservation between polls, but has no lease and no worker.
     function executions.track(job, reservation, poll_in_ms)
       if not reservation.is_tracked then concurrency.take("tracking:" .. job.lane.provider) end
+      -- A metered job is tracked only for a provider batch, even if Redis has forgotten its call.
+      if reservation.is_metered then reservation.batched = reservation.batched or {} end
       if reservation.batched then poll_in_ms = batched.track(job, reservation) end
       reservation.fence, reservation.is_tracked = nil, true
       reservations.save(job.id, reservation)
