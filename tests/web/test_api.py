@@ -65,7 +65,7 @@ def test_all_but_health_and_metrics_needs_a_token(ana, client_of):
     nobody = client_of()
     asked = [(method, path) for method, path, _ in operations(ana)]
     asked += [("get", path) for path in ("/", "/jobs/x", "/openapi.json", "/nowhere")]
-    assert len(asked) == 39
+    assert len(asked) == 40
     for method, path in asked:
         for headers in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": TOKENS["ana"]}):
             assert nobody.request(method, path, headers=headers).status_code == 401, path
@@ -78,7 +78,7 @@ def test_all_but_health_and_metrics_needs_a_token(ana, client_of):
 def test_a_tenant_is_refused_whatever_is_for_operators(ana, acme, fleet):
     job = submit(acme)
     reserved = [o for o in operations(ana) if o[2].get("description", "").startswith("For oper")]
-    assert len(reserved) == 26
+    assert len(reserved) == 27
     for method, path, _ in reserved:
         body = {"state": "failed"} if path.endswith("resolve") else {}
         body |= {"where": {"state": "failed"}} if path.count("/") == 4 and "jobs" in path else {}
