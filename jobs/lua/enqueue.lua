@@ -5,7 +5,8 @@
 --          whole input; check_only; is_last; parent {job,
 --          execution}; tally, its id; batch, as jobs/batch_filling opens it;
 --          jobs: id, lane, fields, fingerprint, due_ms or delay_ms, deadline_in_ms, estimate, row,
---          repeats, likeness; their payloads follow as raw values
+--          expected (the estimate at a cheaper tier), repeats, likeness;
+--          their payloads follow as raw values
 -- Reply    jobs: {id, state, is duplicate}, or for check_only whether each job is known; or stale,
 --          conflict, backlog_full, no_batch or no_child
 -- replica required

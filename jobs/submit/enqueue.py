@@ -119,7 +119,7 @@ class Enqueuer:
 
     def _refresh(self) -> tuple[str | None, Preparer]:
         applied = read_applied(self._store)
-        preparer = Preparer(applied.policy, self._local_policy, self._store.now)
+        preparer = Preparer(applied.policy, self._local_policy)
         self._known = known = (applied.revision, preparer)
         return known
 
@@ -135,9 +135,10 @@ class Enqueuer:
         waiting: dict[int, JobRequest] = {}  # The rows of a file all wait for the same jobs.
         budget = batch.budget if batch else None
         read_tenant = cache(partial(read_limits, self._store))
+        now = cache(self._store.now)  # so that 09:00 is the same day for every row
         for index, request in enumerate(requests):
             try:
-                job = preparer.prepare(request, picker.pick(request), budget, read_tenant)
+                job = preparer.prepare(request, picker.pick(request), budget, read_tenant, now)
                 jobs.add(request, job)
             except UsageError as error:
                 raise BadRequest(index, str(error)) from None

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeGuard
 
 from lowtide.admission.policy import Tenant
 from lowtide.admission.prices import cost_of
+from lowtide.admission.tiers import choose_way
 from lowtide.base.errors import UsageError, as_text, did_you_mean, quoted
 from lowtide.base.names import DEFAULT, check_name, dotted_path
 from lowtide.base.text import TITLE_LENGTH, one_line
@@ -54,9 +55,7 @@ class Prepared(NamedTuple):
 class Preparer:
     """Knows the handlers and providers of the applied policy, and of the local file too."""
 
-    def __init__(
-        self, applied: FleetPolicy | None, local: FleetPolicy | None, now: Callable[[], datetime]
-    ) -> None:
+    def __init__(self, applied: FleetPolicy | None, local: FleetPolicy | None) -> None:
         policies = [policy for policy in (local, applied) if policy]
         self._policy = policies[-1] if policies else FleetPolicy()
         self._providers = {n: p.provider(n) for p in policies for n in p.provider_names}
@@ -64,7 +63,6 @@ class Preparer:
         self._knows_providers = bool(applied or (local and local.providers))
         self._is_applied = applied is not None
         self._no_handler = BaseHandler()
-        self._now = now
         self.handlers = {n: h for policy in policies for n, h in policy.handlers.items()}
 
     def prepare(
@@ -73,6 +71,7 @@ class Preparer:
         member: str | None,
         budget: Decimal | None,
         read_tenant: Callable[[str], Tenant],
+        now: Callable[[], datetime],
     ) -> Prepared:
         """`member` is the handler that a pool has picked for the job, and `budget` its batch's."""
         name = member or request.target
@@ -136,7 +135,11 @@ class Preparer:
         if defaults.by:
             options = {"by": defaults.by, **options}
         if not _TIMES.isdisjoint(options):
-            self._add_times(options, timeout, wanted, fields)
+            self._add_times(options, timeout, wanted, fields, now)
+        if estimate and handler and "lt_by" in fields:
+            left = timedelta(milliseconds=fields["lt_by"] - _due_ms(wanted, now()))
+            if share := self._share(handler, provider, left):
+                wanted["expected"] = to_micros(estimate * share)
         wanted["fields"] = fields
         tokens = option_in_force("tokens", fields, defaults) or 0
         return Prepared(wanted, data, tokens)
@@ -178,6 +181,13 @@ class Preparer:
         cost = cost_of(usage, limits, in_peak=False)
         return cost and from_micros(math.ceil(cost * 1_000_000))
 
+    def _share(self, handler: BaseHandler, provider: str, left: timedelta) -> Decimal | None:
+        """Of the standard price, if the job is likely to take a cheaper tier."""
+        limits = self._providers.get(provider)
+        if not (tiers := limits and limits.tiers_of(handler.called_model)):
+            return None
+        return tiers.share_of(choose_way(tiers, left, may_batch=handler.is_model_call))
+
     def _check_budgets(
         self,
         provider: str,
@@ -211,32 +221,39 @@ class Preparer:
         return estimate
 
     def _add_times(
-        self, options: Options, timeout: timedelta, wanted: dict[str, Any], fields: dict[str, Any]
+        self,
+        options: Options,
+        timeout: timedelta,
+        wanted: dict[str, Any],
+        fields: dict[str, Any],
+        now: Callable[[], datetime],
     ) -> None:
         if "delay" in options and "at" in options:
             raise UsageError("Give a delay or a time to start at, not both.")
         if (delay := options.get("delay")) is not None:
             wanted["delay_ms"] = to_ms(parse_duration(delay))
         if (at := options.get("at")) is not None:
-            wanted["due_ms"] = self._moment_ms(at)
+            wanted["due_ms"] = self._moment_ms(at, now())
         if (by := options.get("by")) is not None:
             if _is_moment(by):
-                fields["lt_by"] = self._moment_ms(by)
+                fields["lt_by"] = self._moment_ms(by, now())
             else:
-                soonest_ms = to_ms(self._now()) + wanted.get("delay_ms", 0)
-                due_ms = max(soonest_ms, wanted.get("due_ms", 0))
-                fields["lt_by"] = due_ms + check_length_ms("`by`", by)
+                fields["lt_by"] = _due_ms(wanted, now()) + check_length_ms("`by`", by)
             if not options.get("allow_peak"):
                 fields["lt_peak_from"] = fields["lt_by"] - to_ms(timeout)
         if (deadline := options.get("deadline")) is None:
             return
         if _is_moment(deadline):
-            fields["lt_deadline"] = self._moment_ms(deadline)
+            fields["lt_deadline"] = self._moment_ms(deadline, now())
         else:
             wanted["deadline_in_ms"] = check_length_ms("deadline", deadline)
 
-    def _moment_ms(self, given: str | datetime) -> int:
-        return to_ms(parse_moment(given, self._policy.zone, self._now()))
+    def _moment_ms(self, given: str | datetime, now: datetime) -> int:
+        return to_ms(parse_moment(given, self._policy.zone, now))
+
+
+def _due_ms(wanted: dict[str, Any], now: datetime) -> int:
+    return int(max(to_ms(now) + wanted.get("delay_ms", 0), wanted.get("due_ms", 0)))
 
 
 def _is_moment(given: object) -> TypeGuard[str | datetime]:

@@ -79,6 +79,25 @@ def test_a_dry_run_goes_by_the_cost_and_the_end_of_the_way_taken(service, capsys
     assert "Estimated end: 23:30 (in 11h 30m), limited by the wait for a provider batch" in said
 
 
+@pytest.mark.parametrize(("by", "cost"), [("12h", 5), ("45m", 6), ("10m", 10), (None, 10)])
+def test_a_new_batch_is_projected_at_the_price_of_its_way(service, by, cost):
+    service.batches.add(rows(by=by, batch="b"), NewBatch())
+    assert service.batches.read("b").projected_cost == cost
+
+
+@pytest.mark.parametrize(("by", "left"), [("12:01", 1), ("2h", 120)])
+def test_all_rows_count_their_by_from_one_moment(service, fleet, store, by, left):
+    class SlowRows:
+        def __iter__(self):
+            for row in rows(by=by):
+                yield row
+                fleet.clock.advance(seconds=60)
+
+    added = service.batches.add(SlowRows(), NewBatch())
+    stored = {int(store.redis.hget(f"rq:job:{job.id}", "lt_by")) for job in added}
+    assert stored == {(NOON + timedelta(minutes=left)).timestamp() * 1000}
+
+
 def test_a_provider_without_tiers_is_quoted_with_what_to_set(service, fleet, capsys):
     fleet.apply(POLICY)
     found = ways(service, by="12h")["batch"]

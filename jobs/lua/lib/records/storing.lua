@@ -38,7 +38,9 @@ local function store(wanted, payload)
   end
   if wanted.deadline_in_ms then fields.lt_deadline = now_ms + wanted.deadline_in_ms end
   fields.origin, fields.data, fields.created_at = lane.name, payload, rq.now()
-  if fields.group_id then batch_filling.join(wanted.id, fields, wanted.estimate) end
+  if fields.group_id then
+    batch_filling.join(wanted.id, fields, wanted.expected or wanted.estimate)
+  end
 
   local job = record.create(wanted.id, lane.name)
   waiting.enter(job, fields, false, due_ms)
