@@ -238,3 +238,17 @@ def test_the_client_takes_functions_and_names_the_job_at_fault(lowtide):
         with pytest.raises(UsageError, match=r"^after: There is no job"):
             tide.submit_many([{"text": "a"}], target="shout", after=["absent"])
     assert len(lowtide("list", "--all", "--json")) == 1
+
+
+def test_a_cancel_says_that_it_takes_the_waiting_along(lowtide):
+    first = lowtide("add", "shout", "one", "--json")["id"]
+    second = lowtide("add", "shout", "two", "--after", first, "--json")["id"]
+    assert "waits for it is canceled too" in lowtide("cancel", first)
+    assert lowtide("show", second, "--json")["state"] == "canceled"
+
+
+def test_the_status_does_not_call_a_stray_key_a_pause(lowtide, server):
+    lowtide("apply")
+    server.client.set("lowtide:pause:deepseek", "x")
+    said = lowtide("status")
+    assert ("pauses nothing" in said, "Paused" in said) == (True, False)

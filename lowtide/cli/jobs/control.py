@@ -55,7 +55,10 @@ def cancel(
     news = "is being stopped" if job.is_stopping else "is canceled"
     if job.receipt and job.state != "canceled":
         news = f"had ended as {job.state}; what was left of its children is canceled"
-    return _report(job, _ASKED_TO_STOP if jobs.may_run_on(job) else news, as_json)
+    news = _ASKED_TO_STOP if jobs.may_run_on(job) else news
+    if job.is_awaited and (job.is_stopping or job.state == "canceled"):
+        news += ". Any job that waits for it is canceled too"
+    return _report(job, news, as_json)
 
 
 @with_selectors
