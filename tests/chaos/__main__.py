@@ -181,7 +181,7 @@ def careless(run: Run) -> Findings:
     run.tamper(batches, "{ spent = used.cost,", "{ spent = 1,")
     run.tamper("jobs/lua/lib/records/indexes.lua", '"tenant " .. lane.tenant', '"tenant acme"')
     run.tamper("jobs/running/job.py", "if session := self.claim.job.session", _FORGETS_IN_A_REPLY)
-    run.tamper("jobs/git/worktree.py", "wanted = changed + ", "wanted = changed + 0 * ")
+    run.tamper("jobs/git/staging.py", "wanted = changed + ", "wanted = changed + 0 * ")
     run.tamper(
         "jobs/threads/event_loop.py", "if left.cancel()", "if left is task and left.cancel()"
     )
