@@ -13,7 +13,7 @@ from pathlib import Path
 from lowtide.base.errors import LowtideError
 from lowtide.jobs.control.erasing import pages
 from lowtide.jobs.git.worktrees import Worktrees
-from lowtide.jobs.kinds.agent.transcripts import find_transcripts, noted_in
+from lowtide.jobs.kinds.agent.transcripts import delete_from_codex, find_transcripts, noted_in
 from lowtide.jobs.process.workspace import Workspaces, remove
 from lowtide.jobs.query.records import fetch_many
 from lowtide.jobs.worker.spool import Spool
@@ -64,13 +64,18 @@ def erase_deleted(store: Store, home: Path) -> list[str]:
     paths[:0] = (str(path) for session in sessions for path in transcripts.get(session, ()))
 
     problems = []
+    for session in sessions:
+        try:
+            delete_from_codex(session, transcripts.get(session, ()))
+        except OSError as error:
+            problems.append(f"Run `codex delete {session}`, since its job was deleted: {error}")
     steps = [(remove, path) for path in paths]
     steps += [(worktrees.remove_unchanged, path) for job_id, path in trees if job_id in deleted]
     for step, path in steps:
         try:
             step(path)
         except (OSError, LowtideError) as error:
-            if os.path.lexists(path):  # Otherwise another worker of this host was quicker.
+            if os.path.lexists(path):  # Otherwise Codex, or another worker, was quicker.
                 problems.append(f"Cannot remove {path}, whose job was deleted: {error}")
     return problems
 

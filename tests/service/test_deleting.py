@@ -247,14 +247,17 @@ def test_a_host_removes_sessions_and_outcomes_and_none_of_the_users_own(
     service, fleet, store, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("CLAUDE_CONFIG_DIR", str(tmp_path / "claude"))
-    monkeypatch.setenv("CODEX_HOME", str(tmp_path / "codex"))
+    monkeypatch.setenv("CODEX_HOME", str(tmp_path / "own"))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    (program := tmp_path / "codex").write_text(f'#!/bin/sh\necho "$@" >> {tmp_path}/asked')
+    program.chmod(0o700)
     job, earlier, latest, own = start(fleet, **GONE), *(str(uuid4()) for _ in range(3))
     fleet.settle(job, extra={"session": {"json": json.dumps({"id": latest}), "host": "h"}})
     for name in (
         f"claude/projects/p/{own}.jsonl",
         f"claude/projects/p/{earlier}.jsonl",
         f"claude/projects/p/{earlier}/subagents/a.jsonl",
-        f"codex/sessions/2027/01/04/rollout-2027-01-04T12-00-00-{latest}.jsonl",
+        f"own/sessions/2027/01/04/rollout-2027-01-04T12-00-00-{latest}.jsonl",
         f"home/workspaces/{job.job_id}-0a.own/session",
         f"home/workspaces/{job.job_id}-0b.result",
         "home/outcomes/e.json",
@@ -268,6 +271,7 @@ def test_a_host_removes_sessions_and_outcomes_and_none_of_the_users_own(
     service.changes.delete(GONE).make()
     assert erase_deleted(store, tmp_path / "home") == []
     assert files_with(tmp_path, MARKER) == {f"claude/projects/p/{own}.jsonl"}
+    assert (tmp_path / "asked").read_text() == f"delete --force {latest}\n"
     assert not list((tmp_path / "home/workspaces").iterdir())
 
 

@@ -2,7 +2,9 @@
 
 import os
 import re
+import subprocess
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,6 +25,17 @@ def note_session(scratch: str, session_id: str) -> None:
 def noted_in(path: str) -> str | None:
     """The session that a file beside a workspace stands for, if any."""
     return Path(path).suffixes[-2].removeprefix(".") if path.endswith(_NOTE) else None
+
+
+def delete_from_codex(session_id: str, transcripts: Iterable[Path]) -> None:
+    """Codex has its sessions in databases too, which only it can change. Raises OSError."""
+    folder = REACH["codex"].folder(os.environ)
+    if any(path.is_relative_to(folder) for path in transcripts):
+        command = ["codex", "delete", "--force", session_id]
+        try:
+            subprocess.run(command, input=b"", capture_output=True, timeout=60, check=True)
+        except subprocess.SubprocessError as error:
+            raise OSError(str(error)) from error
 
 
 def find_transcripts() -> dict[str, list[Path]]:

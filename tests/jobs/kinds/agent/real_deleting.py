@@ -1,6 +1,8 @@
 """What a real agent keeps of a job goes when that is deleted."""
 
 import re
+import sqlite3
+from contextlib import closing
 
 from lowtide import Client
 from tests.jobs.kinds.agent import real_agents
@@ -18,6 +20,7 @@ MARKER = "Zq7marker"
 def test_its_session_goes_with_its_job(run, home, project, server):
     def left():
         found = files_with(home, MARKER) | files_with(project.folder, MARKER)
+        # Those keep a deleted row's bytes for a while, so their rows are read instead.
         return {name for name in found if not re.match(r"\.codex/\w+\.sqlite", name)}
 
     job = run(Shell(f"echo {MARKER} > note.txt"), Say(f"{MARKER}\nDONE"), task=MARKER)
@@ -26,3 +29,6 @@ def test_its_session_goes_with_its_job(run, home, project, server):
     with Client(server.url) as tide:
         assert tide.delete(handler="agent").changed == 1
     wait_until(lambda: not left())
+    for path in home.glob(".codex/*.sqlite"):
+        with closing(sqlite3.connect(path)) as database:
+            assert MARKER not in "".join(database.iterdump())
