@@ -132,6 +132,19 @@ def test_a_conflict_goes_back_to_the_agent_until_no_marker_is_left(night, fleet,
     assert "<<<<<<<" not in repo.git("log", "--patch", "-m")
 
 
+@pytest.mark.parametrize("change", ["rm shop.txt", r"printf '\0blue' > shop.txt"])
+def test_a_conflict_that_can_have_no_markers_must_be_settled_too(night, repo, change):
+    night.apply_agent()
+    job = night.run(change, target="agent")
+    repo.commit({"shop.txt": "mine\n"})
+    assert "a conflict are left in CONFLICT-" in night.reply(job, "true").receipt.error
+    with pytest.raises(NotKept, match="markers of a conflict"):
+        night.review.keep(job)
+
+    assert night.reply(job, "grep shop.txt CONFLICT-*; rm CONFLICT-*").state == "succeeded"
+    assert "CONFLICT" not in repo.git("log", "--all", "--name-only", "-m")
+
+
 def test_a_retry_finds_the_markers_too(night, fleet, repo):
     job = night.run(
         "grep -q '^<<<<<<<' shop.txt || { echo theirs > shop.txt; exit 1; }; rm shop.txt"
