@@ -106,12 +106,16 @@ class OnBranch:
         try:
             self._worktree = self._prepare(self._worktree)
         except NotReady as error:
-            # Its record names what was copied.
-            self._worktree = Worktree.find(self._path) or self._worktree
+            self._read_record()
             if isinstance(error, Terminated):
                 return host_fault(str(error))
             return self._without_preparation(str(error))
         return None
+
+    def _read_record(self) -> Worktree:
+        """It names what no commit may hold, which each run of `copy` and `setup` adds to."""
+        self._worktree = Worktree.find(self._path) or self._worktree
+        return self._worktree
 
     def _without_preparation(self, problem: str) -> Happened | None:
         """The handler's other jobs wait too, unless the cause lies with this job's files."""
@@ -143,7 +147,7 @@ class OnBranch:
         with self._committing:
             try:
                 if self._job.before_spawn:
-                    self._worktree.commit(f"Save the work so far\n\n{JOB_TRAILER}{self._job.id}\n")
+                    self._read_record().save_work()
             except (GitError, OSError) as error:
                 self._job.log.note(f"its child will lack its latest changes: {error}")
 
@@ -154,6 +158,7 @@ class OnBranch:
         details |= self._place
         problem = ""
         try:
+            worktree = self._read_record()
             left_out = worktree.commit(_message(self._job, outcome))
             os.utime(worktree.path + RECORD_SUFFIX)
             is_over = outcome.state == "succeeded" or outcome.usage == NOTHING_USED

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from lowtide.jobs.git.command import Git, GitError, listed
+from lowtide.jobs.git.dependencies import is_lock, names_dependencies
 from lowtide.jobs.git.merging import combine, with_markers
 from lowtide.jobs.git.repository import HEADS, WHOLE, Repository, Start
 from lowtide.jobs.git.staging import add_all, ignored
@@ -44,6 +45,7 @@ class Worktree:
     marked: str = ""  # the latest merge that put the markers of a conflict into its files
     is_preparing: bool = False  # `copy` or `setup` is under way, or was cut short
     is_ready: bool = False  # they have run since others' work last came in
+    prepared_at: str = ""  # the commit on which they last ran
     was_terminated: bool = False  # the last `setup` was sent SIGTERM
     brought: Sequence[str] = ()  # the files from those two that no commit may hold
     installed: Sequence[str] = ()  # what git ignored once they had run
@@ -154,6 +156,10 @@ class Worktree:
                 self._mend(index)
         return filtered + self.changed_submodules()
 
+    def save_work(self) -> list[str]:
+        """Commits in the middle of its job's run."""
+        return self.commit(f"Save the work so far\n\n{JOB_TRAILER}{self.job}\n")
+
     def changed_submodules(self) -> list[str]:
         if not self.exists:
             return []
@@ -221,7 +227,31 @@ class Worktree:
         self._check_out(self.tip())
         made, installed = self._untracked()
         brought = sorted({*self.brought, *made})
-        return self.noting(is_preparing=False, brought=brought, installed=installed)
+        return self.noting(
+            is_preparing=False, prepared_at=self.tip(), brought=brought, installed=installed
+        )
+
+    def has_new_dependencies(self) -> bool:
+        """Whether its files ask for something else than when it was prepared."""
+        now = self.with_loose_changes(LOOSE_WORK)
+        changed = self.repository.changed(self.prepared_at or self.first, now)
+        return any(map(names_dependencies, changed))
+
+    def commit_locks(self) -> None:
+        """If the job has changed the dependencies, the lock files from `setup` are its work too."""
+        tip, repository = self.tip(), self.repository
+        own = self.diff(tip, "--name-only", "-z") if self.has_own_work else b""
+        if not any(map(names_dependencies, os.fsdecode(own).split("\0"))):
+            return
+        locks = [*filter(is_lock, repository.git.names("ls-tree", "-rz", "--name-only", tip))]
+        locks = [*{*locks} - {*repository.filtered(locks, self.start, tip)}]
+        with repository.own_index() as index:
+            files = self._files(index)
+            files("read-tree", tip)
+            files("update-index", "--remove", "-z", "--stdin", stdin=listed(locks))
+            message = f"Update the lock files\n\n{JOB_TRAILER}{self.job}\n"
+            new = self._commit_index(files, tip, message)
+        repository.git("update-ref", HEADS + self.branch, new, tip)
 
     def remove(self, *, is_latest: bool = True) -> None:
         """The folder, the branch and the record. Cut short, it can be run again.

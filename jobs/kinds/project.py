@@ -4,7 +4,7 @@ import glob
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from lowtide.admission.policy import Policy
@@ -24,14 +24,14 @@ from lowtide.jobs.policy.handlers import AgentHandler, LocalHandler
 from lowtide.jobs.process.environment import find_program, read_variables
 from lowtide.jobs.process.lifeline import Lifeline
 from lowtide.jobs.process.supervision import NotStarted
-from lowtide.jobs.process.workspace import Workspace
+from lowtide.jobs.process.workspace import Checkout, Workspace
 from lowtide.jobs.running.watched import Watched
 from lowtide.jobs.submit.repo import is_own_repo
 
 
 @dataclass(frozen=True)
 class Project:
-    """A handler's `copy`, `setup` and `check`. Each method raises NotReady for what it lacks."""
+    """A handler's `copy`, `setup` and `check`. Preparing raises NotReady for what it lacks."""
 
     handler: LocalHandler
     host: Host
@@ -68,25 +68,44 @@ class Project:
         except (NotStarted, OSError) as error:
             raise NotReady(f"the check could not start: {error}") from error
 
+    def failure_to_install(self, checkout: Checkout | None) -> Ran | None:
+        """Runs `setup` again if an agent has changed the dependencies, or it failed last time."""
+        worktree = Worktree.find(checkout.path) if checkout and self.handler.setup else None
+        if not worktree or (worktree.is_ready and not worktree.has_new_dependencies()):
+            return None
+        if worktree.save_work():  # Tidying up after `setup` would undo what no commit can hold.
+            return None
+        worktree, ran = self._fill(worktree, [])
+        if ran and not ran.has_passed:
+            return ran
+        worktree.noting(is_ready=True)
+        return None
+
     def _prepare(self, worktree: Worktree) -> Worktree:
         fill_submodules(worktree.repository.git, worktree.repo, worktree.path, worktree.tip())
         if (paths := self._to_copy(worktree)) or self.handler.setup:
-            brought = sorted({*worktree.brought, *paths})
-            worktree = worktree.noting(is_preparing=True, brought=brought)
-            try:
-                copy_files(worktree.repo, worktree.path, paths)
-                ran = self._set_up(worktree) if self.handler.setup else None
-            finally:
-                worktree = worktree.after_preparing()
+            worktree, ran = self._fill(worktree, paths)
             if ran and not ran.has_passed:
                 # One that gets the signal twice in a row is taken to send it itself.
                 is_cut_short = ran.ending.is_terminated and not worktree.was_terminated
                 worktree.noting(was_terminated=ran.ending.is_terminated)
                 error = Terminated if is_cut_short else NotReady
-                raise error(f"its `setup` {ran.failure_with_cause}")
+                raise error(f"{ran.role} {ran.failure_with_cause}")
         if isinstance(self.handler, AgentHandler) and self.handler.check:
             _find_check(self.handler.check[0], worktree)
         return worktree.noting(is_ready=True, was_terminated=False)
+
+    def _fill(self, worktree: Worktree, paths: list[str]) -> tuple[Worktree, Ran | None]:
+        brought = sorted({*worktree.brought, *paths})
+        worktree = worktree.noting(is_preparing=True, is_ready=False, brought=brought)
+        try:
+            copy_files(worktree.repo, worktree.path, paths)
+            ran = self._set_up(worktree) if self.handler.setup else None
+            if ran and ran.has_passed:
+                worktree.commit_locks()
+        finally:
+            worktree = worktree.after_preparing()
+        return worktree, ran
 
     def _to_copy(self, worktree: Worktree) -> list[str]:
         patterns = self.handler.copies
@@ -106,7 +125,7 @@ class Project:
             box = self._sandbox(handler, worktree, has_network=True)
         own = real_keys.without(read_variables(handler.setup_env), self.policy)
         self.job.log.note("setting up the worktree")
-        return run_command(
+        ran = run_command(
             handler.setup,
             worktree.path,
             self.host.supervisors,
@@ -115,6 +134,7 @@ class Project:
             variables=sandbox.proxy_variables() | own,
             secrets=Secrets(own),
         )
+        return replace(ran, role="its `setup`")
 
     def _sandbox(
         self, handler: AgentHandler, worktree: Worktree, *, has_network: bool

@@ -4,8 +4,10 @@ It runs what the agent wrote, outside the agent's own sandbox, so it gets one of
 """
 
 import time
+from collections.abc import Callable
 
 from lowtide.admission.usage import NOTHING_USED
+from lowtide.jobs.git.command import GitError
 from lowtide.jobs.kinds.agent import sandbox
 from lowtide.jobs.kinds.agent.project_command import Ran, in_words, run_command
 from lowtide.jobs.kinds.agent.turns import Turns
@@ -34,6 +36,7 @@ def until_checked(
     supervisors: Supervisors,
     box: sandbox.Sandbox,
     launch: Launch,
+    failure_to_install: Callable[[], Ran | None],
 ) -> Happened:
     """Give the agent turns until the check agrees with its DONE, or it has had all that it may."""
     job = launch.job
@@ -41,8 +44,10 @@ def until_checked(
     happened, turn = turns.take(task), 1
     while job.outcome_so_far(happened).is_finished:
         try:
-            check = run_check(handler, supervisors, box, job, launch.secrets)
-        except (NotStarted, OSError) as error:
+            check = failure_to_install() or run_check(
+                handler, supervisors, box, job, launch.secrets
+            )
+        except (NotStarted, GitError, OSError) as error:
             happened.mishap = Mishap(f"its check could not start: {error}")
             break
         if check.has_passed:
@@ -55,7 +60,7 @@ def until_checked(
         if not (check.ending.cause == "exited" or check.ending.is_idle):
             happened.mishap = _unfinished(check, job)
         elif turn > handler.check_turns or not happened.session:
-            failure = f"the check {check.failure_with_cause}"
+            failure = f"{check.role} {check.failure_with_cause}"
             happened.mishap = Mishap(failure, traceback=check.output)
         else:
             happened, turn = _go_on(turns, check, happened), turn + 1
@@ -78,14 +83,14 @@ def _go_on(turns: Turns, check: Ran, before: Happened) -> Happened:
         happened = not_started(str(error))
     if happened.usage != NOTHING_USED:
         return happened
-    before.mishap = Mishap(f"the check {check.failure}, and then: {happened.error}")
+    before.mishap = Mishap(f"{check.role} {check.failure}, and then: {happened.error}")
     return before
 
 
 def _as_prompt(check: Ran) -> bytes:
     return (
-        f"The task is not finished, since the check {check.failure}. Mend the cause, and do not "
-        f"weaken the check. Its output ended like this:\n\n{check.output or '(no output)'}"
+        f"The task is not finished, since {check.role} {check.failure}. Mend the cause, and do "
+        f"not weaken the check. Its output ended like this:\n\n{check.output or '(no output)'}"
     ).encode(errors="replace")
 
 

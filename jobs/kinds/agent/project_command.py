@@ -24,6 +24,7 @@ class Ran:
     command: str
     ending: Ending
     output: str  # its end, which is where test runners sum up
+    role: str = "the check"  # as a message calls it
 
     @property
     def has_passed(self) -> bool:

@@ -11,8 +11,9 @@ from lowtide.jobs.kinds.agent.check import until_checked, why_check_cannot_run
 from lowtide.jobs.kinds.agent.handover import is_handed_over, tell_of_earlier_work
 from lowtide.jobs.kinds.agent.sub_agents import tell_results
 from lowtide.jobs.kinds.agent.turns import AGENTS, Turns
-from lowtide.jobs.kinds.agent.verdict import GO_ON, about_worktree
+from lowtide.jobs.kinds.agent.verdict import GO_ON, MAY_ADD_DEPENDENCIES, about_worktree
 from lowtide.jobs.kinds.host import Host
+from lowtide.jobs.kinds.project import Project
 from lowtide.jobs.kinds.workplace import (
     in_workplace,
     lacks_variables,
@@ -108,6 +109,7 @@ def _work(
     task += earlier_work
     if checkout:
         task += about_worktree(checkout)
+        task += MAY_ADD_DEPENDENCIES if handler.setup and handler.check else b""
     box = sandbox.Sandbox(
         launch.workspace, host.private_paths, handler.visible, handler.network, lifeline
     )
@@ -115,6 +117,8 @@ def _work(
     try:
         if not handler.check:
             return turns.take(task)
-        return until_checked(turns, task, handler, host.supervisors, box, launch)
+        project = Project(handler, host, job, job.claim.policy, lifeline)
+        install = partial(project.failure_to_install, checkout)
+        return until_checked(turns, task, handler, host.supervisors, box, launch, install)
     finally:
         lifeline.cut()  # `publish` runs in no sandbox, and may not run twice unasked.

@@ -22,11 +22,15 @@ EARLIER_WORK = (
     b"\n\nYour folder has what an earlier attempt at this task left. Look at it first, with "
     b"`git log --stat`, and do not make a change twice."
 )
+MAY_ADD_DEPENDENCIES = (
+    b"\n\nIf the task needs a new dependency, you may add it to the project's list, such as "
+    b"pyproject.toml or package.json. It is installed for you after your DONE, before the check."
+)
 _CAUGHT_UP = b"\n\nOthers' work has been merged into your folder, so its files may have changed."
 _CONFLICTS = (
     "\n\nA merge has left conflicts in {paths}. Settle each by editing the file, so that it does "
-    "what both sides meant, and remove all the markers (<<<<<<<, =======, >>>>>>>). Where a file "
-    "has none, compare the parents of the merge. The task is not finished while a marker is left."
+    "what both sides meant, and remove all the markers (<<<<<<<, =======, >>>>>>>). For files that "
+    "can have none, follow the CONFLICT note. The task is not finished while a marker is left."
 )
 
 _INSTRUCTIONS = """

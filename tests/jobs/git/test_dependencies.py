@@ -1,0 +1,47 @@
+"""An agent cannot install anything, so `setup` runs again for what it has declared."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.support.night import night as night
+
+INSTALL = "echo >> runs.log; ! grep absent package.json || exit 3; cp package.json installed.log"
+
+
+@pytest.fixture
+def project(night, repo):
+    repo.commit({"package.json": "", "package-lock.json": ""})
+    night.apply_agent(f"""
+        setup = ["sh", "-ec", "{INSTALL}; tee made shop.txt package-lock.json < package.json"]
+        check = ["cmp", "package.json", "installed.log"]
+        check_turns = 1
+    """)
+    return lambda script: night.fleet.job(night.run(script, target="agent"))
+
+
+def runs_of_setup(job):
+    return len(Path(job.workspace, "runs.log").read_text())
+
+
+def test_a_new_dependency_is_installed_for_the_check_and_locked(project, night, repo):
+    job = project("echo ms > package.json; touch new")
+    assert job.receipt.details["check"] == "passed"
+    assert "you may add it" in Path(job.workspace, "prompt.log").read_text()
+    assert runs_of_setup(night.reply(job.id, "touch more")) == 2
+    night.review.keep(job.id)
+    assert (repo.path / "package-lock.json").read_text() == "ms\n"
+    assert (repo.path / "shop.txt").read_text() == "one\ntwo\nthree\n"
+    assert {"new", "more", "made"} & {*repo.files("main")} == {"new", "more"}
+
+
+def test_other_changes_do_not_run_setup_again(project):
+    assert runs_of_setup(project("touch new")) == 1
+
+
+def test_a_dependency_that_cannot_be_installed_goes_back_to_the_agent(project, night):
+    job = project("echo absent > package.json")
+    assert (job.state, job.receipt.error[:11]) == ("failed", "its `setup`")
+    prompt = Path(job.workspace, "prompt.log").read_text()
+    assert prompt.startswith("The task is not finished, since its `setup`")
+    assert night.reply(job.id, "echo ms > package.json").state == "succeeded"
