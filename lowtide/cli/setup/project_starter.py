@@ -11,15 +11,16 @@ from lowtide.base.loose_json import parse_object
 from lowtide.jobs.git.copying import files_to_copy
 from lowtide.jobs.git.repository import Repository
 
+# None insists on its lock file, which an agent that adds a dependency cannot update.
 _NODE = {
-    "pnpm-lock.yaml": "pnpm install --frozen-lockfile",
-    "yarn.lock": "yarn install --frozen-lockfile",
-    "bun.lock": "bun install --frozen-lockfile",
-    "package-lock.json": "npm ci",
+    "pnpm-lock.yaml": "pnpm install --no-frozen-lockfile",
+    "yarn.lock": "yarn install",
+    "bun.lock": "bun install",
+    "package-lock.json": "npm install",
     "package.json": "npm install --no-package-lock",
 }
 _PYTHON = {
-    "uv.lock": "uv sync --frozen",
+    "uv.lock": "uv sync",
     "poetry.lock": "env POETRY_VIRTUALENVS_IN_PROJECT=true poetry install",
 }
 _REQUIREMENTS = re.compile(r"((dev|test)[-_])?requirements([-_](dev|tests?))?\.txt")
@@ -41,7 +42,7 @@ def project_settings(repository: Repository) -> str:
         check = ("make test",)
     lines = [
         "# Runs in each new worktree, with the network.",
-        f"setup = {_words(setup)}" if setup else '# setup = ["npm", "ci"]',
+        f"setup = {_words(setup)}" if setup else '# setup = ["npm", "install"]',
         "# Decides whether the work is done.",
         f"check = {_words(check)}" if check else '# check = ["make", "test"]',
     ]

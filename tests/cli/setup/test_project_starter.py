@@ -20,10 +20,14 @@ PACKAGE = '{"scripts": {"test": "mocha"}}'
     [
         ({"README": ""}, None, None),
         ({"Makefile": "all:\ntest: all\n"}, None, ["make", "test"]),
-        ({"uv.lock": "", "pyproject.toml": PYPROJECT}, ["uv", "sync", "--frozen"], PYTEST),
+        ({"uv.lock": "", "pyproject.toml": PYPROJECT}, ["uv", "sync"], PYTEST),
         ({"requirements.txt": "", "pyproject.toml": PYPROJECT}, ["sh", "-c", PIP], PYTEST),
-        ({"package-lock.json": "", "package.json": PACKAGE}, ["npm", "ci"], ["npm", "run", "test"]),
-        ({"package-lock.json": "", "package.json": "{"}, ["npm", "ci"], None),
+        (
+            {"package-lock.json": "", "package.json": PACKAGE},
+            ["npm", "install"],
+            ["npm", "run", "test"],
+        ),
+        ({"package-lock.json": "", "package.json": "{"}, ["npm", "install"], None),
     ],
 )
 def test_setup_and_check_follow_from_the_lock_files(repo, files, setup, check):
