@@ -147,7 +147,7 @@ class OnBranch:
         with self._committing:
             try:
                 if self._job.before_spawn:
-                    self._read_record().save_work()
+                    self._read_record().save_work("Save the work so far")
             except (GitError, OSError) as error:
                 self._job.log.note(f"its child will lack its latest changes: {error}")
 
@@ -222,10 +222,13 @@ class OnBranch:
         }
 
 
+def commit_subject(job: RunningJob) -> str:
+    return one_line(job.claim.job.title, _SUBJECT_LENGTH) or f"Job {job.id}"
+
+
 def _message(job: RunningJob, outcome: Outcome) -> str:
-    subject = one_line(job.claim.job.title, _SUBJECT_LENGTH) or f"Job {job.id}"
     why = outcome.state != "succeeded" and (outcome.error or outcome.state)
     why = "it waits for its children" if outcome.next_step else why
     unfinished = why and f"Unfinished: {why}"
-    paragraphs = [subject, outcome.output.strip(), unfinished, JOB_TRAILER + job.id]
+    paragraphs = [commit_subject(job), outcome.output.strip(), unfinished, JOB_TRAILER + job.id]
     return "\n\n".join(paragraph for paragraph in paragraphs if paragraph) + "\n"

@@ -156,9 +156,9 @@ class Worktree:
                 self._mend(index)
         return filtered + self.changed_submodules()
 
-    def save_work(self) -> list[str]:
+    def save_work(self, subject: str) -> list[str]:
         """Commits in the middle of its job's run."""
-        return self.commit(f"Save the work so far\n\n{JOB_TRAILER}{self.job}\n")
+        return self.commit(f"{subject}\n\n{JOB_TRAILER}{self.job}\n")
 
     def changed_submodules(self) -> list[str]:
         if not self.exists:

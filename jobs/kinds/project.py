@@ -17,6 +17,7 @@ from lowtide.jobs.git.worktree import Worktree
 from lowtide.jobs.kinds.agent import sandbox
 from lowtide.jobs.kinds.agent.check import run_check, why_check_cannot_run
 from lowtide.jobs.kinds.agent.project_command import Ran, run_command
+from lowtide.jobs.kinds.agent.view import UV_PYTHONS
 from lowtide.jobs.kinds.host import Host
 from lowtide.jobs.meter import real_keys
 from lowtide.jobs.model.secrets import NO_SECRETS, Secrets
@@ -68,12 +69,13 @@ class Project:
         except (NotStarted, OSError) as error:
             raise NotReady(f"the check could not start: {error}") from error
 
-    def failure_to_install(self, checkout: Checkout | None) -> Ran | None:
+    def failure_to_install(self, checkout: Checkout | None, subject: str) -> Ran | None:
         """Runs `setup` again if an agent has changed the dependencies, or it failed last time."""
         worktree = Worktree.find(checkout.path) if checkout and self.handler.setup else None
         if not worktree or (worktree.is_ready and not worktree.has_new_dependencies()):
             return None
-        if worktree.save_work():  # Tidying up after `setup` would undo what no commit can hold.
+        # Tidying up after `setup` would undo what no commit can hold.
+        if worktree.save_work(subject):
             return None
         worktree, ran = self._fill(worktree, [])
         if ran and not ran.has_passed:
@@ -117,12 +119,15 @@ class Project:
         return [path for path in paths if not os.path.lexists(os.path.join(worktree.path, path))]
 
     def _set_up(self, worktree: Worktree) -> Ran:
-        handler, box = self.handler, None
+        handler, box, variables = self.handler, None, sandbox.proxy_variables()
         # It may run what an agent wrote, such as the install script of a branch that it builds on.
         if isinstance(handler, AgentHandler) and not (
             handler.check_unconfined or sandbox.why_agents_are_exposed()
         ):
             box = self._sandbox(handler, worktree, has_network=True)
+            # A Python that uv downloads into the sandbox's own home would vanish with that.
+            if not os.path.isdir(os.path.expanduser(UV_PYTHONS)):
+                variables["UV_PYTHON_INSTALL_DIR"] = os.path.join(worktree.path, ".uv-python")
         own = real_keys.without(read_variables(handler.setup_env), self.policy)
         self.job.log.note("setting up the worktree")
         ran = run_command(
@@ -131,7 +136,7 @@ class Project:
             self.host.supervisors,
             self.job,
             box=box,
-            variables=sandbox.proxy_variables() | own,
+            variables=variables | own,
             secrets=Secrets(own),
         )
         return replace(ran, role="its `setup`")

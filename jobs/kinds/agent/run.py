@@ -6,6 +6,7 @@ from contextlib import closing
 from functools import partial
 
 from lowtide.base.errors import LowtideError
+from lowtide.jobs.git.on_branch import commit_subject
 from lowtide.jobs.kinds.agent import sandbox
 from lowtide.jobs.kinds.agent.check import until_checked, why_check_cannot_run
 from lowtide.jobs.kinds.agent.handover import is_handed_over, tell_of_earlier_work
@@ -118,7 +119,7 @@ def _work(
         if not handler.check:
             return turns.take(task)
         project = Project(handler, host, job, job.claim.policy, lifeline)
-        install = partial(project.failure_to_install, checkout)
+        install = partial(project.failure_to_install, checkout, commit_subject(job))
         return until_checked(turns, task, handler, host.supervisors, box, launch, install)
     finally:
         lifeline.cut()  # `publish` runs in no sandbox, and may not run twice unasked.

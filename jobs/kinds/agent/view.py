@@ -17,10 +17,11 @@ Paths = Iterable[str | Path]
 
 # The temporary folders and /run have the sockets through which others would act for it.
 _PRIVATE = ("~", "/home", "/root", "/mnt", "/media", "/run", "/tmp", "/var/tmp")
+UV_PYTHONS = "~/.local/share/uv/python"
 # What PATH leads to only through a shim, or not at all.
 _TOOLS = (
     *("~/.pyenv", "~/.nvm", "~/.rustup", "~/.asdf", "~/.sdkman", "~/.local/lib", "~/go/pkg"),
-    *("~/.local/share/uv/python", "~/.local/share/mise", "~/.local/share/fnm", "~/.config/mise"),
+    *(UV_PYTHONS, "~/.local/share/mise", "~/.local/share/fnm", "~/.config/mise"),
     *("~/.tool-versions", "~/.m2/repository", "~/.cache/ms-playwright", "~/.cache/node/corepack"),
     *("~/.cargo/registry", "~/.cargo/git", "~/.volta", "~/.rbenv"),
     "/etc/resolv.conf",  # often a link into /run

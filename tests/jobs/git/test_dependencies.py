@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from lowtide.jobs.kinds.agent import sandbox
 from tests.support.night import night as night
 
 INSTALL = "echo >> runs.log; ! grep absent package.json || exit 3; cp package.json installed.log"
@@ -33,6 +34,7 @@ def test_a_new_dependency_is_installed_for_the_check_and_locked(project, night, 
     assert (repo.path / "package-lock.json").read_text() == "ms\n"
     assert (repo.path / "shop.txt").read_text() == "one\ntwo\nthree\n"
     assert {"new", "more", "made"} & {*repo.files("main")} == {"new", "more"}
+    assert repo.git("log", "--format=%s", "--", "new") == job.title
 
 
 def test_other_changes_do_not_run_setup_again(project):
@@ -45,3 +47,14 @@ def test_a_dependency_that_cannot_be_installed_goes_back_to_the_agent(project, n
     prompt = Path(job.workspace, "prompt.log").read_text()
     assert prompt.startswith("The task is not finished, since its `setup`")
     assert night.reply(job.id, "echo ms > package.json").state == "succeeded"
+
+
+@pytest.mark.skipif(bool(sandbox.why_agents_are_exposed()), reason="needs bubblewrap")
+def test_a_python_that_uv_downloads_outlasts_setup(night, repo, tmp_path, monkeypatch):
+    (home := tmp_path / "user").mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    like_uv = "d=${UV_PYTHON_INSTALL_DIR:-~/.local/share/uv/python}; mkdir -p $d; touch $d/python"
+    night.apply_agent(f'setup = ["sh", "-ec", "{like_uv}; ln -s $d/python python.log"]')
+    job = night.run("test -e python.log; touch new", target="agent")
+    assert night.fleet.job(job).state == "succeeded"
+    assert repo.files(f"lowtide/{job}") == [".gitignore", "new", "shop.txt"]
