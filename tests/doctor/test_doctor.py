@@ -49,6 +49,16 @@ def test_the_command_fails_only_for_a_problem(project, ailments, server):
     assert found == {"redis": "problem", "handler echo": "ok"}
 
 
+def test_a_server_of_its_own_is_not_missed_before_the_first_up(tmp_path, monkeypatch):
+    monkeypatch.delenv("LOWTIDE_REDIS_URL", raising=False)
+    monkeypatch.setenv("LOWTIDE_HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "lowtide.toml").write_text(SETTINGS)
+    assert next(examine(load_settings())).level == "ok"
+    (tmp_path / "home/redis").mkdir(parents=True)
+    assert next(examine(load_settings())).level == "problem"
+
+
 @pytest.mark.parametrize(
     ("setting", "expected"),
     [
