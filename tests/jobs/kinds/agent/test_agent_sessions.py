@@ -47,10 +47,10 @@ def test_it_goes_on_in_its_workspace_and_is_charged_what_it_adds(runner, actor, 
 
 @pytest.mark.parametrize("agent", AGENTS)
 def test_the_turns_of_one_execution_add_up(runner, actor, agent, monkeypatch):  # noqa: F811
-    def twice(take_turn, *_):
-        take_turn(b"Paint it")
+    def twice(turns, *_):
+        turns.take(b"Paint it")
         actor(agent, doubled(agent))
-        return take_turn(b"Again")
+        return turns.take(b"Again")
 
     monkeypatch.setattr(run, "until_checked", twice)
     handler = actor(agent, "done", check=["true"])
