@@ -120,12 +120,12 @@ class _RemoteJob:
     ) -> tuple[Outcome, dict[str, Any]]:
         handler = self._handler
         # A submit that is cut off leaves a job that nobody can cancel. The next step does that.
-        errand = self._job.errand(
+        side_call = self._job.side_call(
             [handler.remote, method, args, kwargs or {}],
             timeout_s or handler.poll_timeout.total_seconds(),
         )
-        happened = block_on(attempt(function, _as_function(handler), self._host, errand))
-        step = errand.outcome_so_far(happened)
+        happened = block_on(attempt(function, _as_function(handler), self._host, side_call))
+        step = side_call.outcome_so_far(happened)
         if step.state == "succeeded" or step.usage != NOTHING_USED:
             # Each step is priced by itself, since only some of them may state a cost.
             claim = self._job.claim

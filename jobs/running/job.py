@@ -76,12 +76,12 @@ class RunningJob(Watched):
         if session := self.claim.job.session:
             self.session = Session.parse(session)
 
-    def errand(self, args: list[Any], timeout_s: float) -> "RunningJob":
+    def side_call(self, args: list[Any], timeout_s: float) -> "RunningJob":
         """A call on the job's behalf, which shares its log. It has no bill, and is not canceled."""
-        errand = RunningJob(self.claim, self.shared)
-        errand.handler, errand.log, errand.span = self.handler, self.log, self.span
-        errand.args, errand.kwargs, errand.timeout_s = args, {}, timeout_s
-        return errand
+        side_call = RunningJob(self.claim, self.shared)
+        side_call.handler, side_call.log, side_call.span = self.handler, self.log, self.span
+        side_call.args, side_call.kwargs, side_call.timeout_s = args, {}, timeout_s
+        return side_call
 
     def option(self, name: str) -> Any:
         return option_in_force(name, self.claim.job.options, self.handler)

@@ -103,8 +103,8 @@ def _read(report: dict[str, Any], job: RunningJob) -> Happened:
 
 def _epilogue(job: RunningJob, action: str, error: str, options: StockOptions) -> dict[str, Any]:
     """Let a second horse do what RQ does after the first has died: callbacks, retries."""
-    errand = job.errand([*job.args[:2], action, error], _CALLBACK_TIMEOUT_S + _KILL_AFTER_S)
-    return dict(json.loads(options.run_horse(errand).result_json or "{}"))
+    side_call = job.side_call([*job.args[:2], action, error], _CALLBACK_TIMEOUT_S + _KILL_AFTER_S)
+    return dict(json.loads(options.run_horse(side_call).result_json or "{}"))
 
 
 def _patience_s(fields: dict[bytes, bytes]) -> float:
