@@ -33,6 +33,7 @@ local function take(name)
   end
   local setback_us = tonumber(call("HGET", KEY.SETBACK, "at_us")) or 0
   taken.name, taken.now_ms, taken.open = name, now_ms, call("SCARD", KEY.BATCHED_CALLS .. name)
+  taken.setback_ms = math.ceil(setback_us / 1000)
   taken.predates_setback = tonumber(taken.opened_us) <= setback_us
   taken.quota = provider_batches.quota(provider_batches.quota_key(taken.provider, taken.model))
     or nil

@@ -10,17 +10,19 @@ from lowtide.jobs.meter.batching.protocol import (
     TurnedAway,
 )
 from lowtide.jobs.meter.batching.records import MOST_READ, End
-from lowtide.jobs.meter.batching.results import Results, missed, wanted_hold
+from lowtide.jobs.meter.batching.results import Results, lost, missed, wanted_hold
 from lowtide.jobs.meter.wire.refusals import OUT_OF_CREDIT, hold_in_words
 
 
 def follow(errand: Errand, remote_id: str) -> None:
     batch, progress = errand.batch, errand.progress
     errand.note_waiting()
+    asked_ms = batch.now_ms
     status = errand.protocol.check(remote_id)
     progress.answered = status.answered or 0
     if status.has_ended:
         return _collect(errand, status)
+    progress.at_work_ms = asked_ms
     errand.note_waiting()
     if not progress.is_late and (batch.now_ms >= errand.until_ms or not batch.is_wanted):
         progress.is_late, progress.polls = True, 0
@@ -43,7 +45,9 @@ def _collect(errand: Errand, status: Status) -> None:
     # Only the provider's own count can show that the calls without a result were not billed.
     if status.answered is None or answered < status.answered:
         raise Missing("it has ended, but some of its results are missing")
-    if status.is_over_quota:
+    if batch.may_have_ended_unseen:
+        batch.end_the_rest(_in_doubt(errand))
+    elif status.is_over_quota:
         errand.learn_quota(status.quota, f"its batch was over the quota: {status.failure}")
     elif hold_in_words(status.failure) == OUT_OF_CREDIT:
         batch.save(hold=wanted_hold(OUT_OF_CREDIT, status.failure))
@@ -62,15 +66,21 @@ def _collect_file(errand: Errand, path: str) -> int:
     while some := list(islice(results, MOST_READ)):
         replies = {it.custom_id.removeprefix(f"{batch.name}-"): it.reply for it in some}
         answered.update(key for key, it in replies.items() if it and it.status == 200)
-        batch.end(
-            [
-                pricing.end_of(call_id, reply, admitted)
-                if (reply := replies[call_id])
-                else _unanswered(errand, call_id)
-                for call_id, admitted in batch.admitted(list(replies)).items()
-            ]
-        )
+        ends = [
+            pricing.end_of(call_id, reply, admitted)
+            if (reply := replies[call_id])
+            else _unanswered(errand, call_id)
+            for call_id, admitted in batch.admitted(list(replies)).items()
+        ]
+        if batch.may_have_ended_unseen:
+            ends = [_in_doubt(errand, end["id"]) if "miss" in end else end for end in ends]
+        batch.end(ends)
     return len(answered)
+
+
+def _in_doubt(errand: Errand, call_id: str = "") -> End:
+    why = f"Redis lost data, so what {errand.name} left unanswered may have been asked again"
+    return lost(why) | End(id=call_id)
 
 
 def _unanswered(errand: Errand, call_id: str = "") -> End:

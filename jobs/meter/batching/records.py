@@ -41,6 +41,7 @@ class Progress:
     doubt_ms: int | None = None  # since when its create has been looked for
     remote_id: str | None = None
     answered: int = 0
+    at_work_ms: int = 0  # when a poll last found that it had not ended
     is_late: bool = False  # it is canceled for the sake of its deadline
     leftovers: list[str] = field(default_factory=list)
     polls: int = 0  # since anything last changed
@@ -89,12 +90,18 @@ class ProviderBatch:
         self.open: int = taken["open"]  # the calls that have not ended
         self.is_wanted = int(taken.get("wanted", 0)) > 0  # by any job
         self.predates_setback: bool = taken["predates_setback"]
+        self._setback_ms: int = taken["setback_ms"]
         self.quota: int | None = taken.get("quota")  # the tokens that its model may have queued
         self.progress = _to_progress(taken.get("progress"))
 
     @property
     def now_ms(self) -> int:
         return self._taken_ms + round((time.monotonic() - self._taken_at) * 1000)
+
+    @property
+    def may_have_ended_unseen(self) -> bool:
+        """In the time that Redis has lost. Its unanswered calls may then have been made anew."""
+        return self.predates_setback and self.progress.at_work_ms < self._setback_ms
 
     def save(self, **more: Any) -> bool:
         """Returns whether its provider is paused. Its script says what else it takes."""
