@@ -108,9 +108,11 @@ def _work(
     if not task.strip():
         return not_started("the agent was given no text to work on", needs_person=True)
     task += earlier_work
+    # `setup` has the network, so running it on what the agent wrote would give the agent that too.
+    may_install = bool(handler.network and handler.setup and handler.check)
     if checkout:
         task += about_worktree(checkout)
-        task += MAY_ADD_DEPENDENCIES if handler.setup and handler.check else b""
+        task += MAY_ADD_DEPENDENCIES if may_install else b""
     box = sandbox.Sandbox(
         launch.workspace, host.private_paths, handler.visible, handler.network, lifeline
     )
@@ -119,7 +121,9 @@ def _work(
         if not handler.check:
             return turns.take(task)
         project = Project(handler, host, job, job.claim.policy, lifeline)
-        install = partial(project.failure_to_install, checkout, commit_subject(job))
+        install = partial(
+            project.failure_to_install, checkout if may_install else None, commit_subject(job)
+        )
         return until_checked(turns, task, handler, host.supervisors, box, launch, install)
     finally:
         lifeline.cut()  # `publish` runs in no sandbox, and may not run twice unasked.

@@ -11,12 +11,18 @@ INSTALL = "echo >> runs.log; ! grep absent package.json || exit 3; cp package.js
 
 
 @pytest.fixture
-def project(night, repo):
+def network():
+    return "true"
+
+
+@pytest.fixture
+def project(night, repo, network):
     repo.commit({"package.json": "", "package-lock.json": ""})
     night.apply_agent(f"""
         setup = ["sh", "-ec", "{INSTALL}; tee made shop.txt package-lock.json < package.json"]
         check = ["cmp", "package.json", "installed.log"]
         check_turns = 1
+        network = {network}
     """)
     return lambda script: night.fleet.job(night.run(script, target="agent"))
 
@@ -35,6 +41,13 @@ def test_a_new_dependency_is_installed_for_the_check_and_locked(project, night, 
     assert (repo.path / "shop.txt").read_text() == "one\ntwo\nthree\n"
     assert {"new", "more", "made"} & {*repo.files("main")} == {"new", "more"}
     assert repo.git("log", "--format=%s", "--", "new") == job.title
+
+
+@pytest.mark.parametrize("network", ["false"])
+def test_an_agent_without_the_network_cannot_have_setup_run_its_code(project):
+    job = project("echo ms > package.json")
+    assert (job.state, runs_of_setup(job)) == ("failed", 1)
+    assert "you may add it" not in Path(job.workspace, "prompt.log").read_text()
 
 
 def test_other_changes_do_not_run_setup_again(project):
