@@ -1,7 +1,7 @@
 """The JSON API. Its callers only name a configured handler, never a command or a function."""
 
 from itertools import islice
-from typing import Annotated, Any, cast
+from typing import Annotated, Any, cast, get_args, get_origin
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import PlainTextResponse
@@ -25,17 +25,20 @@ async def _refuse_unknown_query(request: Request) -> None:
     """If the query were ignored, `POST /pause?provider=x` would pause everything."""
     if request.method in ("POST", "PUT") and request.query_params:
         raise UsageError(f"A {request.method} takes its fields in a JSON body, not in the URL.")
-    known = _query_names(request.scope["route"].dependant)
+    known = _query_types(request.scope["route"].dependant)
     for name in request.query_params:
         if name not in known:
             raise UsageError(f"There is no parameter {name!r:.80}. {did_you_mean(name, known)}")
-        if len(request.query_params.getlist(name)) > 1:
+        is_list = any(get_origin(it) is list for it in (known[name], *get_args(known[name])))
+        if len(request.query_params.getlist(name)) > 1 and not is_list:
             raise UsageError(f"The parameter {name} is given twice. Give it once.")
 
 
-def _query_names(dependant: Any) -> list[str]:
-    inherited = (name for part in dependant.dependencies for name in _query_names(part))
-    return [*(parameter.alias for parameter in dependant.query_params), *inherited]
+def _query_types(dependant: Any) -> dict[str, Any]:
+    types = {field.alias: field.field_info.annotation for field in dependant.query_params}
+    for part in dependant.dependencies:
+        types |= _query_types(part)
+    return types
 
 
 def new_router() -> APIRouter:

@@ -195,3 +195,12 @@ def test_without_redis_callers_are_told_to_come_back(ana, acme, server):
     assert "unreachable" in refusal(ana.get("/api/v1/status"), 503)
     assert str(server.socket) not in refusal(acme.post(JOBS, json={"handler": "echo"}), 503)
     assert (ana.get("/healthz").status_code, ana.get("/").status_code) == (503, 503)
+
+
+def test_spending_is_grouped_by_several_fields(client_of, fleet):
+    fleet.add(tenant="acme")
+    fleet.settle(*fleet.claim(), cost="0.5")
+    ana = client_of("ana")
+    (row,) = ana.get("/api/v1/spend?by=tenant&by=provider").json()
+    assert (row["tenant"], row["provider"], row["cost"]) == ("acme", "p", 0.5)
+    assert "twice" in refusal(ana.get("/api/v1/spend?tenant=a&tenant=b"), 400)
