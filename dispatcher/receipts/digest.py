@@ -2,6 +2,7 @@
 
 Each time is queued as an event would be, so it is sent once by any number of dispatchers, and
 tried again like any receipt. The last one that was queued is where the next digest begins.
+Only its times wait in Redis. It is written as it is sent, so it keeps no text of a deleted job.
 """
 
 import json
@@ -38,8 +39,8 @@ class Digest(Delivery):
         self, store: Store, to: NotifyDestination, cron: str, zone: str, write: Write
     ) -> None:
         name = to.name.replace("notify:", "digest:", 1)
-        super().__init__(store, _Renamed(name, to))
-        self._cron, self._zone, self._write = cron, zone, write
+        super().__init__(store, _Writer(name, to, write))
+        self._cron, self._zone = cron, zone
 
     def _collect(self) -> bool:
         now_ms = to_ms(self._store.now())
@@ -48,18 +49,19 @@ class Digest(Delivery):
             return False
         last_ms = int(position.partition("-")[0])
         if due_ms := State(self._cron, self._zone, "", last_ms, now_ms).latest_due(now_ms):
-            message = self._write(from_ms(last_ms), from_ms(due_ms))
-            queued = {"id": f"{due_ms}-0", "body": json.dumps(message), "at_ms": now_ms}
-            self._queue([queued] if message else [], through=f"{due_ms}-0")
+            times = {"since_ms": last_ms, "until_ms": due_ms}
+            queued = {"id": f"{due_ms}-0", "body": json.dumps(times), "at_ms": now_ms}
+            self._queue([queued], through=f"{due_ms}-0")
         return False
 
 
 @dataclass
-class _Renamed:
+class _Writer:
     """The same URL with a queue of its own, for which no event has a message."""
 
     name: str
     to: NotifyDestination
+    write: Write
 
     def ready(self) -> bool:
         return self.to.ready()
@@ -68,4 +70,5 @@ class _Renamed:
         return None
 
     def send(self, message: Message) -> None:
-        self.to.send(message)
+        if written := self.write(from_ms(message["since_ms"]), from_ms(message["until_ms"])):
+            self.to.send(written)

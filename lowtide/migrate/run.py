@@ -13,7 +13,7 @@ from lowtide.base.names import current_user
 from lowtide.base.text import count_of
 from lowtide.host.settings import Settings
 from lowtide.jobs.query.records import STATES
-from lowtide.migrate import from_1, from_2, money, needs, policy, rows
+from lowtide.migrate import digests, from_1, from_2, money, needs, policy, rows
 from lowtide.migrate.fenced import PROGRESS, FencedStore
 from lowtide.migrate.ledgers import migrate_list, waiting_lists
 from lowtide.migrate.quiet import await_quiet, count_abandoned, name_the_living, signs_of_life
@@ -33,6 +33,7 @@ STEPS: dict[str, Callable[[FencedStore], Iterator[int]]] = {
     "batches": from_1.count_batches,
     "what jobs need": needs.note_needs,
     "rows": rows.note_likenesses,
+    "digests": digests.hand_over,
     "to-do lists": from_1.hold_lists,
     "old keys": from_2.drop_what_is_replaced,
     "lanes": from_2.line_up_lanes,

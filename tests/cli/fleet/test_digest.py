@@ -1,12 +1,21 @@
 """The report as a notification. The clock starts at noon UTC."""
 
+import json
+
 import pytest
 
 from lowtide.base.errors import UsageError
 from lowtide.cli.dispatcher.dispatch import open_dispatcher
 from lowtide.dispatcher.health import read_health
-from lowtide.dispatcher.receipts.digest import MOST_BYTES
+from lowtide.dispatcher.keys import destination_keys
+from lowtide.dispatcher.receipts.digest import MOST_BYTES, digest_message
 from lowtide.host.settings import load_settings
+from lowtide.jobs.policy.fleet import FleetPolicy
+from lowtide.migrate import digests
+from lowtide.migrate.fenced import FencedStore
+from lowtide.service import Service
+from lowtide.store import keys
+from tests.support.dump import keys_with
 from tests.support.loopback import LoopbackServer
 
 
@@ -89,6 +98,39 @@ def test_one_that_did_not_arrive_is_shown_and_tried_again(dispatch, fleet, phone
     [late] = phone.got
     assert len(late["message"].encode()) <= MOST_BYTES
     assert "12 failed" in late["message"] and late["message"].endswith("has the rest.")
+
+
+def test_one_that_waits_says_nothing_of_a_job_deleted_since(dispatch, fleet, phone, clock):
+    run(fleet, "stays")
+    deleted = run(fleet, "Zq7marker")
+    clock.advance(hours=10)
+    phone.status = 503
+    dispatch()
+    Service(fleet.store, FleetPolicy()).changes.delete({}, deleted).make()
+    assert not keys_with(fleet.store, "Zq7marker")
+    phone.status = 200
+    clock.advance(minutes=1)
+    dispatch()
+    [late] = phone.got
+    assert "stays" in late["message"] and "Zq7marker" not in late["message"]
+
+
+def test_one_that_a_release_has_queued_is_sent_after_the_migration(dispatch, fleet, phone, clock):
+    clock.advance(hours=10)
+    run(fleet, "bad", state="failed", needs_person=True)
+    phone.status = 503
+    dispatch()
+    [owed] = [d for d in read_health(fleet.store).channels if d.undelivered]
+    redis, key = fleet.store.redis, destination_keys(owed.name)["messages"]
+    redis.hset(key, *redis.hkeys(key), json.dumps(digest_message("old", "x", needs_person=False)))
+    fenced = FencedStore(fleet.store)
+    redis.set(keys.MIGRATION, fenced.token)
+    assert [sum(digests.hand_over(fenced)) for _ in range(2)] == [1, 0]
+    redis.delete(keys.MIGRATION)
+    phone.status = 200
+    dispatch()
+    assert [message["title"] for message in phone.got] == ["old"]
+    assert not any(d.undelivered for d in read_health(fleet.store).channels)
 
 
 def test_on_asks_for_both(dispatch, fleet, phone):
