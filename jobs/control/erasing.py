@@ -49,6 +49,10 @@ def erase_reasons(store: Store, job_ids: Collection[str]) -> None:
         _step_through(store, "rewrite_audit", ids=ids)
 
 
+def erase_hold_reasons(store: Store) -> None:
+    _step_through(store, "holds")
+
+
 def erase_rows(store: Store, batches: Iterable[str]) -> None:
     for name in batches:
         _step_through(store, "rows", name=name)

@@ -51,6 +51,20 @@ function actions.unsent_calls()
   end)
 end
 
+-- A hold stays in force, without the words of the job that was turned away.
+function actions.holds()
+  local step = call("HSCAN", KEY.HOLDS, request.cursor or 0, "COUNT", PAGE)
+  for scope, json in pairs(to_map(step[2])) do
+    local held = cjson.decode(json)
+    local id = (held.by or ""):match("^job (.+)")
+    if id and is_erased(id) then
+      held.reason = nil
+      call("HSET", KEY.HOLDS, scope, cjson.encode(held))
+    end
+  end
+  return step[1] ~= "0" and step[1]
+end
+
 -- Redis only marks a stream's entry as deleted, and keeps its bytes for as long as a neighbour's.
 -- So a stream is copied, and the copy takes its place. It keeps the figures that a witness reads.
 local function take_place_of(stream)

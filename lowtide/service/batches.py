@@ -24,7 +24,7 @@ from lowtide.jobs.query.status import read_status
 from lowtide.jobs.query.why import why
 from lowtide.jobs.submit.enqueue import Enqueued, Enqueuer, NewBatch
 from lowtide.jobs.submit.submit_span import enqueue_traced
-from lowtide.jobs.upkeep.sweep import sweep_if_nobody_does
+from lowtide.jobs.upkeep.sweep import Sweeper, sweep_if_nobody_does
 from lowtide.service.caller import Caller
 from lowtide.service.deletion import Deletion
 from lowtide.service.preview import Preview, make_preview
@@ -133,6 +133,7 @@ class Batches:
     def delete(self, name: str) -> None:
         by = self._caller.signature
         batches.delete_batch(self._store, self._check(name), by)
+        Sweeper(self._store).catch_up()  # It drops the families, which only go whole.
         dropped = find_dropped(self._store, Selection(batch=name))
         Deletion.plan(self._store, [], dropped, by=by, what=f"batch {name}").make()
 

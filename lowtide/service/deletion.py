@@ -89,6 +89,7 @@ def _erase_copies(store: Store) -> None:
     # The events go first, so that no dispatcher makes a new receipt of them afterwards.
     erase_copies(store, jobs, erasing.erase_events(store, jobs))
     erasing.erase_reasons(store, jobs)
+    erasing.erase_hold_reasons(store)
     erasing.erase_rows(store, {name for batches in jobs.values() for name in batches})
     erasing.erase_unsent_calls(store)
     erasing.note_erased(store, jobs)

@@ -16,10 +16,12 @@ from lowtide.dispatcher.router.message import JOB_PREFIX, Message
 from lowtide.dispatcher.todos.ledger import Entry, Ledger
 from lowtide.jobs.control import control, erasing
 from lowtide.jobs.kinds.agent.transcripts import note_session
+from lowtide.jobs.model.outcome import Hold
 from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.jobs.query.batches import NoSuchBatch, read_results
 from lowtide.jobs.query.events import Ended, read_events
 from lowtide.jobs.query.records import NoSuchJob
+from lowtide.jobs.query.status import read_status
 from lowtide.jobs.submit.enqueue import NewBatch
 from lowtide.jobs.upkeep.repair import Checked, check_books
 from lowtide.jobs.upkeep.witness import Witness
@@ -170,6 +172,32 @@ def test_deleting_a_batch_erases_its_jobs_too(service, fleet, store):
     finish_all(fleet)
     service.batches.delete("b")
     assert not keys_with(store, MARKER)
+
+
+def test_deleting_a_batch_takes_its_jobs_children(service, fleet, store):
+    service.batches.add([fleet.request(MARKER, target="h", batch="b")], NewBatch(None))
+    (parent,) = fleet.claim()
+    spawn(asker(fleet, parent), MARKER + "2")
+    fleet.settle(parent)
+    finish_all(fleet)
+    service.batches.delete("b")
+    assert not keys_with(store, MARKER)
+
+
+@pytest.mark.parametrize("tenant", ["gone", "stays"])
+def test_a_hold_stays_without_the_words_of_a_deleted_job(service, fleet, store, tenant):
+    other, refused = start(fleet, **GONE), start(fleet, tenant=tenant)
+    fleet.settle(other)
+    fleet.add("waits behind the hold")
+    fleet.settle(refused, "put_back", cost=0, hold=Hold("out_of_credit"), error=MARKER)
+    assert fleet.claim() == []
+    control.cancel(store, refused.job_id)
+    (before,) = read_status(store).holds
+    assert MARKER in before.detail
+    service.changes.delete(GONE).make()
+    (after,) = read_status(store).holds
+    assert after.until == before.until and "out of credit" in after.detail
+    assert (MARKER in after.detail) == bool(keys_with(store, MARKER)) == (tenant == "stays")
 
 
 @pytest.mark.parametrize("budget", [None, Decimal(5)])

@@ -29,6 +29,7 @@ on_first_use(hold, function()
       if duration_ms <= 0 or (current and current.until_ms >= until_ms) then return end
       local since_ms = current and current.since_ms or now_ms
       local held = { cause = cause, reason = reason, until_ms = until_ms, since_ms = since_ms }
+      held.by = by -- If that is a job, its deletion erases the reason.
       call("HSET", KEY.HOLDS, scope, cjson.encode(held))
       found[scope], absent[KEY.HOLDS] = nil, nil
       audit("hold", scope, by, reason)
