@@ -6,6 +6,7 @@ from decimal import Decimal
 from importlib import import_module
 
 import httpx
+from fastapi.testclient import TestClient
 
 from tests.support.billing_provider import KEY, BillingProvider
 from tests.testing.test_examples import OCR, example, run
@@ -52,6 +53,13 @@ def test_the_pages_own_tests_pass(start):
         fleet.client.resume(tenant="acme")
         page.test_a_summary_is_paid_for_once(fleet)
         page.test_a_customer_signs_up_is_billed_and_is_forgotten(fleet)
+
+
+def test_every_route_answers_bad_input_with_its_cause(start):
+    build(start)
+    web = TestClient(import_module("app").app)
+    for reply in (web.put("/customers/a b"), web.get("/customers/acme/bill?month=a b")):
+        assert reply.status_code == 400 and "'a b' is no" in reply.json()["detail"]
 
 
 def test_taking_jobs_as_they_complete(start, capsys):
