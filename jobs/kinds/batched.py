@@ -8,6 +8,8 @@ from lowtide.base.errors import LowtideError, UsageError
 from lowtide.jobs.meter.batching.joining import Answer, batched_call, can_be_batched, read_answers
 from lowtide.jobs.meter.call import CallEnd, Refused
 from lowtide.jobs.meter.job_meter import JobMeter
+from lowtide.jobs.meter.journal import digest_of, entry_name
+from lowtide.jobs.meter.upstream import Envelope
 from lowtide.jobs.meter.wire.interface import BuiltRequest, WireFormat
 from lowtide.jobs.model.outcome import Happened
 from lowtide.jobs.process.launch import describe_timeout
@@ -23,16 +25,23 @@ def goes_in_batch(job: RunningJob, model: str) -> bool:
 def put_in_batch(
     job: RunningJob, meter: JobMeter, wire: WireFormat, built: BuiltRequest
 ) -> Happened | None:
-    """None if the call has to go the standard way, which also says why if it cannot pass at all."""
-    claim = job.claim
+    """None if the call has to go the standard way, which also says why if it cannot pass at all.
+
+    So does one that is paid for already, since that way answers it from the journal.
+    """
+    claim, payer = job.claim, meter.bill.payer
     try:
         request = wire.paid[built.path](built.data)
     except UsageError:
         return None
     if not (can_be_batched(request) and (time_left := claim.time_left)):
         return None
-    limits = claim.policy.provider(claim.job.lane.provider)
-    meter.ask(call := batched_call(meter.bill.payer, wire, built, request, limits, time_left))
+    envelope = Envelope(wire, built.path, built.headers)
+    entry = entry_name(digest_of(payer.provider, envelope, request))
+    if meter.journal and meter.journal.may_have(entry):
+        return None
+    limits = claim.policy.provider(payer.provider)
+    meter.ask(call := batched_call(payer, wire, built, request, limits, time_left, entry=entry))
     try:
         with job.cancellation.calling(call.granted.cancel):
             call.granted.result(job.timeout_s)

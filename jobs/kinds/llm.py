@@ -119,6 +119,7 @@ def _take_answer(question: Question, job: RunningJob) -> Happened:
     if not (answer and answer.status):
         return without_reply(job, answer)
     happened = _tell(judge(question, FORMATS[answer.wire], answer.reply), job)
+    happened.entry = answer.entry
     if answer.cut_at:
         happened.error = f"a reply was cut short at a cap, which left {answer.cut_at:,} tokens"
         happened.is_at_cap = happened.needs_person = True

@@ -94,7 +94,10 @@ local MAY_RETRY = { failed = true, canceled = true, expired = true, unknown = tr
 
 function actions.retry(job)
   if not MAY_RETRY[job.state] or job.lt_damaged or job.lt_reply then return false end
-  if request.is_fresh then journal.forget(job) end
+  if request.is_fresh then
+    journal.forget(job)
+    record.set(job, { lt_left_calls = false })
+  end
   if request.title then
     -- A title that was made from the old text follows the new one. One that was given stays.
     local title = job.description == request.old_title and request.title or nil

@@ -100,21 +100,23 @@ function actions.read_admitted()
     if paid then
       local grant = paid.grant
       grant.id, grant.guess, grant.tokens, grant.cap = paid.id, paid.guess or 0, paid.tokens, nil
-      grant.entry = paid.entry
+      grant.entry, grant.is_whole_job = paid.entry, paid.is_whole_job
       found[#found + 1] = grant
     end
   end
   return { found = found }
 end
 
--- The job's next poll finds the answer. After a miss, or with the answer in its journal, that poll
--- puts the job back in line.
+-- The job's next poll finds the answer. After a miss, or if the job is a function, that poll puts
+-- it back in line.
 local function tell_job(paid, reservation, ended)
   local key = rq.key("job", paid.job)
   local found = redis.pcall("HMGET", key, "lt_state", "lt_answers", "lt_misses", "lt_by")
   if not found[1] then return end
   local fields = { lt_answers = (found[2] or "") .. paid.id .. " " .. ended.outcome .. "\n" }
-  if ended.miss or paid.entry then reservation.back_at_ms = reservation.back_at_ms or now_ms end
+  if ended.miss or not paid.is_whole_job then
+    reservation.back_at_ms = reservation.back_at_ms or now_ms
+  end
   if ended.miss == "counted" then
     local misses, left_ms = (tonumber(found[3]) or 0) + 1, (tonumber(found[4]) or 0) - now_ms
     fields.lt_misses, fields.lt_unbatched = misses, misses >= MOST_MISSES and 1 or nil

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from lowtide.base.errors import LowtideError
 from lowtide.jobs.meter.bill import Bill
 from lowtide.jobs.meter.call import CallEnd
+from lowtide.jobs.meter.upstream import Envelope
 from lowtide.jobs.meter.wire.reply import Reply
 from lowtide.jobs.meter.wire.request import ModelRequest
 from lowtide.jobs.model.outcome import JournalUse
@@ -28,6 +29,14 @@ MOST_BYTES = 16 * 1024 * 1024  # of one job's answers, as they are stored
 
 _SIZE = "bytes"  # the one field of a journal that is no answer
 _RETRY_S = 0.25
+
+
+def digest_of(provider: str, envelope: Envelope, request: ModelRequest) -> str:
+    return request.digest(provider, envelope.path, envelope.own_headers)
+
+
+def entry_name(digest: str, equals_before: int = 0) -> str:
+    return f"{digest} {equals_before}"
 
 
 class Kept(NamedTuple):
@@ -108,7 +117,7 @@ class Journal:
         """With its answer, if that is paid for. It waits for an equal call that lost its sender."""
         equals = self._equals[digest]
         if not (entry := next((each for each in equals.open if each.is_free), None)):
-            equals.open.append(entry := Entry(f"{digest} {equals.count}"))
+            equals.open.append(entry := Entry(entry_name(digest, equals.count)))
             equals.count += 1
         entry.gone = gone
         async with entry.in_use:
@@ -123,6 +132,13 @@ class Journal:
                     self._use = self._use._replace(last=entry.name)
                 elif entry.gone is gone:
                     entry.gone = None
+
+    def may_have(self, name: str) -> bool:
+        """It blocks, and is for any thread."""
+        try:
+            return self._has_paid and bool(self._read(name)[0][0])
+        except LowtideError:
+            return True
 
     def replay(self, kept: Kept, request: ModelRequest) -> Reply:
         use = self._use

@@ -24,7 +24,7 @@ from lowtide.jobs.meter.call import CallEnd, Grant, PaidCall, Payer, Quote, Refu
 from lowtide.jobs.meter.charging import Charge
 from lowtide.jobs.meter.flex import Withholder, sit_out
 from lowtide.jobs.meter.job_meter import JobMeter
-from lowtide.jobs.meter.journal import Entry
+from lowtide.jobs.meter.journal import Entry, digest_of
 from lowtide.jobs.meter.notes import ModelNotes
 from lowtide.jobs.meter.upstream import NOT_SENT, Envelope, Route, Upstream
 from lowtide.jobs.meter.wire.headroom import draws_of, stated_in
@@ -88,7 +88,7 @@ class Relay:
         """
         if not ((meter := sender.meter) and meter.journal):
             return await self._make(sender, envelope, request, gone, listener)
-        digest = request.digest(sender.payer.provider, envelope.path, envelope.own_headers)
+        digest = digest_of(sender.payer.provider, envelope, request)
         async with meter.journal.entry(digest, gone) as entry:
             if gone.done():
                 return None

@@ -103,6 +103,7 @@ class Happened:
     turn: Turn | None = None
     has_worked: bool | None = None  # of an agent that ended by itself: whether it did anything
     rq: RqFields | None = None
+    entry: str = ""  # in its journal, of the answer that its poll got from a provider batch
 
 
 @dataclass(slots=True)

@@ -64,6 +64,8 @@ def decide(
         if heard.journal.is_batched:  # However it has ended, it did so without their answers.
             outcome = Outcome("tracking", usage=outcome.usage, details=outcome.details)
         _tell_journal(outcome, happened, heard.journal)
+    if happened.entry:
+        _tell_journal(outcome, happened, JournalUse(last=happened.entry))
     if turn := happened.turn:
         _park(outcome, turn, heard.refusals)
         _wait_for_children(outcome, turn)

@@ -29,6 +29,7 @@ class Answer(NamedTuple):
     body: str = ""
     wire: str = ""  # the format of that body
     cut_at: int | None = None  # the limit on its output, if a cap lowered that and it was reached
+    entry: str = ""  # where its job's journal has it too
     missed: str = ""  # why it came back unanswered and unbilled
     unknown: str = ""  # why nobody knows whether it was billed
 
@@ -58,12 +59,12 @@ def batched_call(
     request: ModelRequest,
     limits: Provider,
     time_left: timedelta,
-    entry: str | None = None,
+    entry: str,
 ) -> PaidCall:
     """Its admission puts it into a provider batch, and from then on no worker has it.
 
     `built` gives only its path and headers. It is refused with a UsageError if it has no such tier.
-    With an `entry`, its answer goes to that place in its job's journal.
+    Its answer goes to that `entry` of its job's journal.
     """
     model, tiers = request.model, limits.tiers_of(request.model)
     body = request.to_send(Sending(limit_field=limits.dialect_of(model).limit_field))
@@ -79,9 +80,8 @@ def batched_call(
         "margin_ms": to_ms(tiers.margin) if tiers else 0,
         "most_calls": MOST_CALLS,
         "most_bytes": MOST_BYTES,
+        "entry": entry,
     }
-    if entry:
-        joins["entry"] = entry
     return PaidCall(payer, lambda now: _quote(request, now), model, tier=BATCH, joins=joins)
 
 

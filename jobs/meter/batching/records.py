@@ -69,7 +69,8 @@ class Admitted(NamedTuple):
     limit: int | None
     guess: float
     tokens: int
-    entry: str | None  # in its job's journal
+    entry: str  # in its job's journal
+    is_whole_job: bool | None  # so its job's poll reads the answer, and does not run again for it
 
 
 class ProviderBatch:

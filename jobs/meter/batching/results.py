@@ -48,20 +48,23 @@ class Results:
         if reader.refusal:
             return self._refused(call_id, behind_200(reader.refusal, {}), admitted)
         reader.name_tier(BATCH)
-        bound, ratio, in_peak, limit, guess, tokens, entry = admitted
+        bound, ratio, in_peak, limit, guess, tokens, entry, is_whole_job = admitted
         grant = Grant(self._limits, bound, ratio, in_peak, limit, None)
         quote = Quote(Terms(guess=guess / ratio), tokens)
         ended = Charge(self._request, quote, grant, reader).as_end(call_id)
-        if entry:
-            if not reader.is_whole or (limit and reader.is_at_limit):
-                return cast(End, {**missed("its answer was cut short", "final"), **ended})
+        cut_at = limit if reader.is_at_limit else None
+        if reader.is_whole and not cut_at:
             share = (self._limits.tiers_of(self._request.model) or Tiers()).batch or 1
             kept = Kept.of(reply, ended)
-            kept = kept._replace(cost=kept.cost / float(share), is_batched=True)
-            return cast(
-                End, {**ended, "kept": (entry, kept.pack()), "outcome": Answer(200).encode()}
+            ended["kept"] = (
+                entry,
+                kept._replace(cost=kept.cost / float(share), is_batched=True).pack(),
             )
-        answer = Answer(200, reply.body.decode(), self._wire, limit if reader.is_at_limit else None)
+        elif not is_whole_job:
+            return cast(End, {**missed("its answer was cut short", "final"), **ended})
+        answer = Answer(200)
+        if is_whole_job:
+            answer = Answer(200, reply.body.decode(), self._wire, cut_at, entry)
         return cast(End, {**ended, "outcome": answer.encode()})
 
     def _refused(self, call_id: str, reply: Reply, admitted: Admitted) -> End:
@@ -72,7 +75,7 @@ class Results:
         if hold:
             return missed(why, "counted", call_id)
         # A journal keeps no errors, so a function has to meet this one the standard way.
-        if is_about_request(said := reply.body.decode()) and not admitted.entry:
+        if is_about_request(said := reply.body.decode()) and admitted.is_whole_job:
             return End(id=call_id, outcome=Answer(reply.status, said, self._wire).encode())
         # The standard way mends some requests, and takes some that a Batch API does not.
         return missed(why, "final", call_id)

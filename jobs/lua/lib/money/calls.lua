@@ -51,7 +51,7 @@ on_first_use(calls, function()
 
   local function join_batch(paid, reservation)
     paid.provider_batch, paid.is_lasting = provider_batches.join(paid, paid.joins), true
-    paid.entry = paid.joins.entry
+    paid.entry, paid.is_whole_job = paid.joins.entry, reservation.is_model_call
     paid.joins, reservation.batched = nil, reservation.batched or {}
     reservation.batched[paid.id] = paid.provider_batch
     -- An estimate is at the standard price, and would keep other jobs out of the budget for hours.
@@ -209,7 +209,8 @@ on_first_use(calls, function()
   end
 
   -- Its execution is over. One that is in a provider batch may still be billed, and is charged then.
-  function calls.leave(id, reservation)
+  -- `left` is a list, which gets the id of such a one.
+  function calls.leave(id, reservation, left)
     local paid = (reservation.batched or {})[id] and find(id)
     if not paid then return calls.lose(id, reservation) end
     reservation.calls[id], paid.is_left, paid.shares = nil, true, reservation.demand.shares
@@ -217,6 +218,7 @@ on_first_use(calls, function()
     budget.reserve(paid.provider, paid.tenant, paid.grant.bound)
     shares.add(paid.shares, "reserved", paid.grant.bound)
     provider_batches.want_less(paid.provider_batch)
+    left[#left + 1] = id
   end
 
   function calls.correct(id, used)

@@ -77,9 +77,11 @@ on_first_use(executions, function()
   function executions.release(job, reservation, used, verdict)
     local lane, demand = job.lane, reservation.demand
     policy.fetch(lane, job.lt_handler)
+    local left = {}
     for id in pairs(reservation.calls or {}) do
-      calls.leave(id, reservation)
+      calls.leave(id, reservation, left)
     end
+    if left[1] then record.set(job, { lt_left_calls = table.concat(left, " ") }) end
     if reservation.batched then batched.release(job, reservation) end
     local charged = reports.close(job, reservation, used)
     reservations.delete(job.id)

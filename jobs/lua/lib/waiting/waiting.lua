@@ -45,6 +45,7 @@ on_first_use(waiting, function()
       fields.lt_entered = now_ms -- where the span of this wait begins
     end
     if fields.lt_deferred then return waiting.defer(job, fields, keep_place, due_ms) end
+    if job.lt_left_calls then due_ms = waiting.await_left_calls(job, fields, due_ms) end
     fields.lt_seq = keep_place and job.lt_seq or waiting.next_seq()
     fields.lt_due = due_ms or false
     fields.status = due_ms and "scheduled" or nil
@@ -118,6 +119,22 @@ on_first_use(waiting, function()
     function waiting.job_of(entry)
       local id, lane_name = entry:match("(%S+) (%S+)")
       return record.load_or_replace(id, lane_name, "waiting")
+    end
+
+    local LOOK_AGAIN_MS, STILL_OUT = 60000, "a call of its last run is still in a provider batch"
+
+    -- A job that is retried while such a call is out would pay for it again, so it is delayed until
+    -- the answer is in its journal. Returns when it is due.
+    function waiting.await_left_calls(job, fields, due_ms)
+      for id in job.lt_left_calls:gmatch("%S+") do
+        if call("HEXISTS", KEY.CALLS, id) == 1 then
+          fields.lt_error = STILL_OUT
+          return math.max(due_ms or 0, now_ms + LOOK_AGAIN_MS)
+        end
+      end
+      fields.lt_left_calls = false
+      if job.lt_error == STILL_OUT then fields.lt_error = false end
+      return due_ms
     end
 
     -- A job that waits for others has its place in line already, and takes it when they have ended.
