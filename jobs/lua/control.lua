@@ -80,6 +80,7 @@ end
 function actions.reword(job)
   if not is_unstarted(job) or not job.lt_handler then return false end
   record.set(job, { data = ARGV[4], description = request.title })
+  journal.set_aside(job)
   return true
 end
 
@@ -102,6 +103,7 @@ function actions.retry(job)
     -- A title that was made from the old text follows the new one. One that was given stays.
     local title = job.description == request.old_title and request.title or nil
     record.set(job, { data = ARGV[4], description = title })
+    journal.set_aside(job)
   end
   ending.run_again(job, decision({ note = family.grant_afresh(job) }), request.is_one_of_many)
   return true

@@ -27,7 +27,7 @@ from lowtide.store import Store, keys
 
 MOST_BYTES = 16 * 1024 * 1024  # of one job's answers, as they are stored
 
-_SIZE = "bytes"  # the one field of a journal that is no answer
+_SIZE, _ASIDE = "bytes", "aside"  # the fields of a journal that are no answers
 _RETRY_S = 0.25
 
 
@@ -99,15 +99,15 @@ class Journal:
         self._key = f"{keys.JOURNAL}{bill.payer.job}"
         self._equals: dict[str, _Equals] = defaultdict(_Equals)
         self._has_paid = has_paid
-        self._earlier: int | None = None  # how many answers it had when this run first looked
-        self._found = self._bytes = 0
+        self._unused: set[str] | None = None  # of the answers that this run is expected to ask for
+        self._bytes = 0
         self._is_full = False
         self._use = JournalUse()
 
     @property
     def use(self) -> JournalUse:
         # A job that leaves answers unused asks differently each time, as with a clock in a prompt.
-        is_followed = self._found >= (self._earlier or 0)
+        is_followed = not self._unused
         # What it has paid for under a permit, or only reported, would be paid for again.
         has_paid_apart = self._bill.paid.calls > self._use.bought or self._bill.has_unmetered_cost
         return self._use._replace(can_resume=is_followed and not (has_paid_apart or self._is_full))
@@ -136,7 +136,7 @@ class Journal:
     def may_have(self, name: str) -> bool:
         """It blocks, and is for any thread."""
         try:
-            return self._has_paid and bool(self._read(name)[0][0])
+            return self._has_paid and bool(self._read(name))
         except LowtideError:
             return True
 
@@ -178,19 +178,29 @@ class Journal:
         """While Redis is away it waits, since no call could be admitted either."""
         while not gone.done():
             try:
-                (packed, size), fields = await asyncio.to_thread(self._read, entry.name)
+                if self._unused is None:
+                    expected, size = await asyncio.to_thread(self._survey)
+                    if self._unused is None:  # Another call may have been quicker.
+                        self._unused, self._bytes = expected, size
+                        self._is_full = size > MOST_BYTES  # as a provider batch may leave it
+                packed = await asyncio.to_thread(self._read, entry.name)
             except LowtideError:
                 await asyncio.wait([gone], timeout=_RETRY_S)
                 continue
-            if self._earlier is None:
-                self._earlier, self._bytes = max(0, fields - 1), int(size or 0)
-                self._is_full = self._bytes > MOST_BYTES  # as a provider batch may leave it
             entry.kept = packed and Kept.unpack(packed)
-            self._found += bool(entry.kept)
+            if entry.kept:
+                self._unused.discard(entry.name)
             return
 
-    def _read(self, name: str) -> list[Any]:
+    def _read(self, name: str) -> Any:
+        with self._store.errors():
+            return self._store.redis.hget(self._key, name)
+
+    def _survey(self) -> tuple[set[str], int]:
+        """The names of its answers that are not set aside, and its size."""
         with self._store.errors(), self._store.redis.pipeline(transaction=False) as asking:
-            asking.hmget(self._key, [name, _SIZE])
-            asking.hlen(self._key)
-            return asking.execute()
+            asking.hkeys(self._key)
+            asking.hmget(self._key, [_SIZE, _ASIDE])
+            fields, (size, aside) = asking.execute()
+        names = set(fields) - set((aside or b"").splitlines())
+        return {name.decode() for name in names} - {_SIZE, _ASIDE}, int(size or 0)

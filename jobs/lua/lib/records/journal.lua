@@ -4,7 +4,7 @@
 
 local journal = {}
 on_first_use(journal, function()
-  local SIZE = "bytes"
+  local SIZE, ASIDE = "bytes", "aside"
 
   -- `answer` is its name and its text.
   function journal.keep(id, answer)
@@ -18,6 +18,14 @@ on_first_use(journal, function()
   end
 
   function journal.size(job) return tonumber(call("HGET", KEY.JOURNAL .. job.id, SIZE)) or 0 end
+
+  -- For a job that will ask other things, or ask elsewhere. Its answers can still be replayed, but
+  -- leaving them unused does not show that it asks differently in every run.
+  function journal.set_aside(job)
+    local key = KEY.JOURNAL .. job.id
+    local names = job.lt_calls and call("HKEYS", key) or {}
+    if names[1] then call("HSET", key, ASIDE, table.concat(names, "\n")) end
+  end
 
   function journal.forget(job)
     if job.lt_calls then call("UNLINK", KEY.JOURNAL .. job.id) end

@@ -2,6 +2,7 @@
 -- unknown handler, a worker that cannot run it), so that the rest of its lane can go on; or
 -- deferred, until other jobs have ended.
 -- include store/absence
+-- include jobs/records/journal
 -- include jobs/relatives/chores
 -- include jobs/waiting/deadlines
 -- include jobs/waiting/following
@@ -28,12 +29,19 @@ on_first_use(waiting, function()
   -- its record is lost.
   local function entry_of(job) return job.id .. " " .. job.lane.name end
 
+  local function reassign(job, changes)
+    local provider, handler = job.lane.provider, job.lt_handler
+    record.reassign(job, changes)
+    if job.lane.provider == provider and job.lt_handler == handler then return end
+    journal.set_aside(job)
+  end
+
   -- Makes a job wait. `keep_place` is for one that was put back, or is "moved"; `due_ms` delays it.
   function waiting.enter(job, fields, keep_place, due_ms)
     if job.lt_pool then pools.note_progress(job, fields) end
     local changes = job.lt_handler and following.changes(job)
     if changes then
-      record.reassign(job, changes)
+      reassign(job, changes)
       fields.origin = nil
       -- It need not step aside for the outage of a member that it has left.
       if changes.lt_handler and job.lt_doubted and keep_place then due_ms = nil end
@@ -213,7 +221,7 @@ on_first_use(waiting, function()
           job.lt_deferred, job.lt_due or job.lt_deferred and job.lt_not_before
         waiting.leave(job, true)
       end
-      record.reassign(job, changes)
+      reassign(job, changes)
       waiting.enter(job, fields, "moved", due_ms)
     end
 
