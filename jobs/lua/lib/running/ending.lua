@@ -193,6 +193,8 @@ on_first_use(ending, function()
         lt_losses = false,
         lt_put_backs = false,
         lt_tried = false,
+        lt_unbatched = false,
+        lt_misses = false,
         lt_remote = false,
         lt_spent_before = job.lt_spent or false,
         lt_started = false,

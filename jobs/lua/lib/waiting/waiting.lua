@@ -34,6 +34,8 @@ on_first_use(waiting, function()
     record.reassign(job, changes)
     if job.lane.provider == provider and job.lt_handler == handler then return end
     journal.set_aside(job)
+    -- Provider batches may take here what they did not take there.
+    record.set(job, { lt_unbatched = false, lt_misses = false })
   end
 
   -- Makes a job wait. `keep_place` is for one that was put back, or is "moved"; `due_ms` delays it.
