@@ -4,7 +4,9 @@
 
 import pytest
 
+from lowtide.jobs.control import control
 from lowtide.jobs.control.control import Edit, cancel, edit, retry
+from lowtide.jobs.model import payload
 from lowtide.jobs.worker.settlement import settle_call
 from lowtide.store import keys
 from tests.jobs.meter.conftest import held
@@ -89,3 +91,71 @@ def test_a_batched_answer_that_failed_its_job_is_not_replayed(night):
     night.run(2, 1)
     check_paid(night, job_id, times=2)
     assert night.provider.standard_calls == 0
+
+
+@pytest.fixture
+def two_providers(night, add):
+    """The function `f` and the model call `h` are at p, and `f2` and `h2` at q."""
+    function = 'kind = "function"\nfunction = "tests.jobs.meter.conversations.in_turn"\n'
+    function += 'idempotent = true\nby = "3h"\n'
+    night.apply(
+        f"[providers.q]\napi = {night.provider.api('openai')}\nprice = {PRICE}\ntiers.batch = 0.5\n"
+        f'[handlers.f]\n{function}provider = "p"\n[handlers.f2]\n{function}provider = "q"\n'
+        '[handlers.h2]\nkind = "llm"\nprovider = "q"\nmodel = "m"\nby = "3h"'
+    )
+
+
+def until_back_in_line(night, job_id):
+    night.run(2)
+    while night.fleet.job(job_id).state != "waiting":
+        if claims := night.fleet.claim(1):
+            night.store.run(*settle_call([night.bench.perform(claims[0])]))
+        else:
+            night.clock.advance(seconds=1)
+            night.carry()
+
+
+@pytest.mark.parametrize("change", ["provider", "text"])
+def test_answers_to_what_a_function_asked_before_a_change_do_not_keep_it_from_batching(
+    night, two_providers, change
+):
+    job_id = night.fleet.add(target="f", args=["Hi"])
+    until_back_in_line(night, job_id)
+    if change == "provider":
+        edit(night.store, job_id, Edit(to="f2"))
+    else:
+        cancel(night.store, job_id)
+        data = payload.encode(payload.HANDLER, ["Ho"], {})
+        control._act(night.store, job_id, "retry", title="Ho", **{control.RAW: [data]})
+    night.run(*[2, 1] * 3)
+    assert (night.fleet.job(job_id).state, night.provider.standard_calls) == ("succeeded", 0)
+    assert night.fleet.leaks() == []
+
+
+@pytest.mark.parametrize("change", ["provider", "retry"])
+def test_a_job_that_batches_have_failed_tries_them_again_after(night, two_providers, change):
+    night.provider.script = [Fate(create="403")]
+    job_id = night.fleet.add(target="h", args=["Hi"])
+    night.work()
+    night.clock.advance(seconds=2)
+    night.carry()
+    night.store.run(*settle_call([night.bench.perform(night.fleet.claim(1)[0])]))
+    if change == "provider":
+        edit(night.store, job_id, Edit(to="h2"))
+    else:
+        cancel(night.store, job_id)
+        retry(night.store, job_id)
+    night.run(2, 1)
+    assert (night.fleet.job(job_id).state, night.provider.standard_calls) == ("succeeded", 0)
+
+
+def test_a_forgotten_call_at_another_provider_makes_its_job_unknown(night):
+    night.apply(
+        '[providers.own]\n[handlers.f]\nkind = "function"\nprovider = "own"\n'
+        'function = "tests.jobs.meter.conversations.in_turn"\nother_providers = ["p"]'
+    )
+    job_id = night.fleet.add(target="f", provider="own", args=["Hi"], idempotent=True, by="3h")
+    night.fleet.settle(night.fleet.claim()[0], "tracking")
+    night.store.run(*settle_call([night.bench.perform(night.fleet.claim()[0])]))
+    assert night.fleet.job(job_id).state == "unknown"
+    night.check_books()

@@ -110,7 +110,10 @@ on_first_use(executions, function()
     function executions.track(job, reservation, poll_in_ms)
       if not reservation.is_tracked then concurrency.take("tracking:" .. job.lane.provider) end
       -- A metered job is tracked only for a provider batch, even if Redis has forgotten its call.
-      if reservation.is_metered then reservation.batched = reservation.batched or {} end
+      -- So is one that may call other providers, which no remote job does.
+      if reservation.is_metered or reservation.demand.others then
+        reservation.batched = reservation.batched or {}
+      end
       if reservation.batched then poll_in_ms = batched.track(job, reservation) end
       reservation.fence, reservation.is_tracked = nil, true
       reservations.save(job.id, reservation)
