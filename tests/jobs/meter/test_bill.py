@@ -24,6 +24,7 @@ from tests.support.billing_provider import KEY, PRICE, BillingProvider, Reply
 
 BUDGET, TENANT_BUDGET, MAX_COST = Decimal(3), Decimal("0.7"), Decimal("0.25")
 WAVES, CALLS_AT_ONCE = 12, 6
+HELLO, FIRST_SEED = {"role": "user", "content": "Hello"}, "hello"  # It draws a whole reply.
 LIMIT_FIELDS = {
     "/chat/completions": ["max_tokens", "max_completion_tokens"],
     "/responses": ["max_output_tokens"],
@@ -95,9 +96,9 @@ def draw_request(random):
     return path, body | random.choice(options)
 
 
-async def call(relay, provider, payer, seed):
+async def call(relay, provider, payer, seed, given=None):
     random = Random(f"request {seed}")
-    path, body = draw_request(random)
+    path, body = given or draw_request(random)
     wire = FORMATS["anthropic" if path == "/messages" else "openai"]
     headers = {"x-seed": seed, "x-payers": f"{payer.tenant} {payer.job}"}
     gone, gate = asyncio.Future(), provider.gates.setdefault(seed, threading.Event())
@@ -114,6 +115,13 @@ async def call(relay, provider, payer, seed):
         await calling
 
 
+async def finish(fleet, under_way):
+    while under_way:  # Some wait for a hold to end, or for the money of a killed call.
+        done, under_way = await asyncio.wait(under_way, timeout=0.05)
+        if not [each.result() for each in done]:
+            fleet.pass_time(20)
+
+
 async def run_waves(fleet, provider, seed, *, kills):
     random, jobs = Random(seed), []
     living, doomed = Relay(admitter.Admitter(fleet.store)), Relay(Doomed(fleet.store))
@@ -123,15 +131,16 @@ async def run_waves(fleet, provider, seed, *, kills):
         for claim in fleet.claim():
             jobs.append(claim.job_id)
             payers.append(Payer("p", job=claim.job_id, execution=claim.execution_id))
+        # Calls race for the money, so one job pays before that race, whoever would win it.
+        if not wave:
+            plain = "/chat/completions", {"model": "m", "max_tokens": 300, "messages": [HELLO]}
+            await call(living, provider, payers[-1], FIRST_SEED, plain)
         under_way = set()
         for number in range(CALLS_AT_ONCE):
             relay = doomed if kills and random.random() < 0.15 else living
             made = call(relay, provider, random.choice(payers), f"{seed}-{wave}-{number}")
             under_way.add(asyncio.ensure_future(made))
-        while under_way:  # Some wait for a hold to end, or for the money of a killed call.
-            done, under_way = await asyncio.wait(under_way, timeout=0.05)
-            if not [each.result() for each in done]:
-                fleet.pass_time(20)
+        await finish(fleet, under_way)
         fleet.pass_time(20)
     await asyncio.gather(living.close(), doomed.close())
     return jobs

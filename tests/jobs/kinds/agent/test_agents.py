@@ -49,7 +49,9 @@ def test_a_finished_run_gives_its_answer_and_its_use(runner, actor, agent):
     workspace = Path(outcome.details["workspace"])
     assert (workspace / "prompt").read_text().startswith("--help me\n")
     assert "help me" not in (workspace / "argv").read_text()
-    assert list(workspace.parent.iterdir()) == [workspace]
+    # Only the empty note of its session's id lies beside it, by which `delete` finds that session.
+    beside = set(workspace.parent.iterdir()) - {workspace}
+    assert [path for path in beside if path.suffix != ".session" or path.stat().st_size] == []
 
 
 @pytest.mark.parametrize("agent", AGENTS)
