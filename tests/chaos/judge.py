@@ -2,9 +2,10 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from decimal import Decimal
+from itertools import pairwise
 from math import inf
 from typing import NamedTuple
 
@@ -84,6 +85,17 @@ class Case:
         else:
             done &= {max((line.attempt for line in self.lines), default=None)}
         return summary in {f"{self.name} {number}" for number in done}
+
+    def lost_before_a_step(self, kills: Collection[float]) -> int:
+        """An agent that is killed in its first call has no session to go on in, and starts anew."""
+        if self.order.request.target != "agent":
+            return 0
+        steps = [line.at for line in self.lines if line.event == "step"]
+        return sum(
+            not any(start.at <= at < again.at for at in steps)
+            and any(start.at - LINGERS_S <= at < again.at for at in kills)
+            for start, again in pairwise(self.starts)
+        )
 
     def violates(self, rule: str, detail: str) -> Violation:
         story = [(line.event, line.attempt, round(line.at, 2)) for line in self.lines]
@@ -178,7 +190,8 @@ class Judge:
 
     def _check_starts(self, case: Case) -> Iterator[Violation]:
         order = case.order
-        if len(case.starts) > 1 + self._retries_asked(case) and not order.is_idempotent:
+        starts = len(case.starts) - case.lost_before_a_step(self._history.killed_at.values())
+        if starts > 1 + self._retries_asked(case) and not order.is_idempotent:
             yield case.violates("started twice", "it is not idempotent")
         for event in {line.event for line in case.lines} & _ON_THE_LOOP.keys():
             yield case.violates(_ON_THE_LOOP[event], event)

@@ -27,3 +27,19 @@ def test_a_success_must_have_its_own_answer(target, ledger, summary, is_earned):
     lines = [Line(event, int(number), 0, "") for event, number in pairs]
     case = Case("row", Order(JobRequest(target=target), 0, "id"), None, lines, [], [], [])
     assert case.has_earned(summary) == is_earned
+
+
+@pytest.mark.parametrize(
+    ("target", "ledger", "kills", "excused"),
+    [
+        ("agent", "start:10 start:20 step:21", [11], 1),
+        ("agent", "start:10 step:11 start:20", [12], 0),
+        ("agent", "start:10 start:20 step:21", [1, 22], 0),
+        ("function", "start:10 start:20", [11], 0),
+    ],
+)
+def test_only_an_agent_that_is_killed_before_a_step_may_start_anew(target, ledger, kills, excused):
+    pairs = (line.split(":") for line in ledger.split())
+    lines = [Line(event, 1, int(at), "") for event, at in pairs]
+    case = Case("job", Order(JobRequest(target=target), 0, "id"), None, lines, [], [], [])
+    assert case.lost_before_a_step(kills) == excused
