@@ -280,14 +280,15 @@ def test_small_calls_are_not_each_rounded_up(start, provider):
     assert guest.books() == Decimal("0.000010")
 
 
-def test_a_call_that_was_not_billed_costs_nothing(start, provider, clock):
+def test_a_call_that_was_not_billed_costs_nothing(start, provider, clock, store):
     provider.script = [Reply(status=status, error={"message": KEY}) for status in (400, 500, 529)]
     guest = start("budget = { daily = 5 }")
     replies = [guest.post(max_tokens=100) for _ in range(3)]
     assert [reply.status_code for reply in replies] == [400, 500, 529]
     assert replies[0].json() == {"error": {"message": "***"}}
 
-    clock.advance(seconds=2)  # for the hold that the 529 has placed
+    wait_until(lambda: store.redis.exists(keys.HOLDS), "the 529 to place its hold")
+    clock.advance(seconds=2)
     nowhere = start(api=f'{{ openai = "http://127.0.0.1:{free_port()}" }}')
     assert nowhere.post().status_code == 502
     assert (guest.books(), guest.usage("calls")) == (0, 0)
