@@ -9,7 +9,7 @@ from lowtide.jobs.meter.batching.joining import Answer, batched_call, can_be_bat
 from lowtide.jobs.meter.call import CallEnd, Refused
 from lowtide.jobs.meter.job_meter import JobMeter
 from lowtide.jobs.meter.journal import digest_of, entry_name
-from lowtide.jobs.meter.upstream import Envelope
+from lowtide.jobs.meter.wire.envelope import Envelope
 from lowtide.jobs.meter.wire.interface import BuiltRequest, WireFormat
 from lowtide.jobs.model.outcome import Happened
 from lowtide.jobs.process.launch import describe_timeout

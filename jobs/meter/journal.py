@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from lowtide.base.errors import LowtideError
 from lowtide.jobs.meter.bill import Bill
 from lowtide.jobs.meter.call import CallEnd
-from lowtide.jobs.meter.upstream import Envelope
+from lowtide.jobs.meter.wire.envelope import Envelope
 from lowtide.jobs.meter.wire.reply import Reply
 from lowtide.jobs.meter.wire.request import ModelRequest
 from lowtide.jobs.model.outcome import JournalUse

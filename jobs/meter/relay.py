@@ -26,7 +26,8 @@ from lowtide.jobs.meter.flex import Withholder, sit_out
 from lowtide.jobs.meter.job_meter import JobMeter
 from lowtide.jobs.meter.journal import Entry, digest_of
 from lowtide.jobs.meter.notes import ModelNotes
-from lowtide.jobs.meter.upstream import NOT_SENT, Envelope, Route, Upstream
+from lowtide.jobs.meter.upstream import NOT_SENT, Route, Upstream
+from lowtide.jobs.meter.wire.envelope import Envelope
 from lowtide.jobs.meter.wire.headroom import draws_of, stated_in
 from lowtide.jobs.meter.wire.mending import mend
 from lowtide.jobs.meter.wire.refusals import (

@@ -1,8 +1,8 @@
 """The way to a provider, with the real key."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import cache
-from typing import IO, NamedTuple
+from typing import IO
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
@@ -11,8 +11,8 @@ import aiohttp
 from lowtide.admission.policy import Api
 from lowtide.base.errors import UsageError
 from lowtide.jobs.meter import real_keys
+from lowtide.jobs.meter.wire.envelope import Envelope
 from lowtide.jobs.meter.wire.formats import FORMATS
-from lowtide.jobs.meter.wire.interface import WireFormat
 from lowtide.jobs.model.secrets import MASK
 
 NOT_SENT = (
@@ -44,23 +44,6 @@ _SILENCE_S = 900  # DeepSeek may take ten minutes to begin
 _KEEP_ALIVE_S = 4
 
 Body = bytes | IO[bytes] | aiohttp.FormData | None
-
-
-class Envelope(NamedTuple):
-    """All of a request but its body, as its sender wrote it."""
-
-    wire: WireFormat
-    path: str
-    headers: Mapping[str, str]  # with their names in lower case
-    query: str = ""
-    method: str = "POST"
-
-    @property
-    def own_headers(self) -> dict[str, str]:
-        """Those of its format, which have a say in the answer. Others differ from try to try."""
-        return {
-            name: text for name, text in self.headers.items() if name.startswith(self.wire.name)
-        }
 
 
 class Route:

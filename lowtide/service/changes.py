@@ -26,7 +26,6 @@ from lowtide.jobs.query.selection import Selection, select
 from lowtide.jobs.upkeep.sweep import sweep_if_nobody_does
 from lowtide.service.caller import Caller
 from lowtide.service.deletion import Deletion
-from lowtide.service.rewording import reword_rows
 from lowtide.service.selectors import Selectors, check_selectors
 from lowtide.store import Store, present
 
@@ -110,6 +109,8 @@ class Changes:
         if template is None or not wanted.batch:
             return change
         ids = {id_ for id_, _ in change._found}
+        from lowtide.service.rewording import reword_rows  # The readers of files load slowly.
+
         texts = reword_rows(self._store, wanted.batch, as_text(template, "template"), ids)
         return replace(change, _own=dict(texts))
 

@@ -12,8 +12,6 @@ from lowtide.jobs.git.command import GitError
 from lowtide.jobs.git.on_branch import NotReady
 from lowtide.jobs.git.repository import Conflict, Start
 from lowtide.jobs.git.worktree import Worktree
-from lowtide.jobs.kinds.host import Host
-from lowtide.jobs.kinds.project import Project
 from lowtide.jobs.policy.fleet import FleetPolicy, read_applied
 from lowtide.jobs.policy.handlers import AgentHandler, agents_among
 from lowtide.jobs.query.records import JobRecord
@@ -67,6 +65,10 @@ def merge_checked(
 def _failure(
     handler: AgentHandler, policy: FleetPolicy, job: JobRecord, worktree: Worktree, merged: str
 ) -> str | None:
+    # These load all that runs jobs, for which no other command should wait.
+    from lowtide.jobs.kinds.host import Host
+    from lowtide.jobs.kinds.project import Project
+
     home = Path(worktree.path).parents[1]  # the worker's, which this user's need not be
     with closing(Host(home=home, private_paths=load_settings().private_paths)) as host:
         project = Project.without_job(handler, host, policy, job.id)

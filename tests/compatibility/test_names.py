@@ -51,3 +51,10 @@ def test_a_name_is_imported_only_when_it_is_used():
     at_first, later = map(str.split, done.stdout.splitlines())
     assert at_first == ["lowtide"]
     assert lowtide.report.__module__ in later and "redis" not in later
+
+
+def test_the_service_loads_nothing_that_only_a_worker_needs():
+    done = python("-c", "import sys, lowtide.service; print(*sys.modules)")
+    loaded = set(done.stdout.split())
+    assert "lowtide.service" in loaded
+    assert not loaded & {"aiohttp", "genai_prices", "openpyxl", "lowtide.jobs.kinds.project"}

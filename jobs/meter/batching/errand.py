@@ -12,7 +12,7 @@ from lowtide.jobs.meter.batching.protocol import (
 )
 from lowtide.jobs.meter.batching.records import ProviderBatch
 from lowtide.jobs.meter.batching.results import missed
-from lowtide.jobs.meter.upstream import Envelope
+from lowtide.jobs.meter.wire.envelope import Envelope
 
 _LONGEST_SEARCH_MS = 600_000
 # A provider that is silent, or does not finish a cancel, may yet deliver what it has billed.

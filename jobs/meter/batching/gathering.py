@@ -16,7 +16,7 @@ from lowtide.jobs.meter.batching.joining import batched_call, can_be_batched
 from lowtide.jobs.meter.call import CallEnd, PaidCall, Payer, Refused
 from lowtide.jobs.meter.job_meter import JobMeter
 from lowtide.jobs.meter.journal import Journal
-from lowtide.jobs.meter.upstream import Envelope
+from lowtide.jobs.meter.wire.envelope import Envelope
 from lowtide.jobs.meter.wire.interface import BuiltRequest
 from lowtide.jobs.meter.wire.request import ModelRequest
 

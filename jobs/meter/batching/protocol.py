@@ -16,7 +16,8 @@ from lowtide.admission.policy import Api
 from lowtide.base.errors import LowtideError
 from lowtide.base.loose_json import parse_object
 from lowtide.base.text import one_line
-from lowtide.jobs.meter.upstream import NOT_SENT, Body, Envelope, Route, Upstream
+from lowtide.jobs.meter.upstream import NOT_SENT, Body, Route, Upstream
+from lowtide.jobs.meter.wire.envelope import Envelope
 from lowtide.jobs.meter.wire.reply import Reply, objects_in
 
 # How far a provider's clock may be from Redis's.

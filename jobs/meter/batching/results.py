@@ -12,7 +12,7 @@ from lowtide.jobs.meter.batching.records import Admitted, End, Miss
 from lowtide.jobs.meter.call import Grant, Quote, Terms
 from lowtide.jobs.meter.charging import Charge
 from lowtide.jobs.meter.journal import Kept
-from lowtide.jobs.meter.upstream import Envelope
+from lowtide.jobs.meter.wire.envelope import Envelope
 from lowtide.jobs.meter.wire.refusals import OUT_OF_CREDIT, behind_200, hold_for, is_about_request
 from lowtide.jobs.meter.wire.reply import Reply
 from lowtide.jobs.model.outcome import Hold

@@ -22,7 +22,7 @@ from lowtide.jobs.meter.batching.protocol import (
 from lowtide.jobs.meter.batching.records import ProviderBatch
 from lowtide.jobs.meter.batching.results import lost
 from lowtide.jobs.meter.batching.sending import search, send
-from lowtide.jobs.meter.upstream import Envelope
+from lowtide.jobs.meter.wire.envelope import Envelope
 from lowtide.jobs.meter.wire.formats import FORMATS
 
 _PROTOCOLS: dict[str, type[Protocol]] = {"openai": OpenAIBatches, "anthropic": AnthropicBatches}

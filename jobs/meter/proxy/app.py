@@ -10,7 +10,7 @@ from lowtide.jobs.meter.admitter import Admitter
 from lowtide.jobs.meter.call import Refused
 from lowtide.jobs.meter.proxy.exchange import Exchange, Message, Receive, Send
 from lowtide.jobs.meter.relay import NoReply, Relay, Sender
-from lowtide.jobs.meter.upstream import Envelope
+from lowtide.jobs.meter.wire.envelope import Envelope
 from lowtide.jobs.meter.wire.formats import FOR_ANY_CLIENT, FORMATS
 from lowtide.jobs.meter.wire.interface import WireFormat
 from lowtide.jobs.meter.wire.reply import Reply

@@ -15,7 +15,7 @@ from lowtide import LowtideError
 from lowtide.jobs.meter import admitter
 from lowtide.jobs.meter.call import Payer
 from lowtide.jobs.meter.relay import Relay, Sender
-from lowtide.jobs.meter.upstream import Envelope
+from lowtide.jobs.meter.wire.envelope import Envelope
 from lowtide.jobs.meter.wire.formats import FORMATS
 from lowtide.store import keys
 from tests.jobs.meter.conftest import spent

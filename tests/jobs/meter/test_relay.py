@@ -8,7 +8,7 @@ import pytest
 from lowtide.jobs.meter.admitter import Admitter
 from lowtide.jobs.meter.call import Payer, Refused
 from lowtide.jobs.meter.relay import NoReply, Relay, Sender
-from lowtide.jobs.meter.upstream import Envelope
+from lowtide.jobs.meter.wire.envelope import Envelope
 from lowtide.jobs.meter.wire.formats import FORMATS
 from lowtide.jobs.meter.wire.interface import Question
 from tests.jobs.meter.conftest import held, spent
