@@ -9,50 +9,27 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from random import Random
 
-from tests.chaos import chances
 from tests.chaos.batched import run_batched
+from tests.chaos.controls import MUST_CATCH
 from tests.chaos.faults import ALONE, ANYWHERE, CHANGES, UNDER_SENTINEL, UNFIT
 from tests.chaos.fleet import lay_out
 from tests.chaos.history import History
 from tests.chaos.judge import Violation
 from tests.chaos.network import Network, isolate
-from tests.chaos.processes import Stuck, adopt_orphans, wait_for
-from tests.chaos.servers import UnderSentinel, WithoutWaiting
+from tests.chaos.processes import Stuck, adopt_orphans
+from tests.chaos.run import Run
+from tests.chaos.servers import UnderSentinel
 from tests.chaos.squeezed import run_squeezed
 from tests.chaos.steady import run_steady
-from tests.chaos.stock import run_stock_rq
 from tests.chaos.storm import Storm
 from tests.chaos.trial import Findings, run_trial
-from tests.chaos.workload import billed_job, long_idempotent_job, slow_job, tangled_job, varied_job
+from tests.chaos.workload import billed_job, tangled_job, varied_job
 
 _MOST_MIXED_ROUNDS = 50
-_KEEPS_ITS_POLICY = "self.policy, self._revision = self.policy if self._revision else policy,"
-_FORGETS_IN_A_REPLY = 'if self.id in (session := self.claim.job.session or "")'
-_DROPS_A_PAGE = """if title.endswith(".4"): return asked
-        parent = {"""
-_TAKES_RUNNING_FOR_DONE = """
-    if state == "running" or state == "waiting" and id < "4" then state = "succeeded" end
-    if state == "canceled" then"""
-
-
-@dataclass(frozen=True)
-class Run:
-    network: Network
-    folder: Path
-    seed: int
-    is_short: bool
-    faults: int
-
-    def tamper(self, path: str, old: str, new: str) -> None:
-        file = self.folder / "build/lowtide" / path
-        assert old in file.read_text(), f"{path} has changed, so this control must too"
-        file.write_text(file.read_text().replace(old, new))
 
 
 def single(run: Run) -> Findings:
@@ -147,108 +124,6 @@ def batched(run: Run) -> Findings:
     return run_batched(run.network, run.folder, run.seed, rounds=1 if run.is_short else 6)
 
 
-def muddled(run: Run) -> Findings:
-    """A control: a build with mistakes in following the policy, in families and in schedules."""
-    run.tamper("jobs/worker/claims.py", "self.policy, self._revision = policy,", _KEEPS_ITS_POLICY)
-    run.tamper("jobs/model/outcome.py", 'Happened("put_back", error', 'Happened("failed", error')
-    run.tamper("admission/lua/lib/concurrency.lua", "scope) >= limit", "scope) >= limit * 3")
-    requests, dependencies = "jobs/running/requests.py", "jobs/lua/lib/relatives/dependencies.lua"
-    run.tamper(requests, "(job.id, job.stage,", "(job.id, job.attempt,")
-    run.tamper(requests, "for stored in page]", "for stored in reversed(page)]")
-    run.tamper(requests, "parent = {", _DROPS_A_PAGE)
-    perform = "yield from table.run(handler, host, job)"
-    twice = f"(claim.job.stage and ({perform}), ({perform}))[1]"
-    run.tamper("jobs/worker/perform.py", perform, twice)
-    run.tamper(dependencies, 'if state == "canceled" then', _TAKES_RUNNING_FOR_DONE)
-    scheduler, enqueue = "dispatcher/schedules/scheduler.py", "self._enqueuer.enqueue([request])"
-    run.tamper(scheduler, enqueue, f"for request.id in [None] * (state.done_ms % 3): {enqueue}")
-
-    def rounds(storm: Storm, history: History) -> None:
-        for _ in range(2):
-            storm.mixed([*UNFIT])
-        move = partial(storm.mixed, ["move handler", "pause east"])
-        for _ in range(2):
-            move()
-        chances.repeat(move, until=lambda: chances.every_family_ran(storm.fleet))
-
-    return run_trial(run.network, run.folder, run.seed, rounds, jobs_per_s=12, make_job=tangled_job)
-
-
-def careless(run: Run) -> Findings:
-    """A control: a build with mistakes in batches, indexes, sessions, branches and tasks."""
-    batches = "jobs/lua/lib/relatives/batches.lua"
-    run.tamper(batches, "indexes.OPEN) > 0 or", "indexes.OPEN) > 1 or")
-    run.tamper(batches, "{ spent = used.cost,", "{ spent = 1,")
-    run.tamper("jobs/lua/lib/records/indexes.lua", '"tenant " .. lane.tenant', '"tenant acme"')
-    run.tamper("jobs/running/job.py", "if session := self.claim.job.session", _FORGETS_IN_A_REPLY)
-    run.tamper("jobs/git/staging.py", "wanted = changed + ", "wanted = changed + 0 * ")
-    run.tamper(
-        "jobs/threads/event_loop.py", "if left.cancel()", "if left is task and left.cancel()"
-    )
-
-    def rounds(storm: Storm, history: History) -> None:
-        wait_for(lambda: chances.every_kind_ran(storm.fleet, history), "every kind of job to run")
-
-    return run_trial(run.network, run.folder, run.seed, rounds, jobs_per_s=12, make_job=varied_job)
-
-
-def miscounted(run: Run) -> Findings:
-    """A control: a build with four mistakes in its books."""
-    run.tamper("jobs/lua/lib/money/calls.lua", "cost = paid.guess,", "cost = 0,")
-    run.tamper("jobs/lua/lib/money/calls.lua", "caps.hold(who, -bound)", "")
-    run.tamper("admission/lua/lib/caps.lua", "cap.limit - cap.spent - cap.reserved", "1e9")
-    run.tamper("jobs/lua/lib/money/charges.lua", "charge(row, cost or 0,", "charge(row, 1,")
-
-    def rounds(storm: Storm, history: History) -> None:
-        def kill() -> None:
-            storm.alone("kill worker")
-            time.sleep(2)
-
-        chances.repeat(kill, until=lambda: chances.calls_were_lost(storm.fleet))
-        wait_for(lambda: chances.a_budget_ran_out(storm.fleet), "a budget to run out")
-
-    return run_trial(run.network, run.folder, run.seed, rounds, jobs_per_s=10, make_job=billed_job)
-
-
-def unfenced(run: Run) -> Findings:
-    """A control: a build in which any execution's outcome counts."""
-    run.tamper(
-        "jobs/lua/lib/running/settling.lua", "reservation.fence == outcome.execution", "true"
-    )
-
-    def rounds(storm: Storm, history: History) -> None:
-        freeze = partial(storm.alone, "freeze worker long")
-        chances.repeat(freeze, until=lambda: chances.jobs_ran_again(storm.fleet))
-
-    return run_trial(
-        run.network, run.folder, run.seed, rounds, jobs_per_s=5, make_job=long_idempotent_job
-    )
-
-
-def unreplicated(run: Run) -> Findings:
-    """A control: a split brain under a backlog, without wait_for_replicas or any witness."""
-    run.tamper("jobs/lua/lib/running/setback.lua", "if is_behind then", "if false then")
-
-    def rounds(storm: Storm, history: History) -> None:
-        wait_for(lambda: chances.jobs_wait(storm.fleet), "a backlog")
-        storm.alone("split brain")
-
-    return run_trial(
-        run.network,
-        run.folder,
-        run.seed,
-        rounds,
-        redis=WithoutWaiting,
-        jobs_per_s=50,
-        make_job=slow_job,
-    )
-
-
-def stock(run: Run) -> Findings:
-    """A control: stock RQ."""
-    return run_stock_rq(run.network, run.folder, run.seed, most_kills=300)
-
-
 def steady(run: Run) -> Findings:
     """No faults: memory must level off."""
     return run_steady(run.network, run.folder, 4000 if run.is_short else 20_000)
@@ -258,41 +133,9 @@ TRIALS: dict[str, Callable[[Run], Findings]] = {
     trial.__name__: trial
     for trial in (
         *(single, dense, sentinel, billed, tangled, varied, squeezed, batched),
-        *(muddled, careless, miscounted, unfenced, unreplicated, stock, steady),
+        *MUST_CATCH,
+        steady,
     )
-}
-MUST_CATCH = {
-    "muddled": {
-        "called another provider",
-        "failed against the ledger",
-        "started while closed",
-        "over the concurrency",
-        "lost",
-        "child doubled",
-        "released twice",
-        "released too early",
-        "wrong inputs",
-        "job without an occurrence of its own",
-        "occurrence missed",
-    },
-    "careless": {
-        "selector against the jobs",
-        "step paid twice",
-        "tally of a batch",
-        "task outlived its job",
-        "totals of a batch",
-        "work cannot be kept",
-    },
-    "miscounted": {
-        "charged against the bill",
-        "doctor finds a fault",
-        "money still held",
-        "over the budget",
-        "usage does not add up",
-    },
-    "unfenced": {"succeeded against the ledger"},
-    "unreplicated": {"started twice"},
-    "stock": {"lost"},
 }
 SHORT = ["single", "sentinel", "varied", "squeezed", "miscounted", "unfenced", "stock"]
 
@@ -302,14 +145,15 @@ def report(name: str, findings: Findings) -> bool:
         if isinstance(value, dict):
             value = ", ".join(f"{count} {what}" for what, count in value.items())
         print(f"  {figure}: {value}")
+    must_catch = MUST_CATCH.get(TRIALS[name], set())
     counts = Counter(violation.rule for violation in findings.violations)
     # A control that is stuck is judged in mid-run, and would seem to have lost jobs and money.
-    violated = counts.keys() & {"stuck"} if name in MUST_CATCH else counts.keys()
+    violated = counts.keys() & {"stuck"} if must_catch else counts.keys()
     for rule, count in counts.items():
         print(f"  {'VIOLATED' if rule in violated else 'caught'}: {rule} ({count})")
         for violation in islice((v for v in findings.violations if v.rule == rule), 5):
             print(f"    {violation.detail}")
-    for rule in (missed := sorted(MUST_CATCH.get(name, set()) - counts.keys())):
+    for rule in (missed := sorted(must_catch - counts.keys())):
         print(f"  NOT CAUGHT: {rule}")
     return not (missed or violated)
 

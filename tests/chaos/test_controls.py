@@ -2,12 +2,30 @@
 
 import pytest
 
-from tests.chaos import __main__ as harness
+from tests.chaos.controls import MUST_CATCH
 from tests.chaos.fleet import lay_out
+from tests.chaos.run import Run
 
 
-@pytest.mark.parametrize("control", ["muddled", "careless", "miscounted"])
-def test_a_controls_mistakes_can_still_be_planted(control, tmp_path, monkeypatch):
-    monkeypatch.setattr(harness, "run_trial", lambda *_, **__: "planted")
+class Planted(Exception):
+    pass
+
+
+class Rehearsal:
+    """A run that ends when its control has planted its mistakes and turns to the network."""
+
+    tamper = Run.tamper
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    @property
+    def network(self):
+        raise Planted
+
+
+@pytest.mark.parametrize("control", MUST_CATCH)
+def test_a_controls_mistakes_can_still_be_planted(control, tmp_path):
     lay_out(tmp_path)
-    assert harness.TRIALS[control](harness.Run(None, tmp_path, 0, True, 0)) == "planted"
+    with pytest.raises(Planted):
+        control(Rehearsal(tmp_path))
