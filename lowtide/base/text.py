@@ -18,10 +18,15 @@ def one_line(text: str, length: int = SUMMARY_LENGTH) -> str:
     plain = " ".join(text.split())
     if len(plain) <= length:
         return plain
-    import regex  # It is slow to import, and few texts need cutting.
+    return _without_last_character(plain[:length]).rstrip() + "…"
 
-    cut = max(character.start() for character in regex.finditer(r"\X", plain[:length]))
-    return plain[:cut].rstrip() + "…"
+
+def _without_last_character(text: str) -> str:
+    if text[-2:].isascii():  # On one line, no two of these make one character.
+        return text[:-1]
+    import regex  # It is slow to import and to search with, and few texts need it.
+
+    return text[: max(character.start() for character in regex.finditer(r"\X", text))]
 
 
 def count_of(count: int, noun: str) -> str:
