@@ -10,7 +10,7 @@ from benchmarks.chart import draw
 from benchmarks.figures import Finding, Target
 from benchmarks.rig import open_rig
 from benchmarks.rows.awaiting import awaiting
-from benchmarks.rows.footprint import idle, memory
+from benchmarks.rows.footprint import idle, memory, schedules
 from benchmarks.rows.growth import accounts, conversation, ended, herd, providers, tracked
 from benchmarks.rows.meter import meter
 from benchmarks.rows.migration import migration
@@ -24,7 +24,8 @@ from benchmarks.rows.throughput import capacity, commands, processes, threads
 USUAL = (
     *(threads, processes, commands, submit, rate, latency),
     *(accounts, providers, tracked, herd, ended, conversation),
-    *(backlog, blocked, scripts, relatives, idle, memory, startup, capacity, awaiting),
+    *(backlog, blocked, scripts, relatives, capacity, awaiting),
+    *(idle, schedules, memory, startup),
 )
 # Each takes minutes, so it runs only when named.
 LONG = (meter, selectors, table, migration, provider_batches)

@@ -122,8 +122,8 @@ class Dispatcher:
         )
         for router in self._routers:
             router.flush()
-        for scheduler in self._intake.schedulers:
-            scheduler.step()
+        if self._intake.scheduler:
+            self._intake.scheduler.step()
         self._witness.look()
         self.deliver_once()  # The polls may have withdrawn jobs, which have receipts too.
         return errors

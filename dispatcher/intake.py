@@ -41,14 +41,9 @@ class Intake:
         self.outboxes: list[Delivery] = []
         for name, source in settings.sources.items():
             self._add_source(name, source, zone_of(source, timezone))
-        self._schedulers = {
-            name: Scheduler(store, enqueuer, name, schedule, timezone or host_zone())
-            for name, schedule in settings.schedules.items()
-        }
-
-    @property
-    def schedulers(self) -> list[Scheduler]:
-        return list(self._schedulers.values())
+        self.scheduler: Scheduler | None = None
+        if settings.schedules:
+            self.scheduler = Scheduler(store, enqueuer, settings.schedules, timezone or host_zone())
 
     @property
     def deliveries(self) -> list[Delivery]:
@@ -60,7 +55,7 @@ class Intake:
         return [
             *(Loop(f"poll:{p.name}", p.step, p.settings.interval.total_seconds()) for p in pollers),
             *(Loop(delivery.name, delivery.step) for delivery in self.deliveries),
-            *(Loop(f"schedule:{name}", s.step) for name, s in self._schedulers.items()),
+            *([Loop("schedules", self.scheduler.step)] if self.scheduler else []),
         ]
 
     def close(self) -> None:

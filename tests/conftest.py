@@ -6,6 +6,7 @@ from uuid import uuid4
 
 import httpx
 import pytest
+from redis.connection import AbstractConnection
 
 from lowtide.host.settings import load_settings
 from lowtide.jobs.policy.fleet import apply
@@ -75,6 +76,24 @@ def project(server, tmp_path):
 @pytest.fixture
 def fleet(store, clock):
     return Fleet(store, clock)
+
+
+@pytest.fixture
+def round_trips(monkeypatch):
+    """Gives how many requests to Redis an action waits for."""
+    sent, send = [], AbstractConnection.send_packed_command
+
+    def counting(connection, *args, **kwargs):
+        sent.append(connection)
+        send(connection, *args, **kwargs)
+
+    def count(action):
+        sent.clear()
+        action()
+        return len(sent)
+
+    monkeypatch.setattr(AbstractConnection, "send_packed_command", counting)
+    return count
 
 
 @pytest.fixture

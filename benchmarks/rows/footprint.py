@@ -6,10 +6,12 @@ from collections.abc import Iterator
 import psutil
 
 from benchmarks.figures import Figure, Finding, Target
-from benchmarks.rig import JOB, Rig, cpu_s, family, wait_until
+from benchmarks.rig import BIN, JOB, Rig, cpu_s, family, running, wait_until
 from benchmarks.rows.scale import block_tenants
 from lowtide import Client
+from lowtide.dispatcher.schedules.state import SEEN_EVERY
 from lowtide.jobs.upkeep.sweep import Sweeper
+from lowtide.store import keys
 
 _WATCHED_S = 10
 
@@ -24,6 +26,20 @@ def idle(rig: Rig) -> Iterator[Finding]:
     Client().pause()
     Sweeper(rig.store).catch_up()
     yield from _watch(rig, "paused, 1,000 slots, 10,000 tenants", slots=1000)
+
+
+def schedules(rig: Rig, count: int = 500) -> Iterator[Finding]:
+    """A dispatcher with 500 idle schedules"""
+    table = '[schedules.s{0}]\ncron = "{1} {2} 29 2 *"\nhandler = "true"\n'
+    rig.reset(more="".join(table.format(n, n % 60, n // 60) for n in range(count)))
+    watched_s = SEEN_EVERY.total_seconds() + 1  # in which each is marked as served once
+    with running([BIN / "lowtide", "dispatch"]) as dispatcher:
+        wait_until(lambda: rig.redis.hlen(keys.SCHEDULES) == count, "the schedules")
+        time.sleep(1)
+        own_s, redis_s, _ = _a_second(rig, dispatcher, watched_s)
+        yield Figure("Redis", "% of core", [100 * redis_s])
+        yield Target("the dispatcher", 100 * own_s, "% of core", at_most=2)
+        yield Target("its threads", dispatcher.num_threads(), "threads", at_most=10)
 
 
 def memory(rig: Rig) -> Iterator[Finding]:
@@ -70,18 +86,18 @@ def _bytes_a_single_job(rig: Rig, jobs: int = 15_000) -> float:
 def _watch(rig: Rig, name: str, slots: int) -> Iterator[Finding]:
     with rig.workers("--slots", slots) as worker:
         time.sleep(1)
-        before = _counters(rig, worker)
-        time.sleep(_WATCHED_S)
-        after = _counters(rig, worker)
-    own_s, redis_s, requests = ((b - a) / _WATCHED_S for a, b in zip(before, after, strict=True))
+        own_s, redis_s, requests = _a_second(rig, worker, _WATCHED_S)
     yield Figure(f"{name}: Redis", "% of core", [100 * redis_s])
     yield Target(f"{name}: the worker", 100 * own_s, "% of core", at_most=1)
     yield Target(f"{name}: requests", requests, "a second", at_most=10)
 
 
-def _counters(rig: Rig, worker: psutil.Process) -> tuple[float, float, float]:
-    """The processor time of the worker and of Redis, and the scripts, which are all it sends."""
-    return cpu_s(worker), rig.redis_cpu_s(), rig.scripts_run()
+def _a_second(rig: Rig, process: psutil.Process, watched_s: float) -> list[float]:
+    """The processor time of the process and of Redis, and the scripts that it has sent."""
+    before = cpu_s(process), rig.redis_cpu_s(), rig.scripts_run()
+    time.sleep(watched_s)
+    after = cpu_s(process), rig.redis_cpu_s(), rig.scripts_run()
+    return [(b - a) / watched_s for a, b in zip(before, after, strict=True)]
 
 
 def _is_command(process: psutil.Process) -> bool:

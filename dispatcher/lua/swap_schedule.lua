@@ -1,12 +1,15 @@
 #!lua
--- Replace a schedule's state, unless another dispatcher has done so first.
--- Request  name, old ("" for none), new
--- Reply    whether it was replaced
+-- Replace schedules' states, but for those that another dispatcher has replaced first.
+-- Request  swaps, each a list of the name, the old state ("" for none) and the new one
 -- replica awaited
 -- include store/base
 
 return reply(function()
-  if (call("HGET", KEY.SCHEDULES, request.name) or "") ~= request.old then return false end
-  call("HSET", KEY.SCHEDULES, request.name, request.new)
+  for _, swap in ipairs(request.swaps) do
+    local name, old, new = unpack(swap)
+    if (call("HGET", KEY.SCHEDULES, name) or "") == old then
+      call("HSET", KEY.SCHEDULES, name, new)
+    end
+  end
   return true
 end)

@@ -1,10 +1,10 @@
 """Where each schedule has got to, as Redis keeps it."""
 
 import json
-from collections.abc import Collection
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
-from typing import cast
+from typing import NamedTuple, cast
 from zoneinfo import ZoneInfo
 
 from cronsim import CronSim
@@ -16,6 +16,7 @@ from lowtide.store import Script, Store, decode_fields, keys
 SEEN_EVERY = timedelta(seconds=30)
 
 _SWAP = Script("dispatcher/swap_schedule")
+_SWAPS_A_SCRIPT = 100
 _UNSERVED_AFTER = 4 * SEEN_EVERY
 _LISTED_FOR = timedelta(days=7)  # after that, it has probably left the settings
 
@@ -74,25 +75,30 @@ class State:
         return CronSim(self.cron, from_ms(at_ms).astimezone(ZoneInfo(self.zone)), reverse=reverse)
 
 
-def read_state(store: Store, name: str) -> tuple[str, State | None]:
-    """Also as it is stored, for `swap_state`."""
+class Swap(NamedTuple):
+    name: str
+    old: str  # as it was stored; "" for nothing
+    new: State
+
+
+def read_stored(store: Store) -> dict[str, str]:
+    """The state of each schedule, as text."""
     with store.errors():
-        stored = cast(bytes, store.redis.hget(keys.SCHEDULES, name) or b"").decode(errors="replace")
-    return stored, _parse(stored)
+        return decode_fields(cast(dict[bytes, bytes], store.redis.hgetall(keys.SCHEDULES)))
 
 
-def swap_state(store: Store, name: str, stored: str, state: State) -> bool:
-    """False if another dispatcher has changed it since it was read."""
-    return bool(store.run(_SWAP, {"name": name, "old": stored, "new": json.dumps(asdict(state))}))
+def swap_states(store: Store, swaps: Sequence[Swap]) -> None:
+    """Passes over each that another dispatcher has changed since it was read."""
+    encoded = [[name, old, json.dumps(vars(new))] for name, old, new in swaps]
+    for start in range(0, len(encoded), _SWAPS_A_SCRIPT):
+        store.run(_SWAP, {"swaps": encoded[start : start + _SWAPS_A_SCRIPT]})
 
 
 def read_schedules(store: Store, now: datetime) -> list[Schedule]:
-    with store.errors():
-        stored = decode_fields(cast(dict[bytes, bytes], store.redis.hgetall(keys.SCHEDULES)))
     listed = [
         state.describe(name, now)
-        for name, text in sorted(stored.items())
-        if (state := _parse(text))
+        for name, text in sorted(read_stored(store).items())
+        if (state := parse_state(text))
         and not state.is_removed
         and now - from_ms(state.seen_ms) < _LISTED_FOR
     ]
@@ -103,17 +109,19 @@ def read_schedules(store: Store, now: datetime) -> list[Schedule]:
 
 def remove_other_schedules(store: Store, kept: Collection[str]) -> None:
     """They are only marked, since a dispatcher with other settings may still be serving them."""
-    with store.errors():
-        names = {name.decode() for name in cast(list[bytes], store.redis.hkeys(keys.SCHEDULES))}
-    for name in names.difference(kept):
-        stored, state = read_state(store, name)
-        while state and not state.is_removed:
-            removed = replace(state, is_removed=True, seen_ms=to_ms(store.now()))
-            swap_state(store, name, stored, removed)
-            stored, state = read_state(store, name)
+    while True:
+        now_ms = to_ms(store.now())
+        swaps = [
+            Swap(name, text, replace(state, is_removed=True, seen_ms=now_ms))
+            for name, text in read_stored(store).items()
+            if name not in kept and (state := parse_state(text)) and not state.is_removed
+        ]
+        if not swaps:
+            return
+        swap_states(store, swaps)
 
 
-def _parse(stored: str) -> State | None:
+def parse_state(stored: str) -> State | None:
     try:
         return State(**json.loads(stored))
     except (ValueError, TypeError):

@@ -1,14 +1,18 @@
+import json
 from datetime import UTC, datetime
 from zoneinfo import ZoneInfo
 
 import pytest
 
 from lowtide.base.errors import RedisUnavailable
+from lowtide.dispatcher.intake import Intake
 from lowtide.dispatcher.schedules.scheduler import Scheduler
 from lowtide.dispatcher.schedules.settings import ScheduleSettings
 from lowtide.dispatcher.schedules.state import read_schedules, remove_other_schedules
+from lowtide.dispatcher.settings import DispatcherSettings
 from lowtide.jobs.query.selection import list_jobs
 from lowtide.jobs.submit.enqueue import Enqueuer
+from lowtide.store import keys
 
 HANDLER = '[providers.p]\n[handlers.h]\nkind = "command"\nargv = ["cat"]\nprovider = "p"\n'
 
@@ -19,7 +23,7 @@ def make(fleet, store):
 
     def make(cron="0 * * * *", **settings):
         settings = ScheduleSettings(cron=cron, handler="h", text="Digest", **settings)
-        scheduler = Scheduler(store, Enqueuer(store), "digest", settings, "UTC")
+        scheduler = Scheduler(store, Enqueuer(store), {"digest": settings}, "UTC")
         scheduler.step()
         return scheduler
 
@@ -144,6 +148,52 @@ def test_a_job_that_cannot_be_added_is_shown_and_added_later(fleet, make, store,
     assert len(run(fleet, [scheduler], 10)) == 1
     clock.advance(minutes=5)
     assert read_schedules(store, clock.now)[0].problem == "no dispatcher serves it"
+
+
+def many(count, cron="0 * * * *"):
+    return {f"s{n}": ScheduleSettings(cron=cron, handler="h", text="x") for n in range(count)}
+
+
+def test_idle_schedules_share_one_thread_and_a_few_requests(fleet, store, clock, round_trips):
+    fleet.apply(HANDLER)
+    settings = DispatcherSettings(schedules=many(500))
+    (loop,) = Intake(store, Enqueuer(store), settings, "UTC", lambda *_: None).loops
+    loop.step()
+    trips = []
+    for _ in range(130):
+        clock.advance(seconds=1)
+        trips.append(round_trips(loop.step))
+    # The test's clock saves each step one request. Twice a minute, all are marked as served.
+    assert sorted(trips) == [1] * 126 + [7] * 4
+    assert {schedule.problem for schedule in read_schedules(store, clock.now)} == {""}
+
+
+def test_schedules_that_are_held_up_take_turns(fleet, store, clock, round_trips):
+    fleet.apply(HANDLER)
+    scheduler = Scheduler(store, Enqueuer(store), many(50), "UTC")
+    for _ in range(3):
+        scheduler.step()
+        clock.advance(hours=1)
+    scheduler.step()
+    assert round_trips(scheduler.step) == 21
+    assert len(fleet.drain()) == 50
+    for _ in range(3):
+        clock.advance(seconds=1)
+        scheduler.step()
+    assert len(fleet.drain()) == 50
+
+
+def test_a_damaged_schedule_holds_up_no_other_and_is_logged_once(fleet, store, clock, caplog):
+    fleet.apply(HANDLER)
+    scheduler = Scheduler(store, Enqueuer(store), many(3), "UTC")
+    scheduler.step()
+    sound = store.redis.hget(keys.SCHEDULES, "s0")
+    store.redis.hset(keys.SCHEDULES, "s0", json.dumps(json.loads(sound) | {"done_ms": "never"}))
+    assert len(run(fleet, [scheduler], 120)) == 4
+    assert [record.message for record in caplog.records] == ["Schedule s0"]
+    store.redis.hset(keys.SCHEDULES, "s0", sound)
+    scheduler.step()
+    assert len(fleet.drain()) == 1
 
 
 def test_the_commands_show_the_next_time_and_name_mistakes(project):

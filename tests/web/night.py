@@ -84,5 +84,5 @@ def three_weeks(fleet, folder):
 
     busy_morning(fleet, folder)
     settings = ScheduleSettings(cron="0 7 * * 1-5", handler="agent", text="Summarise the commits")
-    Scheduler(fleet.store, fleet.enqueuer, "digest", settings, "Asia/Shanghai").step()
+    Scheduler(fleet.store, fleet.enqueuer, {"digest": settings}, "Asia/Shanghai").step()
     return job

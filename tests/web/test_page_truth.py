@@ -97,7 +97,7 @@ def test_a_job_says_whom_it_waits_for(page, web, fleet):
 def test_a_schedule_shows_its_failure_and_goes_when_it_is_removed(page, web, fleet, store, clock):
     fleet.apply(BUSY_POLICY)
     settings = ScheduleSettings(cron="0 13 * * *", handler="agent", text="Digest")
-    scheduler = Scheduler(store, fleet.enqueuer, "digest", settings, "UTC")
+    scheduler = Scheduler(store, fleet.enqueuer, {"digest": settings}, "UTC")
     scheduler.step()
     clock.advance(hours=1)
     scheduler.step()

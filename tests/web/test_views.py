@@ -143,7 +143,7 @@ def test_every_list_says_why_a_job_waits(read, fleet, store, clock):
     fleet.apply(BUSY_POLICY + AGENT)
     add_batch(fleet, "reviews", 1, provider="ocr")
     settings = ScheduleSettings(cron="0 13 * * *", handler="writer", text="Digest")
-    scheduler = Scheduler(store, fleet.enqueuer, "digest", settings, "UTC")
+    scheduler = Scheduler(store, fleet.enqueuer, {"digest": settings}, "UTC")
     scheduler.step()
     clock.advance(hours=1)
     scheduler.step()
@@ -341,7 +341,7 @@ def test_a_job_shows_its_progress_its_family_and_their_board(read, fleet):
 
 def test_a_schedule_that_nobody_serves_is_not_called_on_time(read, fleet, store, clock):
     settings = ScheduleSettings(cron="0 13 * * *", handler="echo", text="Digest")
-    Scheduler(store, fleet.enqueuer, "digest", settings, "UTC").step()
+    Scheduler(store, fleet.enqueuer, {"digest": settings}, "UTC").step()
     assert "on time digest 0 13 * * * in UTC, for echo next 13:00" in read("/schedules")
     clock.advance(hours=2)
     assert "held up digest No dispatcher serves it" in read("/schedules")

@@ -1,7 +1,6 @@
 """What speed rests on, as far as it can be counted. `make bench` has the times."""
 
 import pytest
-from redis.connection import AbstractConnection
 
 from lowtide.host.settings import load_settings
 from lowtide.host.worker import make_engine
@@ -10,24 +9,6 @@ from lowtide.jobs.query.status import read_status
 from lowtide.jobs.query.why import why
 from lowtide.jobs.worker.settlement import settle_call, to_settlement
 from lowtide.store.failures import ScriptError
-
-
-@pytest.fixture
-def round_trips(monkeypatch):
-    """Gives how many an action takes."""
-    sent, send = [], AbstractConnection.send_packed_command
-
-    def counting(connection, *args, **kwargs):
-        sent.append(connection)
-        send(connection, *args, **kwargs)
-
-    def count(action):
-        sent.clear()
-        action()
-        return len(sent)
-
-    monkeypatch.setattr(AbstractConnection, "send_packed_command", counting)
-    return count
 
 
 def commands(fleet, action):
