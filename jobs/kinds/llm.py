@@ -1,27 +1,34 @@
-"""Runs a job that is one model call. It runs no code of the user's, so it needs no process."""
+"""Runs a job that is one model call.
 
+It runs no code of the user's, so it needs no process, and waits on the meter's event loop.
+"""
+
+import asyncio
 import json
 import re
-import socket
 from collections.abc import Mapping, Sequence
-from contextlib import closing, suppress
-from http.client import HTTPConnection, HTTPException
-from typing import Any, NamedTuple
-from urllib.parse import urlsplit
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lowtide.admission.usage import NOTHING_USED
+from lowtide.base.errors import LowtideError, UsageError
 from lowtide.base.text import one_line
 from lowtide.jobs.kinds.batched import goes_in_batch, put_in_batch, without_reply
 from lowtide.jobs.kinds.host import Host
 from lowtide.jobs.meter.batching.joining import read_answers
 from lowtide.jobs.meter.job_meter import JobMeter
+from lowtide.jobs.meter.sender import Sender
+from lowtide.jobs.meter.wire.envelope import Envelope
 from lowtide.jobs.meter.wire.formats import FORMATS
 from lowtide.jobs.meter.wire.interface import BuiltRequest, Question, WireFormat
 from lowtide.jobs.meter.wire.reply import Reply
-from lowtide.jobs.model.outcome import EXCERPT_BYTES, Happened, State, not_started
+from lowtide.jobs.model.outcome import EXCERPT_BYTES, Happened, not_started
 from lowtide.jobs.policy.handlers import LlmHandler
 from lowtide.jobs.process.launch import text_as_result, timed_out
 from lowtide.jobs.running.job import RunningJob
+from lowtide.jobs.running.steps import Steps
+
+if TYPE_CHECKING:
+    from lowtide.jobs.meter.relay import Relay
 
 _FENCED = re.compile(r"\s*```(?:json)?\s*(.*?)```\s*", re.DOTALL)
 # A host of open models may leave a model's thinking at the head of its answer.
@@ -44,27 +51,23 @@ def lacks(handler: LlmHandler, host: Host, is_metered: bool) -> str | None:
     return None
 
 
-def run(handler: LlmHandler, host: Host, job: RunningJob) -> Happened:
+def run(handler: LlmHandler, host: Host, job: RunningJob) -> Steps[Happened]:
     if not (question := question_for(handler, job.args, job.kwargs)):
         return not_started("a model needs one text as its prompt, and no other arguments")
     if job.claim.is_poll:
         return _take_answer(question, job)
-    if not ((meter := job.meter) and meter.addresses):
-        return not_started(f"provider {job.claim.job.lane.provider} has no `api` to call")
-    name, base_url = next(iter(meter.addresses.items()))
-    wire = FORMATS[name]
+    provider, meter, proxy = job.claim.job.lane.provider, job.meter, job.shared.meter.proxy
+    if not (meter and proxy and provider in meter.apis):
+        return not_started(f"provider {provider} has no `api` to call")
+    name, base_url = next(iter(meter.apis[provider].addresses.items()))
+    asker = _Asker(question, FORMATS[name], base_url, meter, proxy.relay)
     if goes_in_batch(job, question.model):
-        built = wire.build(question._replace(sends_schema=_sends_schema(question, base_url)))
-        if happened := put_in_batch(job, meter, wire, built):
+        built = asker.wire.build(question._replace(sends_schema=asker.sends_schema))
+        if happened := put_in_batch(job, meter, asker.wire, built):
             return happened
-    try:
-        reply = _ask(question, wire, base_url, meter, job)
-    except TimeoutError:
-        return timed_out(job)
-    except (OSError, HTTPException) as error:
-        state: State = "canceled" if job.cancellation.requested else "failed"
-        return Happened(state, error=f"the call broke off: {error}")
-    return _tell(judge(question, wire, reply), job)
+    ended = asyncio.run_coroutine_threadsafe(_ask_in_time(asker, job), proxy.loop)
+    yield ended
+    return ended.result()
 
 
 def question_for(
@@ -128,48 +131,62 @@ def _take_answer(question: Question, job: RunningJob) -> Happened:
     return happened
 
 
-def _sends_schema(question: Question, base_url: str) -> bool:
-    return bool(question.schema) and _asked(question, base_url) not in _refused_schemas
+class _Asker(NamedTuple):
+    question: Question
+    wire: WireFormat
+    base_url: str  # the provider's
+    meter: JobMeter
+    relay: "Relay"
+
+    @property
+    def sends_schema(self) -> bool:
+        return bool(self.question.schema) and self._schema_there not in _refused_schemas
+
+    @property
+    def _schema_there(self) -> tuple[str, str, str]:
+        return self.base_url, self.question.model, json.dumps(self.question.schema)
+
+    async def ask(self, gone: asyncio.Future[None]) -> Reply | None:
+        """A provider that refuses the request has not billed it, and may take it with no schema."""
+        question, wire = self.question, self.wire
+        if self.sends_schema:
+            reply = await self._call(wire.build(question), gone)
+            if not reply or reply.status not in (400, 422) or self.meter.refusals.hold:
+                return reply
+        reply = await self._call(wire.build(question._replace(sends_schema=False)), gone)
+        if question.schema and reply and reply.status == 200:
+            _refused_schemas.add(self._schema_there)
+        return reply
+
+    async def _call(self, built: BuiltRequest, gone: asyncio.Future[None]) -> Reply | None:
+        wire, sender = self.wire, Sender(self.meter.bill.payer, self.meter)
+        envelope = Envelope(wire, built.path, {**built.headers, "content-type": "application/json"})
+        try:
+            request = wire.paid[built.path](built.data)
+        except UsageError as error:
+            self.meter.note_refusal(error)
+            return sender.reply_for(error, wire)
+        try:
+            return await self.relay.call(sender, envelope, request, gone=gone)
+        except LowtideError as error:
+            return sender.reply_for(error, wire)
 
 
-def _asked(question: Question, base_url: str) -> tuple[str, str, str]:
-    return base_url, question.model, json.dumps(question.schema)
-
-
-def _ask(
-    question: Question, wire: WireFormat, base_url: str, meter: JobMeter, job: RunningJob
-) -> Reply:
-    """A provider that refuses the request has not billed it, and may take it without a schema."""
-    if _sends_schema(question, base_url):
-        reply = _post(wire, base_url, meter.token, wire.build(question), job)
-        if reply.status not in (400, 422) or meter.refusals.hold:
-            return reply
-    plain = wire.build(question._replace(sends_schema=False))
-    reply = _post(wire, base_url, meter.token, plain, job)
-    if question.schema and reply.status == 200:
-        _refused_schemas.add(_asked(question, base_url))
-    return reply
-
-
-def _post(
-    wire: WireFormat, base_url: str, token: str, request: BuiltRequest, job: RunningJob
-) -> Reply:
-    """To the meter's proxy."""
-    address = urlsplit(wire.url(base_url, request.path))
-    headers = {**request.headers, wire.key_header: wire.show_key(token)}
-    headers["content-type"] = "application/json"
-    with closing(HTTPConnection(address.netloc, timeout=job.timeout_s)) as connection:
-        connection.connect()
-        line = connection.sock
-
-        def hang_up() -> None:
-            with suppress(OSError):
-                line.shutdown(socket.SHUT_RDWR)
-
-        with job.cancellation.calling(hang_up):
-            connection.request("POST", address.path, request.data, headers)
-            response = connection.getresponse()
-            return Reply(response.status, response.read())
+async def _ask_in_time(asker: _Asker, job: RunningJob) -> Happened:
+    loop = asyncio.get_running_loop()
+    stopped, gone = loop.create_future(), loop.create_future()
+    asking = loop.create_task(asker.ask(gone))
+    with job.cancellation.calling(lambda: loop.call_soon_threadsafe(stopped.cancel)):
+        await asyncio.wait(
+            [asking, stopped], timeout=job.timeout_s, return_when=asyncio.FIRST_COMPLETED
+        )
+    if asking.done() and (reply := asking.result()):
+        return _tell(judge(asker.question, asker.wire, reply), job)
+    happened = Happened("canceled") if stopped.done() else timed_out(job)
+    gone.set_result(None)
+    # A call that was sent is read to its end. Its bill would wait for that by blocking the loop.
+    await asyncio.wait([asking], timeout=asker.meter.bill.patience_s())
+    return happened
 
 
 def _judge_json(text: str, schema: dict[str, Any]) -> Verdict:

@@ -1,6 +1,7 @@
 """What one execution has spent so far: its calls, and what it has reported."""
 
 import threading
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import replace
@@ -60,6 +61,7 @@ class Bill:
     _reported = NOT_REPORTED
     _earlier: Usage | None = None  # what was reported before the meter first priced a call
     _reported_cost = 0.0
+    _waits_until: float | None = None
     _all_ended: threading.Condition | None = None  # made by whoever waits for the calls
 
     def __init__(
@@ -94,6 +96,7 @@ class Bill:
     def ask(self, call: PaidCall) -> None:
         with self._lock:
             self._open.add(call)
+            self._waits_until = None
         self._admitter.ask(call)
 
     def end(self, call: PaidCall, ended: CallEnd) -> None:
@@ -147,11 +150,16 @@ class Bill:
             totals_for = {"job": self.payer.job, "execution": self.payer.execution, **totals}
             return self._admitter.report(str(self.payer.execution), totals_for, at_once=at_once)
 
+    def patience_s(self) -> float:
+        """How much longer its last calls are waited for, counted from the first who asks."""
+        self._waits_until = self._waits_until or time.monotonic() + _LAST_CALLS_S
+        return max(0, self._waits_until - time.monotonic())
+
     def wait_for_calls(self) -> None:
         if self._open:
             with self._lock:
                 self._all_ended = self._all_ended or threading.Condition(self._lock)
-                self._all_ended.wait_for(lambda: not self._open, _LAST_CALLS_S)
+                self._all_ended.wait_for(lambda: not self._open, self.patience_s())
 
     def close(self) -> Statement:
         if self._reported is not NOT_REPORTED:

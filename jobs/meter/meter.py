@@ -25,18 +25,18 @@ class Meter:
         self._tokens: dict[str, JobMeter] = {}
         self._starting = threading.Lock()
         self._link: LinkServer | None = None
-        self._proxy: ProxyServer | None = None
+        self.proxy: ProxyServer | None = None
 
     def listen(self, *, with_proxy: bool) -> int:
         """Returns the port of the link. Raises OSError if this host has none to spare."""
-        if self._link and (self._proxy or not with_proxy):
+        if self._link and (self.proxy or not with_proxy):
             return self._link.port
         with self._starting:
             self._link = self._link or LinkServer(self._tokens)
-            if with_proxy and not self._proxy:
+            if with_proxy and not self.proxy:
                 from lowtide.jobs.meter.proxy.server import ProxyServer  # It is slow to import.
 
-                self._proxy = ProxyServer(self._admitter, self._tokens)
+                self.proxy = ProxyServer(self._admitter, self._tokens)
             return self._link.port
 
     def open(
@@ -54,14 +54,14 @@ class Meter:
         own = policy.provider(payers[0].provider)
         bill = Bill(self._admitter, payers, own, in_peak=in_peak, allowance=allowance)
         link_port = self.listen(with_proxy=bool(apis))
-        entrance = Entrance(self._tokens, link_port, self._proxy.url if self._proxy else None)
+        entrance = Entrance(self._tokens, link_port, self.proxy.url if self.proxy else None)
         return JobMeter(job, bill, apis, entrance, cap=cap)
 
     def close(self) -> None:
         if self._link:
             self._link.close()
-        if self._proxy:
-            self._proxy.close()
+        if self.proxy:
+            self.proxy.close()
 
 
 def lacks(limits: Provider) -> str | None:

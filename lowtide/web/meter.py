@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from lowtide.base.errors import RedisUnavailable
 from lowtide.jobs.meter.admitter import LONGEST_WAIT_S
+from lowtide.jobs.meter.sender import Sender
 from lowtide.service import Service
 from lowtide.service.caller import Forbidden
 from lowtide.service.tokens import Grant
@@ -16,7 +17,6 @@ from lowtide.web.tokens import Tokens
 
 if TYPE_CHECKING:
     from lowtide.jobs.meter.proxy.app import Proxy
-    from lowtide.jobs.meter.relay import Sender
 
 PREFIX = "/meter"
 
@@ -44,9 +44,7 @@ class WithMeter:
         self._proxy = self._proxy or Proxy(self._service.calls.admitter, self._identify, PREFIX)
         return self._proxy
 
-    async def _identify(self, tokens: list[str], provider: str) -> "Sender":
-        from lowtide.jobs.meter.relay import Sender
-
+    async def _identify(self, tokens: list[str], provider: str) -> Sender:
         for token in tokens:
             if grant := await self._find(token):
                 return Sender(self._service.acting_for(grant.caller).calls.payer_at_meter(provider))

@@ -3,13 +3,12 @@
 import re
 from collections.abc import Awaitable, Callable
 
-from lowtide.admission.reasons import CODES
 from lowtide.base.errors import LowtideError, RedisUnavailable, UsageError
 from lowtide.base.serving import DropConnection
 from lowtide.jobs.meter.admitter import Admitter
-from lowtide.jobs.meter.call import Refused
 from lowtide.jobs.meter.proxy.exchange import Exchange, Message, Receive, Send
-from lowtide.jobs.meter.relay import NoReply, Relay, Sender
+from lowtide.jobs.meter.relay import Relay
+from lowtide.jobs.meter.sender import Sender
 from lowtide.jobs.meter.wire.envelope import Envelope
 from lowtide.jobs.meter.wire.formats import FOR_ANY_CLIENT, FORMATS
 from lowtide.jobs.meter.wire.interface import WireFormat
@@ -29,7 +28,7 @@ _NO_ROUTE = FOR_ANY_CLIENT.not_found(
 
 class Proxy:
     def __init__(self, admitter: Admitter, identify: Identify, prefix: str = "") -> None:
-        self._relay, self._identify, self._prefix = Relay(admitter), identify, prefix
+        self.relay, self._identify, self._prefix = Relay(admitter), identify, prefix
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         exchange = Exchange(scope, receive, send)
@@ -39,7 +38,7 @@ class Proxy:
             await exchange.finish(reply)
 
     async def close(self) -> None:
-        await self._relay.close()
+        await self.relay.close()
 
     async def _serve(
         self, exchange: Exchange, provider: str, wire: WireFormat, path: str
@@ -55,45 +54,28 @@ class Proxy:
         envelope = Envelope(wire, path, exchange.headers, exchange.query, exchange.method)
         try:
             if wire.free.fullmatch(f"{exchange.method} {path}"):
-                return await self._relay.ask_free(sender, envelope, await exchange.read_body())
+                return await self.relay.ask_free(sender, envelope, await exchange.read_body())
             if exchange.method != "POST":
                 return _NO_ROUTE
             if not (read_request := wire.paid.get(path)):
                 raise UsageError(f"The meter cannot price {path!r:.80}, so it refuses it.")
             request = read_request(await exchange.read_body())
-        except NoReply as error:
-            return wire.unreachable(str(error))
-        except UsageError as error:
-            if sender.meter:
+        except LowtideError as error:
+            if sender.meter and isinstance(error, UsageError):
                 sender.meter.note_refusal(error)
-            return wire.will_not_pass(str(error))
+            return sender.reply_for(error, wire)
         return await self._call(exchange, sender, envelope, request)
 
     async def _call(
         self, exchange: Exchange, sender: Sender, envelope: Envelope, request: ModelRequest
     ) -> Reply | None:
-        wire, gone = envelope.wire, exchange.watch_client()
+        gone = exchange.watch_client()
         try:
-            return await self._relay.call(sender, envelope, request, gone=gone, listener=exchange)
-        except NoReply as error:
+            return await self.relay.call(sender, envelope, request, gone=gone, listener=exchange)
+        except LowtideError as error:
             if exchange.has_begun:
                 # A clean end would pass half a reply off as a whole one.
                 raise DropConnection(str(error)) from None
-            return wire.unreachable(str(error))
-        except Refused as refused:
-            why = str(refused) if sender.meter else _for_guest(refused)
-            return wire.cannot_pay(f"The call is refused: {why}.")
-        except LowtideError as error:
-            return wire.will_not_pass(str(error))
+            return sender.reply_for(error, envelope.wire)
         finally:
             gone.cancel()
-
-
-def _for_guest(refused: Refused) -> str:
-    """A guest may be a tenant, who is not told of budgets, people or hosts."""
-    why = CODES[refused.reason.code].for_tenants
-    if "hint" in refused.blocker:
-        why += f" ({refused.blocker['hint']})"
-    if refused.reason.until:
-        why += f", until {refused.reason.until:%Y-%m-%d %H:%M} UTC"
-    return why

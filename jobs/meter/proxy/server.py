@@ -8,7 +8,7 @@ from lowtide.base.serving import Serving
 from lowtide.jobs.meter.admitter import Admitter
 from lowtide.jobs.meter.job_meter import JobMeter
 from lowtide.jobs.meter.proxy.app import Proxy
-from lowtide.jobs.meter.relay import Sender
+from lowtide.jobs.meter.sender import Sender
 
 
 class ProxyServer(Serving):
@@ -17,6 +17,7 @@ class ProxyServer(Serving):
         listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         proxy = Proxy(admitter, self._identify)
+        self.relay = proxy.relay
         super().__init__(proxy, listener, proxy.close)
 
     async def _identify(self, tokens: list[str], provider: str) -> Sender:

@@ -14,7 +14,8 @@ import pytest
 from lowtide import LowtideError
 from lowtide.jobs.meter import admitter
 from lowtide.jobs.meter.call import Payer
-from lowtide.jobs.meter.relay import Relay, Sender
+from lowtide.jobs.meter.relay import Relay
+from lowtide.jobs.meter.sender import Sender
 from lowtide.jobs.meter.wire.envelope import Envelope
 from lowtide.jobs.meter.wire.formats import FORMATS
 from lowtide.store import keys

@@ -8,7 +8,8 @@ import pytest
 
 from lowtide.jobs.meter.admitter import Admitter
 from lowtide.jobs.meter.call import Payer
-from lowtide.jobs.meter.relay import Relay, Sender
+from lowtide.jobs.meter.relay import Relay
+from lowtide.jobs.meter.sender import Sender
 from lowtide.jobs.meter.wire.envelope import Envelope
 from lowtide.jobs.meter.wire.formats import FORMATS
 from lowtide.jobs.meter.wire.headroom import stated_in

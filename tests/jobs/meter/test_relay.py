@@ -7,7 +7,8 @@ import pytest
 
 from lowtide.jobs.meter.admitter import Admitter
 from lowtide.jobs.meter.call import Payer, Refused
-from lowtide.jobs.meter.relay import NoReply, Relay, Sender
+from lowtide.jobs.meter.relay import Relay
+from lowtide.jobs.meter.sender import NoReply, Sender
 from lowtide.jobs.meter.wire.envelope import Envelope
 from lowtide.jobs.meter.wire.formats import FORMATS
 from lowtide.jobs.meter.wire.interface import Question
