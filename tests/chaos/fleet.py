@@ -104,16 +104,21 @@ class Fleet:
         self.sites = [Site(n, network.add_host(), folder / f"host-{n}") for n in CLOCK_OFFSETS_S]
         for site in self.sites:
             network.add_disk(site.home)
-        places = [(site, folder, self.environment(site)) for site in self.sites]
         self._read_settings()
+
+    def start(self) -> None:
         apply(self.store, self.policy)
+        self.start_daemons()
+        self.wait_until_heard()
+
+    def start_daemons(self, build: str = BUILD) -> None:
+        places = [(site, self.folder, self.environment(site, build)) for site in self.sites]
         self.workers = [Member("worker", *place) for place in places]
         self.dispatchers = [Member("dispatcher", *place) for place in places[:2]]
         self.members = self.workers + self.dispatchers
-        self.wait_until_heard()
 
-    def environment(self, site: Site) -> dict[str, str]:
-        return _environment(site, self.folder / BUILD, self.redis.url)
+    def environment(self, site: Site, build: str = BUILD) -> dict[str, str]:
+        return _environment(site, self.folder / build, self.redis.url)
 
     def _read_settings(self) -> None:
         path = self.folder / "lowtide.toml"

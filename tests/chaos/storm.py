@@ -29,6 +29,10 @@ class Storm:
     def can(self, kind: str) -> bool:
         return self.fleet.network.is_isolated or not FAULTS[kind].needs_namespaces
 
+    def lock_of(self, thing: str) -> threading.Lock:
+        """While it is held, no fault takes that thing."""
+        return self._taken["", thing]
+
     def alone(self, kind: str) -> None:
         if self.can(kind):
             self._round([(kind, self._random.uniform(0, 0.3))])

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -40,6 +40,12 @@ class Findings:
     figures: dict[str, object] = field(default_factory=dict)
     violations: list[Violation] = field(default_factory=list)
 
+    def count(self, happened: Counter[str], expected: Collection[str]) -> None:
+        """A trial shows nothing about what never happened in it, so that fails it."""
+        counts = {what: happened[what] for what in (*expected, *happened)}
+        self.figures["happened"] = counts
+        self.violations += (Violation("never happened", it) for it in expected if not counts[it])
+
 
 def run_trial(
     network: Network,
@@ -50,9 +56,11 @@ def run_trial(
     redis: type[Alone | UnderSentinel] = Alone,
     jobs_per_s: float,
     make_job: Callable[[Random, str], JobRequest] = mixed_job,
+    start: Callable[[Fleet, History], None] = lambda fleet, _: fleet.start(),
 ) -> Findings:
-    with running_fleet(network, folder, redis) as fleet:
-        history, findings = History(), Findings()
+    history, findings = History(), Findings()
+    with running_fleet(network, folder, redis, lambda fleet: start(fleet, history)) as fleet:
+        history.scheduled[0] = time.time()
         storm = Storm(fleet, history, Random(f"faults {seed}"))
         producer = Producer(fleet, history, Random(f"jobs {seed}"), make_job)
         try:
@@ -102,12 +110,16 @@ def run_trial(
 
 @contextmanager
 def running_fleet(
-    network: Network, folder: Path, redis: type[Alone | UnderSentinel]
+    network: Network,
+    folder: Path,
+    redis: type[Alone | UnderSentinel],
+    start: Callable[[Fleet], None] = Fleet.start,
 ) -> Iterator[Fleet]:
     fleet = None
     try:
         with ItemisingProvider(network.hub.address, folder) as provider:
-            yield (fleet := Fleet(network, folder, redis(network, folder), provider))
+            start(fleet := Fleet(network, folder, redis(network, folder), provider))
+            yield fleet
     finally:
         kill_descendants()
         if fleet:
