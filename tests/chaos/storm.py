@@ -24,10 +24,11 @@ class Storm:
 
     def __init__(self, fleet: Fleet, history: History, random: Random) -> None:
         self.fleet, self._history, self._random = fleet, history, random
+        self.faults = dict(FAULTS)  # A trial may add some of its own.
         self._taken: dict[tuple[str, str], threading.Lock] = defaultdict(threading.Lock)
 
     def can(self, kind: str) -> bool:
-        return self.fleet.network.is_isolated or not FAULTS[kind].needs_namespaces
+        return self.fleet.network.is_isolated or not self.faults[kind].needs_namespaces
 
     def lock_of(self, thing: str) -> threading.Lock:
         """While it is held, no fault takes that thing."""
@@ -38,11 +39,12 @@ class Storm:
             self._round([(kind, self._random.uniform(0, 0.3))])
 
     def mixed(self, kinds: Sequence[str], beside: str | None = None) -> None:
-        weights = {kind: FAULTS[kind].weight for kind in kinds if self.can(kind)}
+        weights = {kind: self.faults[kind].weight for kind in kinds if self.can(kind)}
         plan = [(beside, self._random.uniform(0.5, 2))] if beside and self.can(beside) else []
         for _ in range(_TRIES_A_MIXED_ROUND):
             kind = draw(self._random, weights)
-            plan.append((kind, self._random.uniform(0, _MIXED_ROUND_S - FAULTS[kind].lasts_s[0])))
+            latest_s = _MIXED_ROUND_S - self.faults[kind].lasts_s[0]
+            plan.append((kind, self._random.uniform(0, latest_s)))
         self._round(plan)
 
     def _round(self, plan: list[tuple[str, float]]) -> None:
@@ -62,7 +64,7 @@ class Storm:
         self._history.all_back_at.append(time.time())
 
     def _strike(self, kind: str, after_s: float, is_alone: bool, random: Random) -> None:
-        fault, fleet = FAULTS[kind], self.fleet
+        fault, fleet = self.faults[kind], self.fleet
         members = fleet.dispatchers if fault.takes == "dispatcher" else fleet.workers
         site = random.choice(members).site
         where = site.name if fault.is_at_host else ""

@@ -74,7 +74,7 @@ def run_trial(
                 history.scheduled[1] = time.time()
                 fleet.stop(fleet.dispatchers)
                 wait_for(lambda: not fleet.store.redis.exists(*UNENDED), "the schedule's last job")
-                _wait_for_a_sweep(fleet)
+                wait_for_a_sweep(fleet)
         except Stuck as error:
             findings.violations.append(Violation("stuck", str(error)))
         finally:
@@ -139,7 +139,7 @@ def beside(work: Callable[[threading.Event], None]) -> Iterator[None]:
         future.result()
 
 
-def _wait_for_a_sweep(fleet: Fleet) -> None:
+def wait_for_a_sweep(fleet: Fleet) -> None:
     """The fleet clears away its notes on a provider only in the sweep after its last job."""
     before = fleet.store.redis.hget(keys.SWEEP, "tended_ms")
     wait_for(lambda: fleet.store.redis.hget(keys.SWEEP, "tended_ms") != before, "one more sweep")
