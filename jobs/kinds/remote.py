@@ -51,7 +51,7 @@ def _after(step: Outcome, state: State, error: str, usage: Usage, **more: Any) -
         details=step.details,
         hold=step.hold,
         is_host_fault=step.is_host_fault,
-        is_unimportable=step.is_unimportable,
+        is_uncallable=step.is_uncallable,
         **left,
     )
 
@@ -76,7 +76,7 @@ class _RemoteJob:
         step, answer = self._call("submit", args, job.kwargs, job.timeout_s)
         if "not_sent" in answer:
             error, is_unloaded = answer["not_sent"], "unloaded" in answer
-            return Happened("failed", error=error, usage=NOTHING_USED, is_unimportable=is_unloaded)
+            return Happened("failed", error=error, usage=NOTHING_USED, is_uncallable=is_unloaded)
         if answer:
             return self._obey(step, answer)
         if step.state == "put_back" or step.hold or step.usage == NOTHING_USED:

@@ -89,7 +89,7 @@ class Happened:
     needs_person: bool = False  # never retried by itself
     details: dict[str, Any] = field(default_factory=dict)  # for the receipt, such as its workspace
     is_host_fault: bool = False  # it is put back because this host could not start it
-    is_unimportable: bool = False  # its function was not found here, but may be on another worker
+    is_uncallable: bool = False  # this worker could not call its function, but another may
     is_at_cap: bool = False  # a budget or its max_cost ended it, which is no fault of the provider
     is_interrupted: bool = False  # it failed since it timed out or was killed, not by itself
     is_parked: bool = False  # it is put back in the middle of its work
@@ -120,7 +120,7 @@ class Outcome:
     needs_person: bool = False
     details: dict[str, Any] = field(default_factory=dict)
     is_host_fault: bool = False
-    is_unimportable: bool = False
+    is_uncallable: bool = False
     is_at_cap: bool = False
     branch: str | None = None
     hold: Hold | None = None

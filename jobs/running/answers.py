@@ -30,7 +30,7 @@ def read_answer(answer: Answer, printed: str, log: Log, secrets: Secrets) -> Hap
         traceback=traceback.decode(),
         usage=NOT_REPORTED if was_called else NOTHING_USED,
         needs_person=answer.returned or answer.is_refused,
-        is_unimportable=not was_called,
+        is_uncallable=not was_called,
     )
 
 

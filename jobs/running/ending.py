@@ -100,7 +100,7 @@ def _as_told(it: Happened) -> Outcome:
         it.needs_person,
         it.details.copy(),
         it.is_host_fault,
-        it.is_unimportable,
+        it.is_uncallable,
         it.is_at_cap,
         it.branch,
         it.hold,

@@ -11,6 +11,7 @@ from typing import Any
 
 from lowtide.jobs.running.job import RunningJob
 from lowtide.jobs.worker.slots import Slots
+from lowtide.jobs.worker.unsettled import Settled
 from lowtide.store import Call, Script, present
 
 _HEARTBEAT = Script("jobs/heartbeat")
@@ -35,9 +36,11 @@ class Heartbeat:
         self._ended = Counter[str]()
         self._worked_s = 0.0
 
-    def count(self, job: RunningJob, state: str) -> None:
-        self._ended[state] += 1
-        self._worked_s += time.monotonic() - job.claim.asked_at
+    def count(self, settled: Iterable[Settled]) -> None:
+        now = time.monotonic()
+        for job, settlement, _state, _cost in settled:
+            self._ended[settlement["state"]] += 1
+            self._worked_s += now - job.claim.asked_at
 
     def call(
         self,

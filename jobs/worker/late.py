@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from lowtide.jobs.running.claim import Claim
 from lowtide.jobs.running.job import RunningJob
 from lowtide.store import Call, Script
 
@@ -20,7 +21,7 @@ class LateClaims:
 
     def __init__(
         self,
-        start: Callable[[RunningJob], None],
+        start: Callable[[Sequence[RunningJob]], None],
         give_back: Callable[[RunningJob], None],
         *,
         fail_open: bool,
@@ -33,11 +34,15 @@ class LateClaims:
         self._asked_at = 0.0
 
     def receive(self, jobs: Sequence[RunningJob]) -> None:
+        """Takes the jobs of one claim, which are all as old as each other."""
+        if jobs and _is_late(jobs[0].claim):
+            self._keep_or_give_back([job for job in jobs if not job.claim.is_poll])
+            jobs = [job for job in jobs if job.claim.is_poll]  # No pause holds a poll.
+        self._start(jobs)
+
+    def _keep_or_give_back(self, jobs: Sequence[RunningJob]) -> None:
         is_slow = time.monotonic() < self._slow_until
         for job in jobs:
-            if not _is_late(job):
-                self._start(job)
-                continue
             self._slow_until = time.monotonic() + _SLOW_FOR_S
             if is_slow:
                 self.jobs.append(job)
@@ -59,13 +64,14 @@ class LateClaims:
             job.claim.asked_at = self._asked_at
             if not may_start or job.cancellation.requested:
                 self._give_back(job)
-            elif _is_late(job):  # Even a short exchange is slow, so allow the next one longer.
+            elif _is_late(
+                job.claim
+            ):  # Even a short exchange is slow, so allow the next one longer.
                 job.claim.launch_within_s *= 2
                 self.jobs.append(job)
             else:
-                self._start(job)
+                self._start([job])
 
 
-def _is_late(job: RunningJob) -> bool:
-    age_s = time.monotonic() - job.claim.asked_at
-    return not job.claim.is_poll and age_s > job.claim.launch_within_s - _LAUNCH_TAKES_S
+def _is_late(claim: Claim) -> bool:
+    return time.monotonic() - claim.asked_at > claim.launch_within_s - _LAUNCH_TAKES_S

@@ -15,6 +15,7 @@ from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.jobs.query.records import Fields, basis_of, money
 from lowtide.jobs.running.job import RunningJob
 from lowtide.jobs.worker.settlement import Settlement
+from lowtide.jobs.worker.unsettled import Settled
 
 logger = logging.getLogger("lowtide.worker")
 _outcomes = logger.getChild("outcomes")
@@ -41,25 +42,16 @@ class LogMessages:
         if undelivered:
             logger.warning("Left %s for the next worker here", count_of(undelivered, "outcome"))
 
-    def started(self, job: RunningJob) -> None:
+    def started(self, jobs: Sequence[RunningJob]) -> None:
         if logger.isEnabledFor(logging.INFO):
-            logger.info("%s started", job.id, extra=_about(job))
+            for job in jobs:
+                if not job.claim.is_poll:
+                    logger.info("%s started", job.id, extra=_about(job))
 
-    def settled(self, job: RunningJob, settlement: Settlement, state: str, cost: Fields) -> None:
-        if self.tells_outcomes and (state != "tracking" or not job.claim.is_poll):
-            fields = _about(
-                job, state=state, cost=money(cost, "lt_spent"), cost_basis=basis_of(cost)
-            )
-            # `up` leaves outcomes to the receipts, but a job that must wait again has none.
-            is_parked = state == "waiting" and settlement.get("is_parked")
-            is_held = state == "waiting" and "hold" in settlement
-            told = "parked" if is_parked else state
-            if is_held:
-                told += f": {settlement['hold']['kind'].replace('_', ' ')}"
-            elif is_parked:  # These are lowtide's own words.
-                told += f": {settlement.get('error')}"
-            log = logger if is_parked or is_held else _outcomes
-            log.info("%s %s", job.id, told, extra=fields)
+    def settled(self, settled: Sequence[Settled]) -> None:
+        if self.tells_outcomes:
+            for one in settled:
+                _tell_outcome(*one)
 
     def outage(self, error: LowtideError | None) -> None:
         if not error and self._troubles.get("redis"):
@@ -80,7 +72,8 @@ class LogMessages:
 
     def policy(self, problem: str | None, known: FleetPolicy) -> None:
         words = POLICY_PROBLEMS[problem] if problem else ""
-        if not words and (unknown := set(self._providers) - set(known.provider_names)):
+        unknown = self._providers and set(self._providers) - set(known.provider_names)
+        if unknown and not words:
             words = f"the applied one has no provider {', '.join(sorted(unknown))}"
         self._warn("policy", words and f"No policy: {words}. Run `{APPLY}`.")
 
@@ -88,6 +81,22 @@ class LogMessages:
         if message and message != self._troubles.get(topic):
             logger.warning("%s", message)
         self._troubles[topic] = message
+
+
+def _tell_outcome(job: RunningJob, settlement: Settlement, state: str, cost: Fields) -> None:
+    if state == "tracking" and job.claim.is_poll:
+        return
+    fields = _about(job, state=state, cost=money(cost, "lt_spent"), cost_basis=basis_of(cost))
+    # `up` leaves outcomes to the receipts, but a job that must wait again has none.
+    is_parked = state == "waiting" and settlement.get("is_parked")
+    is_held = state == "waiting" and "hold" in settlement
+    told = "parked" if is_parked else state
+    if is_held:
+        told += f": {settlement['hold']['kind'].replace('_', ' ')}"
+    elif is_parked:  # These are lowtide's own words.
+        told += f": {settlement.get('error')}"
+    log = logger if is_parked or is_held else _outcomes
+    log.info("%s %s", job.id, told, extra=fields)
 
 
 def _about(job: RunningJob, **more: Any) -> dict[str, Any]:

@@ -30,7 +30,7 @@ _USED_UP = Happened(
 
 
 def perform(
-    job: RunningJob, host: Host, stock: StockOptions, fitness: Fitness
+    host: Host, stock: StockOptions, fitness: Fitness, job: RunningJob
 ) -> Steps[Settlement]:
     """Never raises, since one bad job must not take a slot with it."""
     try:

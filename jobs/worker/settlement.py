@@ -26,7 +26,7 @@ _PASSING = re.compile(r"\b(?!\d{3}\b)[\w-]*\d[\w-]*")
 # These go into a settlement as they are, unless they are empty or false.
 _PASSED_ON = (
     *("needs_person", "remote", "remark", "calls", "next_step", "run_anyway", "has_worked"),
-    *("is_at_cap", "is_unimportable", "is_host_fault", "is_parked", "journal"),
+    *("is_at_cap", "is_host_fault", "is_parked", "journal"),
 )
 _read_passed_on = attrgetter(*_PASSED_ON)
 _PLACE = ("workspace", "repo", "branch", "base")
@@ -54,7 +54,7 @@ class Settlement(RqFields, Totals, total=False):
     remark: str
     calls: list[CallEnd]
     is_at_cap: bool
-    is_unimportable: bool
+    is_unimportable: bool  # an outcome's `is_uncallable`
     is_host_fault: bool
     needs: int
     session: dict[str, str]
@@ -83,6 +83,7 @@ def to_settlement(claim: Claim, outcome: Outcome, log: Log | None = None) -> Set
     if outcome.state != "succeeded":
         settlement["retry_in_ms"] = outcome.retry_in_ms
         settlement["poll_in_ms"], settlement["needs"] = outcome.poll_in_ms, outcome.needs
+        settlement["is_unimportable"] = outcome.is_uncallable or None
     if any(passed_on := _read_passed_on(outcome)):
         settlement.update(compress(zip(_PASSED_ON, passed_on, strict=True), passed_on))
     if outcome.error:

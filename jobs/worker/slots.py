@@ -61,21 +61,18 @@ class Slots:
 
     def _run(self, job: RunningJob) -> bool:
         """Returns whether this thread is still wanted."""
-        steps = self._steps(job)
+        steps = self._perform(job)
         try:
             awaited = next(steps)
         except StopIteration as end:
             with self._counting:  # first, so that the slot's next job finds this thread
                 self._idle += 1
-            self._on_done(end.value)
+            self._on_done((job, end.value))
             return True
-        go_on_after(awaited, steps, self._on_done)
+        go_on_after(awaited, steps, lambda settlement: self._on_done((job, settlement)))
         with self._counting:
             if self._idle >= _SPARE_THREADS:
                 self._threads -= 1
                 return False
             self._idle += 1
             return True
-
-    def _steps(self, job: RunningJob) -> Steps[tuple[RunningJob, Settlement]]:
-        return job, (yield from self._perform(job))

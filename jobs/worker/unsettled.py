@@ -17,14 +17,13 @@ _MOST_OUTCOMES = 16
 _MOST_BYTES = 2 * 1024 * 1024
 
 Exchange = tuple[Call, Callable[[Any], None]]  # a script, and what takes its reply
+Settled = tuple[RunningJob, Settlement, str, Fields]  # with the job's new state, and its cost
 
 
 class Unsettled:
     """Holds each outcome until Redis confirms it."""
 
-    def __init__(
-        self, spool: Spool, on_settled: Callable[[RunningJob, Settlement, str, Fields], None]
-    ) -> None:
+    def __init__(self, spool: Spool, on_settled: Callable[[list[Settled]], None]) -> None:
         self._spool = spool
         self._on_settled = on_settled
         self._owed: dict[str, tuple[RunningJob | None, Settlement]] = {}
@@ -49,10 +48,14 @@ class Unsettled:
 
     def exchanges(self, *, with_costs: bool = True) -> list[Exchange]:
         """The logs go first, so that whoever sees a job end can read all that it printed."""
-        batch, size = [], 0
-        for job, settlement in islice(self._owed.values(), _MOST_OUTCOMES):
-            batch.append((job, settlement))
-            size += len(settlement.get("return_value", "")) + (job.log.unsent_size if job else 0)
+        batch, printed, size = [], [], 0
+        for owed in islice(self._owed.values(), _MOST_OUTCOMES):
+            batch.append(owed)
+            job, settlement = owed
+            size += len(settlement.get("return_value", ""))
+            if job and (log_size := job.log.unsent_size):
+                printed.append(job)
+                size += log_size
             if size >= _MOST_BYTES:
                 break
         if not batch:
@@ -60,6 +63,7 @@ class Unsettled:
 
         def confirm(reply: Any) -> None:
             states, costs = (reply["states"], reply["costs"] or {}) if with_costs else (reply, {})
+            settled = []
             for (job, settlement), state in zip(batch, states, strict=True):
                 del self._owed[settlement["execution"]]
                 self._spool.forget(settlement, job_exists=state != "absent")
@@ -67,10 +71,11 @@ class Unsettled:
                 if job and job.span:
                     end_span(job, settlement, money(cost, "lt_spent"))
                 if job and state and state != "absent":
-                    self._on_settled(job, settlement, state, cost)
+                    settled.append((job, settlement, state, cost))
+            self._on_settled(settled)
 
         settle = settle_call([settlement for _, settlement in batch], with_costs=with_costs)
-        return [*ship_logs(job for job, _ in batch if job), (settle, confirm)]
+        return [*ship_logs(printed), (settle, confirm)]
 
 
 def settled_in_claim(settling: Exchange, claiming: Exchange) -> Exchange:

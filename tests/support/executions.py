@@ -66,7 +66,7 @@ class Bench:
     def perform(self, claim):
         claim.asked_at = float("inf")  # A slow machine must not make it stale.
         job = self.jobs[claim.job_id] = RunningJob(claim, self.shared)
-        return block_on(perform(job, self.host, None, self.fitness))
+        return block_on(perform(self.host, None, self.fitness, job))
 
     def close(self):
         self.host.close()

@@ -58,7 +58,7 @@ def test_what_it_prints_is_its_log_and_its_summary(run):
 @pytest.mark.parametrize("name", ["add", "add_later", "add_decorated"])
 def test_arguments_that_this_version_cannot_take_leave_the_job_to_other_workers(run, name):
     outcome = run(function(name), execution(1, 2, newer=3))
-    assert (outcome.is_unimportable, outcome.usage) == (True, NOTHING_USED)
+    assert (outcome.is_uncallable, outcome.usage) == (True, NOTHING_USED)
     assert "unexpected keyword argument 'newer'" in outcome.error
 
 
@@ -67,7 +67,7 @@ def test_a_type_error_from_within_the_function_is_its_own_failure(run):
         run(function("add"), execution(1, "2")),
         run(function("call_itself_wrongly"), execution(1)),
     ):
-        assert (outcome.state, outcome.is_unimportable) == ("failed", False)
+        assert (outcome.state, outcome.is_uncallable) == ("failed", False)
 
 
 def test_an_exception_fails_the_job(run):

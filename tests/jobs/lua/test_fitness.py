@@ -21,7 +21,7 @@ def report(fleet, name, unable=None, busy=0, is_leaving=False):
 
 
 def fail_to_import(fleet, claim):
-    outcome = {"error": "cannot import", "usage": NOTHING_USED, "is_unimportable": True}
+    outcome = {"error": "cannot import", "usage": NOTHING_USED, "is_uncallable": True}
     return fleet.settle(claim, "failed", **outcome)
 
 
