@@ -1,7 +1,7 @@
 """The router's figures: python -m benchmarks.triage [FOLDER]
 
 FOLDER holds issues_train.csv and issues_test.csv of the NLBSE'24 issue reports. Without it, only
-speed is measured. docs/triage.md has the method.
+speed is measured. docs/router.md has the method.
 """
 
 import argparse

@@ -15,7 +15,7 @@ ALERTS = {rule["alert"]: rule for rule in RULES if "alert" in rule}
 
 
 def test_every_alert_has_a_runbook_entry_and_cases_for_both_outcomes():
-    entries = re.findall(r"^## (\w+)$", (ROOT / "docs/runbook.md").read_text(), re.MULTILINE)
+    entries = re.findall(r"^### (\w+)$", (ROOT / "docs/runbook.md").read_text(), re.MULTILINE)
     assert sorted(entries) == sorted(ALERTS)
     tests = shipped("alerts.test.yml")["tests"]
     cases = [case for test in tests for case in test.get("alert_rule_test", [])]

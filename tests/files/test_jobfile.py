@@ -198,7 +198,7 @@ def test_a_column_without_a_heading_is_called_by_its_place(read):
 
 
 def test_the_columns_that_set_options_are_those_of_the_manual():
-    manual = (ROOT / "docs/job-files.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs/batches.md").read_text(encoding="utf-8")
     table = manual.partition("| Column | Cell |")[2].partition("\n\n")[0]
     listed = re.findall(r"`(\w+)`", "".join(re.findall(r"(?m)^\|[^|]*", table)))
     assert {*listed} == {"text", *(name for name, it in OPTIONS.items() if it.is_column)}

@@ -90,7 +90,7 @@ def test_codex(run, project, model):
 
 @only_with("dsh")
 def test_dsh(run, project, model):
-    manual = (ROOT / "docs" / "mcp.md").read_text(encoding="utf-8")
+    manual = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
     project.write("lowtide.yml", re.search("echo '(.*)' > ", manual)[1])
     project.write("quiet.yml", json.dumps([{"id": id_, "disabled": True} for id_ in TALKATIVE]))
     patches = ["--patch", "quiet.yml", "--patch", "lowtide.yml"]

@@ -40,7 +40,7 @@ def test_the_readme(start, capsys):
 def test_submitting_from_python(start):
     fleet = start("[providers.gitee]", myapp=OCR)
     with fleet.working():
-        ran = run(example("docs/jobs.md", "submit_many("), url="a", urls=["b", "c"])
+        ran = run(example("docs/python.md", "tide.pause("), url="a", urls=["b", "c"])
     fleet.advance("10m")
     fleet.run()
     assert [ran.text, *(job.wait(0) for job in ran.jobs)] == [f"text of {url}" for url in "abc"]
@@ -49,7 +49,7 @@ def test_submitting_from_python(start):
 def test_metadata(start):
     fleet = start(myapp=OCR)
     with fleet.working():
-        run(example("docs/tracing.md", "metadata="), tide=fleet.client, url="a")
+        run(example("docs/python.md", "metadata="), tide=fleet.client, url="a")
 
 
 def test_a_function_that_reports_and_is_turned_away(start):
@@ -107,7 +107,7 @@ def test_a_metered_function_against_a_mock(start, monkeypatch):
     settings = example("docs/meter.md", "[handlers.summarize]", "toml")
     fleet = start(settings, myapp=example("docs/meter.md", "client = OpenAI()"))
     with BillingProvider() as provider:
-        run(example("docs/testing.md", "mock_url"), fleet=fleet, mock_url=f"{provider.url}/v1")
+        run(example("docs/python.md", "mock_url"), fleet=fleet, mock_url=f"{provider.url}/v1")
         fleet.client.submit("summarize", "a long text")
         (receipt,) = fleet.run()
     assert (receipt.state, receipt.cost_basis, receipt.calls) == ("succeeded", "metered", 1)
@@ -148,9 +148,9 @@ def test_one_line_gives_pytest_a_fleet(tmp_path, server, monkeypatch):
     monkeypatch.setenv("LOWTIDE_REDIS_URL", server.url)
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     files = {
-        "pyproject.toml": example("docs/testing.md", "addopts", "toml"),
-        "myapp.py": example("docs/testing.md", "# myapp.py") + "post_reminder = None\n",
-        "test_myapp.py": example("docs/testing.md", "# test_myapp.py"),
+        "pyproject.toml": example("docs/python.md", "addopts", "toml"),
+        "myapp.py": example("docs/python.md", "# myapp.py") + "post_reminder = None\n",
+        "test_myapp.py": example("docs/python.md", "# test_myapp.py"),
         "conftest.py": "import myapp",
     }
     for name, text in files.items():

@@ -1,4 +1,4 @@
-"""The pages on async Python, run as they are printed, with the real SDK."""
+"""The manual's async Python and its FastAPI app, run as they are printed, with the real SDK."""
 
 import asyncio
 from datetime import date
@@ -8,13 +8,17 @@ from importlib import import_module
 import httpx
 from fastapi.testclient import TestClient
 
+from tests.support import ROOT
 from tests.support.billing_provider import KEY, BillingProvider
 from tests.testing.test_examples import OCR, example, run
 
 
+def source(name):
+    return (ROOT / "docs/examples/summaries" / name).read_text(encoding="utf-8")
+
+
 def build(start):
-    files = {name: example("docs/fastapi.md", f"# {name}.py") for name in ("work", "app")}
-    return start(example("docs/fastapi.md", "# lowtide.toml", "toml"), **files)
+    return start(source("lowtide.toml"), work=source("work.py"), app=source("app.py"))
 
 
 def test_waves_of_requests_share_one_sdk_client_and_are_billed_as_the_provider_bills(
@@ -47,7 +51,7 @@ def test_waves_of_requests_share_one_sdk_client_and_are_billed_as_the_provider_b
 
 def test_the_pages_own_tests_pass(start):
     fleet = build(start)
-    page = run(example("docs/fastapi.md", "# test_app.py"))
+    page = run(source("test_app.py"))
     for _ in page.model.__wrapped__(fleet):
         page.test_a_paused_customer_is_told_why(fleet)
         fleet.client.resume(tenant="acme")

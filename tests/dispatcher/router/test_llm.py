@@ -148,7 +148,7 @@ def test_a_message_goes_all_the_way_through_real_processes(project, service):
 
 
 def test_with_the_schema_of_the_manual_an_answer_without_a_score_is_asked_again(project, service):
-    (schema,) = re.findall("(?m)^schema = .*", (ROOT / "docs/triage.md").read_text("utf-8"))
+    (schema,) = re.findall("(?m)^schema = .*", (ROOT / "docs/router.md").read_text("utf-8"))
     service.answers = [completion("Sure!"), completion('{"score": 0.9}')]
     llm = LLM.replace("http://127.0.0.1:9", service.url).removeprefix('proactive = "auto"')
     project.apply(f'{llm}{schema}\nretries = 1\nbackoff = "10ms"')
