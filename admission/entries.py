@@ -11,7 +11,7 @@ from zoneinfo import ZoneInfo
 from lowtide.admission.peaks import HORIZON, compile_table
 from lowtide.admission.policy import Budget, Policy, Provider, Tenant
 from lowtide.admission.prices import price_ratio
-from lowtide.base.units import to_micros, to_ms
+from lowtide.base.units import from_micros, to_micros, to_ms
 from lowtide.base.zones import offsets
 from lowtide.store import RAW, Script, Store, present
 
@@ -19,6 +19,7 @@ VERSION = "1"
 EXTEND_AFTER = timedelta(days=30)
 
 _APPLY = Script("admission/apply")
+_READ_TENANT = Script("admission/read_tenant")
 _MINUTE = timedelta(minutes=1)
 _PER_MINUTE = {"requests_per_minute", "tokens_per_minute"}
 
@@ -137,3 +138,15 @@ def seal(entry: Mapping[str, Any]) -> str:
 
 def _digest(text: str) -> str:
     return hashlib.sha1(text.encode(), usedforsecurity=False).hexdigest()
+
+
+def read_limits(store: Store, name: str) -> Tenant:
+    """Those in force for a tenant: its own, or else those of "*". Damaged ones read as empty."""
+    return limits_of(store.run(_READ_TENANT, {"name": name}) or {})
+
+
+def limits_of(entry: Mapping[str, Any]) -> Tenant:
+    """The reverse of `tenant_entry`."""
+    money = {name: from_micros(entry[name]) for name in Budget.model_fields if name in entry}
+    counts = {name: entry[name] for name in Tenant.model_fields if name in entry}
+    return Tenant(budget=Budget(**money), **counts)

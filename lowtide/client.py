@@ -27,13 +27,15 @@ from lowtide.service.changes import Changed
 from lowtide.service.deletion import Deleted
 from lowtide.service.jobs import JobPage, Jobs
 from lowtide.service.requests import request_from_python
-from lowtide.service.review import Kept, Reviewed
 from lowtide.service.selectors import Selectors
 from lowtide.service.spend import Day
 from lowtide.service.tenants import NewToken, TenantInfo, TenantSettings, TokenInfo
 from lowtide.service.views import status_view
 from lowtide.service.waits import JobFailed as JobFailed
 from lowtide.store import Store
+
+if TYPE_CHECKING:
+    from lowtide.service.review import Kept, Reviewed
 
 Target = str | Callable[..., Any]
 T = TypeVar("T")
@@ -50,9 +52,13 @@ class Job(Generic[Result]):
     """A handle on a job. Each property asks Redis afresh."""
 
     id: str
-    _jobs: Jobs = field(repr=False, compare=False)
+    _service: Service = field(repr=False, compare=False)
     duplicate: bool = field(default=False, compare=False)  # its key was known already
     _target: Target | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def _jobs(self) -> Jobs:
+        return self._service.jobs
 
     @property
     def state(self) -> str:
@@ -98,15 +104,15 @@ class Job(Generic[Result]):
 
     def diff(self, *, stat: bool = False) -> str:
         """What it changed in its repository, as a patch."""
-        return self._jobs.review.diff(self.id, stat=stat).decode(errors="replace")
+        return self._service.review.diff(self.id, stat=stat).decode(errors="replace")
 
-    def keep(self) -> Reviewed:
+    def keep(self) -> "Reviewed":
         """Merge its branch into its base, or change nothing and raise an error that says why."""
-        return self._jobs.review.keep(self.id)
+        return self._service.review.keep(self.id)
 
-    def drop(self, *, force: bool = False) -> Reviewed:
+    def drop(self, *, force: bool = False) -> "Reviewed":
         """Discard its branch and worktree."""
-        return self._jobs.review.drop(self.id, force=force)
+        return self._service.review.drop(self.id, force=force)
 
     def cancel(self, *, if_state: str | None = None, if_version: str | None = None) -> None:
         self._jobs.cancel(self.id, Seen(if_state, if_version))
@@ -134,7 +140,7 @@ class Job(Generic[Result]):
     def reply(self, text: str, *, key: str | None = None) -> "Job":
         """Answer or correct an agent whose job has ended. The new job goes on in its session."""
         job = self._jobs.reply(self.id, text, key=key)
-        return Job(job.id, self._jobs, job.duplicate)
+        return Job(job.id, self._service, job.duplicate)
 
     def resolve(
         self,
@@ -250,7 +256,7 @@ class Client:
             {"target": target, "text": text, "args": args, "kwargs": kwargs, **options}
         )
         (job,) = self._jobs.submit([request])
-        return Job(job.id, self._jobs, job.duplicate, target)
+        return Job(job.id, self._service, job.duplicate, target)
 
     def submit_many(
         self,
@@ -281,7 +287,7 @@ class Client:
         except BadRequest as error:
             raise UsageError(f"jobs[{error.index}]: {error}") from None
         return [
-            Job(job.id, self._jobs, job.duplicate, target)
+            Job(job.id, self._service, job.duplicate, target)
             for job, target in zip(stored, targets, strict=True)
         ]
 
@@ -293,7 +299,7 @@ class Client:
     def job(self, job_id: str, *, of: Callable[..., T]) -> Job[T]: ...
     def job(self, job_id: str, *, of: Callable[..., Any] | None = None) -> Job[Any]:
         """`of` is the job's function, if that is typed and `wait` should follow it."""
-        return Job(self._jobs.read(as_text(job_id, "id")).id, self._jobs, _target=of)
+        return Job(self._jobs.read(as_text(job_id, "id")).id, self._service, _target=of)
 
     def as_completed(
         self, jobs: Iterable[Job[T]], timeout: float | None = None
@@ -311,7 +317,7 @@ class Client:
     ) -> JobPage[Job]:
         """The jobs that match, the latest to change first. A limit of None gives all."""
         page = self._jobs.page(selectors, limit, cursor)
-        return JobPage([Job(job.id, self._jobs) for job in page.jobs], page.cursor)
+        return JobPage([Job(job.id, self._service) for job in page.jobs], page.cursor)
 
     def cancel(self, *, dry_run: bool = False, **selectors: Unpack[Selectors]) -> Changed:
         """Cancel the jobs that match and have not ended. A dry run only counts them."""
@@ -360,7 +366,7 @@ class Client:
         changes = Edit(priority, to, max_cost, allow_peak)
         return self._service.changes.edit(selectors, changes).make(dry_run=dry_run)
 
-    def keep(self, *job_ids: str) -> Kept:
+    def keep(self, *job_ids: str) -> "Kept":
         """Merge each job's branch into its base, in turn. A refusal does not stop the rest."""
         return self._service.review.keep_all(job_ids)
 

@@ -11,8 +11,7 @@ from lowtide.base.errors import LowtideError
 from lowtide.base.text import digest
 from lowtide.base.units import from_ms, to_ms
 from lowtide.dispatcher.keys import destination_keys
-from lowtide.dispatcher.router.message import Message
-from lowtide.dispatcher.router.triage.evaluation import Example
+from lowtide.dispatcher.router.message import Example, Message
 from lowtide.store import Script, Store, decode_fields
 from lowtide.store.keys import DESTINATIONS, ROUTER
 

@@ -34,3 +34,11 @@ class Message:
     @property
     def id(self) -> str:
         return digest(self.channel, self.key)
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    """A message's text with its label, for triage to learn from."""
+
+    text: str
+    label: bool  # whether it is worth a job

@@ -25,7 +25,7 @@ from lowtide.dispatcher.router.settings import (
     why_not_handler,
 )
 from lowtide.jobs.control.control import withdraw
-from lowtide.jobs.policy.fleet import read_applied
+from lowtide.jobs.policy.applied import read_applied
 from lowtide.jobs.query.records import JobRecord, NoSuchJob, fetch_many, fetch_with_result
 from lowtide.jobs.submit.enqueue import Enqueuer
 from lowtide.jobs.submit.reply import can_go_on, last_reply

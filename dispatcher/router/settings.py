@@ -21,7 +21,8 @@ from lowtide.base.model import (
     kind_among,
 )
 from lowtide.dispatcher.router.triage.settings import Phrase, Phrases
-from lowtide.jobs.policy.handlers import AgentHandler, Handler, agents_among, handlers_behind
+from lowtide.jobs.policy.handlers import AgentHandler, Handler, agents_among
+from lowtide.jobs.policy.pools import handlers_behind
 
 ANYONE = "*"
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")

@@ -8,8 +8,9 @@ from lowtide.base.units import format_duration, format_money
 from lowtide.dispatcher.settings import TodoSettings
 from lowtide.dispatcher.todos.faults import reason_to_hold
 from lowtide.dispatcher.todos.task import Limits, Task, handler_for, is_skipped
-from lowtide.jobs.policy.fleet import read_applied
-from lowtide.jobs.policy.handlers import Handler, handlers_behind
+from lowtide.jobs.policy.applied import read_applied
+from lowtide.jobs.policy.handlers import Handler
+from lowtide.jobs.policy.pools import handlers_behind
 from lowtide.jobs.submit.repo import choose_repo
 from lowtide.store import Store
 

@@ -25,9 +25,10 @@ from lowtide.dispatcher.todos.sources.source import Listing, Source, SourceError
 from lowtide.dispatcher.todos.task import Task, handler_for
 from lowtide.dispatcher.todos.writeback import WITHDRAWN, WriteBack, was_withdrawn
 from lowtide.jobs.control.control import reword, withdraw
+from lowtide.jobs.model.enqueued import Enqueued
 from lowtide.jobs.model.request import JobRequest
 from lowtide.jobs.query.records import JobRecord, NoSuchJob, fetch_many
-from lowtide.jobs.submit.enqueue import BadRequest, Enqueued, Enqueuer
+from lowtide.jobs.submit.enqueue import BadRequest, Enqueuer
 from lowtide.jobs.submit.reply import can_go_on, last_reply
 from lowtide.store import Store
 

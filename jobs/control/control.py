@@ -15,10 +15,10 @@ from lowtide.base.text import one_line
 from lowtide.base.units import format_money, parse_money, to_micros
 from lowtide.jobs.model import payload
 from lowtide.jobs.model.request import JobRequest, check_whole
-from lowtide.jobs.policy.fleet import read_applied
+from lowtide.jobs.model.title import title_of
+from lowtide.jobs.policy.applied import read_applied
 from lowtide.jobs.query.records import JobRecord, NoSuchJob, fetch, to_record
 from lowtide.jobs.submit.family import do_chores
-from lowtide.jobs.submit.prepare import title_of
 from lowtide.store import RAW, Script, Store, present
 
 _CONTROL = Script("jobs/control")

@@ -13,8 +13,11 @@ from pathlib import PurePath
 from typing import Annotated, Any, Literal, Protocol, TypedDict, Unpack, cast, get_type_hints
 
 from lowtide.base.errors import UsageError, quoted
+from lowtide.base.names import check_name
 from lowtide.base.units import from_micros, parse_duration, parse_money, to_micros, to_ms
 from lowtide.jobs.model.carried import check_header, check_object
+
+MOST_AWAITED = 20_000
 
 Kind = Literal[
     "text", "path", "name", "whole", "flag", "amount", "duration", "time", "duration|time", "jobs"
@@ -199,6 +202,13 @@ def check_length_ms(name: str, given: Any) -> int:
     if (length_ms := to_ms(parse_duration(given))) < 1:
         raise UsageError(f"The {name} must be longer than zero.")
     return length_ms
+
+
+def ids_of(after: Any) -> list[str]:
+    jobs = after if isinstance(after, list | tuple) else [after]
+    if len(jobs) > MOST_AWAITED:
+        raise UsageError(f"A job may wait for {MOST_AWAITED:,} others, not {len(jobs):,}.")
+    return [check_name(getattr(job, "id", job), "job id") for job in jobs]
 
 
 def _check_path(name: str, given: Any) -> str:

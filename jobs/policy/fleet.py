@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Annotated, Any, Self
 
@@ -15,13 +14,13 @@ from lowtide.admission.tenants import set_at_run_time
 from lowtide.base.errors import UsageError, did_you_mean
 from lowtide.base.model import Name, PositiveDuration, Size
 from lowtide.base.names import DEFAULT, current_user
-from lowtide.base.units import from_ms, to_micros, to_ms
+from lowtide.base.units import to_micros, to_ms
+from lowtide.jobs.policy.applied import Applied as Applied
+from lowtide.jobs.policy.applied import read_applied as read_applied
 from lowtide.jobs.policy.handler_changes import describe_touched, follow, note_places
 from lowtide.jobs.policy.handlers import Handler
 from lowtide.jobs.policy.stray_keys import stray_keys
-from lowtide.store import Script, Store
-
-_READ_POLICY = Script("admission/read_policy")
+from lowtide.store import Store
 
 
 class FleetPolicy(Policy):
@@ -70,28 +69,6 @@ class FleetPolicy(Policy):
                         f"handlers.{name}: {member!r} is no handler, or is a pool. {hint}"
                     )
         return self
-
-
-@dataclass(frozen=True)
-class Applied:
-    """The policy in Redis. Without one, `problem` is a key of reasons.POLICY_PROBLEMS."""
-
-    policy: FleetPolicy | None
-    revision: str | None
-    problem: str | None
-    now: datetime
-
-    @property
-    def handlers(self) -> dict[str, Handler]:
-        return self.policy.handlers if self.policy else {}
-
-
-def read_applied(store: Store) -> Applied:
-    reply = store.run(_READ_POLICY)
-    policy = parse_document(reply["document"]) if "document" in reply else None
-    problem = None if policy else reply.get("problem", "unreadable")
-    now = from_ms(reply["now_ms"])
-    return Applied(policy, reply.get("revision"), problem, now)
 
 
 def parse_document(document: str | None) -> FleetPolicy | None:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, get_args
 
@@ -457,15 +457,3 @@ def agents_among(handlers: Mapping[str, Handler]) -> dict[str, AgentHandler]:
 
 def local_among(handlers: Mapping[str, Handler]) -> dict[str, LocalHandler]:
     return {name: found for name, found in handlers.items() if isinstance(found, LocalHandler)}
-
-
-def handlers_behind(name: str, handlers: Mapping[str, Handler]) -> dict[str, Handler]:
-    """Those that run the jobs which are given to `name`: a pool's members, or else itself."""
-    names = handler.members if (handler := handlers[name]).kind == "pool" else (name,)
-    return {member: handlers[member] for member in names}
-
-
-def with_members(names: Iterable[str], handlers: Mapping[str, Handler]) -> set[str]:
-    """The handlers that jobs for these may have. A pool's job belongs to the member that got it."""
-    known = [name for name in names if name in handlers]
-    return {*known, *(member for name in known for member in handlers_behind(name, handlers))}

@@ -8,11 +8,13 @@ from decimal import Decimal
 from functools import cache, partial
 from typing import Any
 
-from lowtide.admission.tenants import read_limits
+from lowtide.admission.entries import read_limits
 from lowtide.base.errors import LowtideError, UsageError
 from lowtide.base.units import parse_money, to_micros
+from lowtide.jobs.model.enqueued import Enqueued
 from lowtide.jobs.model.request import JobRequest
-from lowtide.jobs.policy.fleet import FleetPolicy, read_applied
+from lowtide.jobs.policy.applied import read_applied
+from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.jobs.submit.checked import CheckedJobs
 from lowtide.jobs.submit.family import check_awaited, do_chores
 from lowtide.jobs.submit.pool import Picker
@@ -22,14 +24,6 @@ from lowtide.store.failures import Unconfirmed
 
 _ENQUEUE = Script("jobs/enqueue")
 _ENQUEUE_REPLIES = Script("jobs/enqueue_replies")
-
-
-@dataclass(slots=True)
-class Enqueued:
-    id: str
-    state: str
-    duplicate: bool
-    batch: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from lowtide.base.errors import LowtideError, UsageError
-from lowtide.jobs.model.request import JobRequest
+from lowtide.jobs.model.request import JobRequest, ids_of
 from lowtide.jobs.query.records import JobRecord, NoSuchJob, fetch_many, to_record
-from lowtide.jobs.submit.prepare import ids_of
 from lowtide.store import Script, Store
 
 _DO_CHORES = Script("jobs/do_chores")

@@ -4,20 +4,17 @@ import hashlib
 import json
 import math
 import os
-import shlex
 import shutil
 from collections.abc import Callable
 from datetime import datetime, timedelta
 from decimal import Decimal
-from itertools import islice
 from typing import Any, NamedTuple, TypeGuard
 
 from lowtide.admission.policy import Tenant
 from lowtide.admission.prices import cost_of
 from lowtide.admission.tiers import choose_way
-from lowtide.base.errors import UsageError, as_text, did_you_mean, quoted
+from lowtide.base.errors import UsageError, did_you_mean, quoted
 from lowtide.base.names import DEFAULT, check_name, dotted_path
-from lowtide.base.text import TITLE_LENGTH, one_line
 from lowtide.base.units import (
     format_money,
     from_micros,
@@ -32,16 +29,17 @@ from lowtide.jobs.model.request import (
     Options,
     check_length_ms,
     check_whole,
+    ids_of,
     option_in_force,
     store_options,
 )
+from lowtide.jobs.model.title import title_of
 from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.jobs.policy.handlers import BaseHandler
 from lowtide.jobs.submit.repo import choose_repo
 from lowtide.store import present
 
 LONGEST_KEY = 1000
-MOST_AWAITED = 20_000
 
 _TIMES = {"delay", "at", "by", "deadline"}
 
@@ -276,28 +274,6 @@ def _wanted(request: JobRequest, lane: str, estimate: Decimal | None) -> dict[st
     if request.row:
         wanted["row"] = _encode_row(request.row)
     return wanted
-
-
-def title_of(request: JobRequest) -> str:
-    if given := request.options.get("title"):
-        title = as_text(given, "title")
-    elif request.argv is not None:
-        title = shlex.join(request.argv)
-    elif "." in (target := request.target or "") or len(request.args) != 1:
-        shown = [f"{value!r:.60}" for value in request.args[:5]]
-        for name, value in islice(request.kwargs.items(), 5):
-            shown.append(f"{name}={value!r:.60}")
-        title = f"{target}({', '.join(shown)})" if shown or "." in target else target
-    else:
-        title = str(request.args[0]).strip().partition("\n")[0] or target
-    return one_line(title[: 20 * TITLE_LENGTH], TITLE_LENGTH)
-
-
-def ids_of(after: Any) -> list[str]:
-    jobs = after if isinstance(after, list | tuple) else [after]
-    if len(jobs) > MOST_AWAITED:
-        raise UsageError(f"A job may wait for {MOST_AWAITED:,} others, not {len(jobs):,}.")
-    return [check_name(getattr(job, "id", job), "job id") for job in jobs]
 
 
 def _check_key(key: Any) -> str:

@@ -8,7 +8,7 @@ from lowtide.base.names import DEFAULT
 from lowtide.base.text import digest
 from lowtide.jobs.model import payload
 from lowtide.jobs.model.request import OPTIONS, JobRequest, Options, option_in_force
-from lowtide.jobs.policy.fleet import read_applied
+from lowtide.jobs.policy.applied import read_applied
 from lowtide.jobs.query.records import JobRecord, fetch_many
 from lowtide.store import Store
 

@@ -6,8 +6,8 @@ from typing import cast
 
 from lowtide.jobs.model import tracing
 from lowtide.jobs.model.carried import is_header
+from lowtide.jobs.model.enqueued import Enqueued
 from lowtide.jobs.model.request import JobRequest, Options
-from lowtide.jobs.submit.enqueue import Enqueued
 
 
 def enqueue_traced(

@@ -5,7 +5,6 @@ from contextlib import suppress
 from typing import Any
 
 from lowtide.base.errors import LowtideError
-from lowtide.jobs.policy.fleet import extend
 from lowtide.store import Call, Script, Store
 
 _SWEEP = Script("jobs/sweep")
@@ -53,6 +52,8 @@ class Sweeper:
         self.is_behind, self.is_in_grace = reply["is_behind"], reply["is_in_grace"]
         self.has_provider_batches = reply["has_provider_batches"]
         if reply.get("must_extend"):
+            from lowtide.jobs.policy.fleet import extend  # Readers sweep too, and this is rare.
+
             extend(self._store)
         if self.is_behind:
             return _BEHIND_S

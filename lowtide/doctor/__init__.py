@@ -11,7 +11,7 @@ from lowtide.doctor.host import check_host
 from lowtide.doctor.redis_server import check_server
 from lowtide.host.private_redis import PrivateServer, find_program
 from lowtide.host.settings import Settings
-from lowtide.jobs.policy.fleet import read_applied
+from lowtide.jobs.policy.applied import read_applied
 from lowtide.service.money_warnings import money_warnings
 from lowtide.store import Store
 from lowtide.store.failures import ScriptError

@@ -8,7 +8,8 @@ from lowtide.admission.scope import Scope, is_pausable
 from lowtide.base.errors import did_you_mean
 from lowtide.doctor.finding import Finding, Level
 from lowtide.host.settings import Settings
-from lowtide.jobs.policy.fleet import Applied, FleetPolicy, apply
+from lowtide.jobs.policy.applied import Applied
+from lowtide.jobs.policy.fleet import FleetPolicy, apply
 from lowtide.jobs.query.records import Lane
 from lowtide.jobs.query.status import Status, read_status
 from lowtide.jobs.query.workers import explain_no_worker

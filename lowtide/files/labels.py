@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lowtide.base.errors import UsageError
-from lowtide.dispatcher.router.triage.evaluation import Example
+from lowtide.dispatcher.router.message import Example
 from lowtide.files.rows import TRUTH, read_rows
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lowtide.base.text import digest
-from lowtide.host.private_redis import PrivateServer
+from lowtide.host.private_socket import PrivateSocket
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ class KnownFleet:
 
     @property
     def is_running(self) -> bool:
-        return PrivateServer(self.home).is_listening()
+        return PrivateSocket(self.home).is_listening()
 
     @property
     def option(self) -> str:

@@ -4,31 +4,25 @@ It listens only on a Unix socket in LOWTIDE_HOME, and keeps its data in a folder
 """
 
 import fcntl
-import hashlib
 import os
 import shutil
-import socket
-import stat
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
-from urllib.parse import quote
 
 import redis
 
 from lowtide.base.errors import LowtideError, RedisUnavailable
 from lowtide.host.home import make_home
+from lowtide.host.private_socket import SOCKET_NAME, PrivateSocket
 from lowtide.store import Store
 
-SOCKET_NAME = "redis.sock"
 OLDEST_VERSION = 7
 
-_LONGEST_SOCKET_PATH = 103  # bytes, on macOS; Linux allows four more
 _PATIENCE_S = 30.0
 _POLL_S = 0.02
 _OPTIONS = {
@@ -68,35 +62,18 @@ def _install_line() -> str:
     return "conda install -c conda-forge redis-server"
 
 
-class PrivateServer:
+class PrivateServer(PrivateSocket):
     """Two locks say who is alive: one held by the server's owner, one by the server itself.
 
     The kernel drops them however a process ends, so nothing stale is ever believed.
     """
 
     def __init__(self, home: Path) -> None:
-        self.socket_path = home / SOCKET_NAME
+        super().__init__(home)
         self._home = home
         self.data = home / "redis"
         self._log = self.data / "redis.log"
         self._process: subprocess.Popen[bytes] | None = None
-
-    @property
-    def url(self) -> str:
-        return f"unix://{quote(os.fsencode(self._address()))}"
-
-    def is_listening(self) -> bool:
-        if not os.path.exists(self.socket_path):
-            return False
-        with socket.socket(socket.AF_UNIX) as probe:
-            probe.settimeout(1)
-            try:
-                probe.connect(str(self._address()))
-            except (ConnectionRefusedError, FileNotFoundError):
-                return False
-            except OSError:
-                pass  # busy, or not ours: the real connection will explain
-        return True
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -185,28 +162,6 @@ class PrivateServer:
                 f"Cannot write to {self.data}: {error.strerror}. "
                 "Set LOWTIDE_HOME to a folder of yours."
             ) from None
-
-    def _address(self) -> Path:
-        """The socket's path or, if that is too long to connect to, a short link to it."""
-        if _fits(self.socket_path):
-            return self.socket_path
-        digest = hashlib.sha256(os.fsencode(self.socket_path)).hexdigest()[:16]
-        name = f"lowtide-{os.getuid()}/{digest}.sock"
-        link = next(filter(_fits, (Path(tempfile.gettempdir(), name), Path("/tmp", name))))
-        link.parent.mkdir(mode=0o700, exist_ok=True)
-        # Whoever could replace the link could hand our workers jobs from a server of theirs.
-        folder = link.parent.lstat()
-        if folder.st_uid != os.getuid() or folder.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
-            raise LowtideError(
-                f"{link.parent} is not private to you. Remove it, or set a shorter LOWTIDE_HOME."
-            )
-        with suppress(FileExistsError):
-            link.symlink_to(self.socket_path)
-        return link
-
-
-def _fits(path: Path) -> bool:
-    return len(os.fsencode(path)) <= _LONGEST_SOCKET_PATH
 
 
 def _acquire(lock: BinaryIO) -> bool:

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -13,29 +12,25 @@ from pydantic_core import ErrorDetails
 
 from lowtide.base.errors import RedisUnavailable, UsageError, did_you_mean
 from lowtide.base.model import FilePath, Model
-from lowtide.base.textfile import MIB, read_text
 from lowtide.dispatcher.settings import DispatcherSettings, FileSettings
 from lowtide.host.fleets import how_to_reach
-from lowtide.host.private_redis import PrivateServer
+from lowtide.host.given import (
+    DEFAULT_HOME,
+    PREFIX,
+    TOO_DEEP,
+    check_shape,
+    read_file,
+    read_variables,
+    running_at,
+)
+from lowtide.host.private_socket import PrivateSocket
 from lowtide.host.secret_names import secret_names
 from lowtide.host.web_settings import WebSettings
 from lowtide.jobs.policy.fleet import FleetPolicy
-from lowtide.jobs.policy.handlers import handlers_behind
+from lowtide.jobs.policy.pools import handlers_behind
 from lowtide.jobs.policy.workspaces import check_workspace
 
-FILE_NAME = "lowtide.toml"
-
-_MOST_BYTES = 4 * MIB
-_MOST_NESTING = 20
-_MOST_DIGITS = 30
-_TOO_DEEP = f"is nested over {_MOST_NESTING} deep. No setting needs that."
-_TOO_LONG = f"has a number of over {_MOST_DIGITS} digits. No setting needs that."
-# The parser's time grows with the square of a dotted key's length.
-_DEEP_KEY = re.compile(
-    r"""(?m)^[ \t[]*+(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){200}"""
-)
-_CONFIG = "LOWTIDE_CONFIG"
-_PREFIX, _NESTING = "LOWTIDE_", "__"
+_NESTING = "__"
 # pydantic names Python's types, which a TOML file does not have.
 _EXPECTED = {
     **dict.fromkeys(["dict_type", "model_type", "model_attributes_type"], "a table"),
@@ -50,7 +45,7 @@ _EXPECTED = {
 class HostSettings(Model):
     """What concerns this host alone, and is never published."""
 
-    home: FilePath = Field(default=Path(".lowtide"), validate_default=True)
+    home: FilePath = Field(default=DEFAULT_HOME, validate_default=True)
     redis_url: str | None = Field(default=None, repr=False)
     on_missing_policy: Literal["closed", "open"] = "closed"
     allow_pickle: bool = False  # for the jobs of stock RQ producers, under `lowtide worker`
@@ -81,13 +76,11 @@ class Settings(HostSettings):
     @property
     def any_url(self) -> str:
         """Where Redis is, or will be once `lowtide up` has started it."""
-        return self.redis_url or PrivateServer(self.home).url
+        return self.redis_url or PrivateSocket(self.home).url
 
     def server_url(self) -> str:
-        if self.redis_url:
-            return self.redis_url
-        if (server := PrivateServer(self.home)).is_listening():
-            return server.url
+        if url := running_at(self.redis_url, self.home):
+            return url
         raise RedisUnavailable(f"No server is running in {self.home}: {how_to_reach(self.path)}")
 
     def _check_handler(self, key: str, name: str) -> None:
@@ -126,18 +119,11 @@ class Settings(HostSettings):
 _LAYERS: dict[str, type[Model]] = {"policy": FleetPolicy, "dispatcher": DispatcherSettings}
 
 
-def settings_path() -> Path:
-    """Where the settings file is looked for."""
-    return _absolute(os.environ.get(_CONFIG) or FILE_NAME)
-
-
 def load_settings(path: Path | None = None, overrides: dict[str, Any] | None = None) -> Settings:
     """Read `path`, else LOWTIDE_CONFIG, else lowtide.toml if it exists; variables override it."""
-    file = _absolute(path) if path else settings_path()
-    found = bool(path or os.environ.get(_CONFIG)) or os.path.lexists(file)
-    in_file, in_variables = _read_toml(file) if found else {}, _read_environment()
-    _check_shape(in_file, str(file))
-    _check_shape(in_variables, f"A {_PREFIX}* variable")
+    file, found, in_file = read_file(path)
+    in_variables = _read_environment()
+    check_shape(in_variables, f"A {PREFIX}* variable")
     given = _overridden(_overridden(in_file, in_variables), overrides or {})
 
     known = _fields(HostSettings, *_LAYERS.values())
@@ -176,10 +162,6 @@ def _refuse_llm_score(handlers: object, file: Path) -> None:
                 )
 
 
-def _absolute(path: Path | str) -> Path:
-    return Path(os.path.abspath(os.path.expanduser(path)))
-
-
 def _fields(*models: type[Model]) -> dict[str, Any]:
     return {
         field.alias or name: field.annotation
@@ -192,54 +174,11 @@ def _share(given: Mapping[str, Any], model: type[Model]) -> dict[str, Any]:
     return {key: given[key] for key in _fields(model) if key in given}
 
 
-def _read_toml(file: Path) -> dict[str, Any]:
-    text = read_text(file, encoding="utf-8", most_bytes=_MOST_BYTES)  # as TOML is by definition
-    if _DEEP_KEY.search(text):
-        raise UsageError(f"{file} {_TOO_DEEP}")
-    try:
-        return tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        # The line is not quoted, since it may hold a password.
-        number = re.search(r"at line (\d+)", str(error))
-        line = text.split("\n")[int(number[1]) - 1] if number else ""
-        raise UsageError(f"{file} is not valid TOML: {error}. {_toml_hint(error, line)}") from None
-    except RecursionError:
-        raise UsageError(f"{file} {_TOO_DEEP}") from None
-    except ValueError:  # Python's own limit on digits
-        raise UsageError(f"{file} {_TOO_LONG}") from None
-
-
-def _check_shape(value: Any, origin: str, depth: int = 0) -> None:
-    if depth > _MOST_NESTING:
-        raise UsageError(f"{origin} {_TOO_DEEP}")
-    if isinstance(value, int) and abs(value) >= 10**_MOST_DIGITS:
-        raise UsageError(f"{origin} {_TOO_LONG}")
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            _check_shape(item, origin, depth + 1)
-
-
-def _toml_hint(error: Exception, line: str) -> str:
-    if re.search("twice|overwrite", str(error)):
-        return "Give each key and table once."
-    if re.search("[“”‘’＝，\u00a0\u3000]", line):
-        return "Replace its typographic quotes, spaces or punctuation with plain ones."
-    if "\\" in line:
-        return "Put text that has a backslash in 'single quotes'."
-    return 'Write settings like name = "text", count = 2 or run = true.'
-
-
 def _read_environment() -> dict[str, Any]:
-    given = {
-        name[len(_PREFIX) :].lower(): value
-        for name, value in os.environ.items()
-        if name.upper().startswith(_PREFIX) and value and name != _CONFIG
-    }
     # The usual variables are plain text, and pydantic-settings would add a tenth to each command.
-    found: dict[str, Any] = given if given.keys() <= {"redis_url", "home"} else _parse_environment()
-    if "home" in found:  # a shell's paths are relative to its own directory, not to the file
-        found["home"] = _absolute(found["home"])
-    return found
+    given = read_variables()
+    plain = {key: given[key] for key in given.keys() & {"redis_url", "home"}}
+    return plain if plain == given else _parse_environment() | plain
 
 
 def _parse_environment() -> dict[str, Any]:
@@ -255,14 +194,14 @@ def _parse_environment() -> dict[str, Any]:
     )
     try:
         return EnvSettingsSource(
-            shape, env_prefix=_PREFIX, env_nested_delimiter=_NESTING, env_ignore_empty=True
+            shape, env_prefix=PREFIX, env_nested_delimiter=_NESTING, env_ignore_empty=True
         )()
     except RecursionError:
-        raise UsageError(f"A {_PREFIX}* variable {_TOO_DEEP}") from None
+        raise UsageError(f"A {PREFIX}* variable {TOO_DEEP}") from None
     except SettingsError as error:
         key = re.search(r'field "(\w+)"', str(error))
         raise UsageError(
-            f"A variable {_PREFIX}{key[1].upper() if key else ''}... sets a list or a table, "
+            f"A variable {PREFIX}{key[1].upper() if key else ''}... sets a list or a table, "
             'so it must be JSON. Write it like ["a", "b"] or {"qps": 2}.'
         ) from None
 
@@ -306,10 +245,10 @@ def _explain(problem: ErrorDetails, given: Mapping[str, Any], file: Path | None)
         if unknown and unknown[1] in _fields(HostSettings, *_LAYERS.values()):
             cause = f"{unknown[0]}. It belongs at the top of the file, before any [table]."
 
-    variable = _PREFIX + _NESTING.join(map(_in_variable, keys))
+    variable = PREFIX + _NESTING.join(map(_in_variable, keys))
     if os.environ.get(variable):
         return f"{variable}: {cause}"
-    origin = str(file or f"{_PREFIX}* variables")
+    origin = str(file or f"{PREFIX}* variables")
     if file and keys and any(name.startswith(variable + _NESTING) for name in os.environ):
         origin += f" or {variable}{_NESTING}*"
     key = ".".join(key if re.fullmatch(r"[\w-]+", key) else json.dumps(key) for key in keys)

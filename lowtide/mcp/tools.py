@@ -14,9 +14,10 @@ from lowtide.base.errors import LowtideError, UsageError, did_you_mean
 from lowtide.base.loose_json import value_as_text
 from lowtide.base.names import current_user
 from lowtide.base.units import format_money, parse_money
-from lowtide.jobs.policy.handlers import Handler, handlers_behind, with_members
+from lowtide.jobs.model.enqueued import Enqueued
+from lowtide.jobs.policy.handlers import Handler
+from lowtide.jobs.policy.pools import handlers_behind, with_members
 from lowtide.jobs.query.records import NEEDS_PERSON, STATES, JobRecord, NoSuchJob
-from lowtide.jobs.submit.enqueue import Enqueued
 from lowtide.service import Service
 from lowtide.service.caller import Caller, Forbidden
 from lowtide.service.requests import make_request

@@ -11,7 +11,7 @@ from lowtide.admission.spending import KEPT_DAYS
 from lowtide.base.zones import offsets
 from lowtide.dispatcher.router.triage.llm import INSTRUCTIONS
 from lowtide.jobs.model import payload
-from lowtide.jobs.policy.fleet import read_applied
+from lowtide.jobs.policy.applied import read_applied
 from lowtide.migrate.fenced import PROGRESS, Command, FencedStore, pages
 from lowtide.store import Script, keys
 from lowtide.store.transport import RQ_PREFIX

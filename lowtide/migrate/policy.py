@@ -8,7 +8,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from lowtide.jobs.policy.fleet import FleetPolicy, extend, read_applied
+from lowtide.jobs.policy.applied import read_applied
+from lowtide.jobs.policy.fleet import FleetPolicy, extend
 from lowtide.jobs.policy.handler_changes import note_places
 from lowtide.migrate.fenced import FencedStore
 from lowtide.store import keys

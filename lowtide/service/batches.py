@@ -7,29 +7,31 @@ from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lowtide.admission.reasons import RUNNABLE, Reason
 from lowtide.base.errors import LowtideError, RedisUnavailable
 from lowtide.base.names import check_name
 from lowtide.base.units import parse_money
 from lowtide.jobs.control.deleting import find_dropped
+from lowtide.jobs.model.enqueued import Enqueued
 from lowtide.jobs.model.request import JobRequest
-from lowtide.jobs.policy.fleet import FleetPolicy, read_applied
+from lowtide.jobs.policy.applied import read_applied
 from lowtide.jobs.query import batches
 from lowtide.jobs.query.batches import BatchStatus, RowResult
 from lowtide.jobs.query.records import NoSuchJob
 from lowtide.jobs.query.selection import Selection
-from lowtide.jobs.query.status import read_status
 from lowtide.jobs.query.why import why
-from lowtide.jobs.submit.enqueue import Enqueued, Enqueuer, NewBatch
 from lowtide.jobs.submit.submit_span import enqueue_traced
 from lowtide.jobs.upkeep.sweep import Sweeper, sweep_if_nobody_does
 from lowtide.service.caller import Caller
 from lowtide.service.deletion import Deletion
-from lowtide.service.preview import Preview, make_preview
+from lowtide.service.shared import Shared
 from lowtide.service.waits import check_timeout
 from lowtide.store import Store
+
+if TYPE_CHECKING:
+    from lowtide.jobs.submit.enqueue import NewBatch
 
 _OUR_COLUMNS = ("state", "result", "error", "cost")
 _SLOWEST_POLL_S = 0.5
@@ -46,25 +48,18 @@ class Results:
 class Batches:
     _store: Store
     _caller: Caller
-    _enqueuer: Enqueuer
+    _shared: Shared
 
     def add(
         self,
         requests: Iterable[JobRequest],
-        batch: NewBatch,
+        batch: "NewBatch",
         on_stored: Callable[[list[Enqueued], int], None] | None = None,
     ) -> list[Enqueued]:
         """As `Enqueuer.enqueue`."""
         self._caller.must_be_operator()
-        enqueue = partial(self._enqueuer.enqueue, batch=batch, on_stored=on_stored)
+        enqueue = partial(self._shared.enqueuer.enqueue, batch=batch, on_stored=on_stored)
         return enqueue_traced(enqueue, requests)
-
-    def preview(self, requests: Iterable[JobRequest], batch: NewBatch) -> Preview:
-        """Check the jobs as `add` does, and store nothing."""
-        self._caller.must_be_operator()
-        policy = read_applied(self._store).policy or FleetPolicy()
-        jobs = self._enqueuer.dry_run(requests, batch)
-        return make_preview(jobs, policy, read_status(self._store), self._store.now())
 
     def read(self, name: str) -> BatchStatus:
         name = self._check(name)

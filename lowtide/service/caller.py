@@ -2,14 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lowtide.admission.reasons import CODES, Reason
 from lowtide.base.errors import LowtideError, did_you_mean
 from lowtide.base.names import current_user
 from lowtide.jobs.model.request import OPTIONS, JobRequest
-from lowtide.jobs.policy.handlers import Handler, with_members
+from lowtide.jobs.policy.pools import with_members
 from lowtide.jobs.query.records import JobRecord, NoSuchJob
+
+if TYPE_CHECKING:
+    from lowtide.jobs.policy.handlers import Handler
 
 
 class Forbidden(LowtideError):
@@ -51,7 +54,7 @@ class Caller:
             raise Forbidden(f"This token may not submit {request.target!r}. {hint}")
         request.options["tenant"] = self.tenant
 
-    def check_reply(self, job: JobRecord, handlers: Mapping[str, Handler]) -> None:
+    def check_reply(self, job: JobRecord, handlers: Mapping[str, "Handler"]) -> None:
         """A reply is one more job for the handler, which may have got this one from a pool."""
         if job.handler not in with_members(self.handlers, handlers):
             self.sign(JobRequest(target=job.handler))

@@ -2,31 +2,31 @@
 
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from typing import TYPE_CHECKING
 
-from lowtide.admission import peaks
 from lowtide.admission.audit import AuditEntry, read_audit
 from lowtide.admission.pause import Pause, pause
 from lowtide.admission.scope import Scope
-from lowtide.base.errors import LowtideError, UsageError, did_you_mean
+from lowtide.base.errors import UsageError, did_you_mean
 from lowtide.base.units import parse_duration
 from lowtide.dispatcher.health import DispatcherHealth, read_health
-from lowtide.host.web_settings import WebSettings
 from lowtide.jobs.control.resume import Resumed, resume
-from lowtide.jobs.policy.fleet import FleetPolicy, apply, consequences_of, read_applied
+from lowtide.jobs.policy.applied import read_applied
 from lowtide.jobs.query.status import Status, read_running, read_status
 from lowtide.jobs.upkeep.sweep import sweep_if_nobody_does
 from lowtide.service.caller import Caller
-from lowtide.service.money_warnings import money_warnings
-from lowtide.service.tokens import FileTokens
+from lowtide.service.shared import Shared
 from lowtide.store import Store
-from lowtide.store.durability import why_it_forgets
+
+if TYPE_CHECKING:
+    from lowtide.jobs.policy.fleet import FleetPolicy
 
 
 @dataclass(frozen=True)
 class Fleet:
     _any_store: Store
     _caller: Caller
-    _local_policy: FleetPolicy
+    _shared: Shared
 
     @property
     def _store(self) -> Store:
@@ -41,29 +41,8 @@ class Fleet:
             status = replace(status, running=read_running(self._store))
         return status, read_health(self._store)
 
-    def policy(self) -> FleetPolicy | None:
+    def policy(self) -> "FleetPolicy | None":
         return read_applied(self._store).policy
-
-    def apply(
-        self, web: WebSettings | None = None, *, dry_run: bool = False
-    ) -> tuple[list[str], list[str]]:
-        """Publish the policy and `web`'s tokens. Returns the changes, and warnings."""
-        policy, now = self._local_policy, self._store.now()
-        forgets = why_it_forgets(self._store, accept_data_loss=policy.accept_data_loss)
-        if forgets and not dry_run:
-            raise LowtideError(f"Nothing was applied. {forgets}")
-        touched = [*filter(None, [forgets]), *consequences_of(self._store, policy)]
-        tokens = web and FileTokens.plan(self._store, web)
-        changes = apply(self._store, policy, by=self._caller.signature, dry_run=dry_run)
-        if tokens:
-            changes, touched = changes + tokens.changes, touched + tokens.warnings
-            if not dry_run:
-                tokens.publish(self._caller.signature)
-        return changes, touched + [
-            f"provider {name}: {warning}"
-            for name, provider in policy.providers.items()
-            for warning in (peaks.warnings(provider.peak, now) if provider.peak else [])
-        ] + [str(warning) for warning in money_warnings(policy)]
 
     def pause(
         self,
@@ -95,8 +74,9 @@ class Fleet:
 
     def check_provider(self, scope: Scope) -> None:
         """A pause for a misspelt provider would stop nothing, and a worker for one would idle."""
-        if scope.provider and (applied := self.policy()):
-            known = {*applied.provider_names, *self._local_policy.provider_names}
+        applied = self.policy() if scope.provider else None
+        if applied and scope.provider not in applied.provider_names:
+            known = {*applied.provider_names, *self._shared.local_policy.provider_names}
             if scope.provider not in known:
                 hint = did_you_mean(scope.provider, known)
                 raise UsageError(f"There is no provider {scope.provider!r}. {hint}")

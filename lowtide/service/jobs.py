@@ -17,9 +17,10 @@ from lowtide.base.units import parse_money
 from lowtide.jobs.control import control
 from lowtide.jobs.control.control import UNSEEN, Edit, Seen, is_function
 from lowtide.jobs.in_job.reporting import parse_count
+from lowtide.jobs.model.enqueued import Enqueued
 from lowtide.jobs.model.payload import Call, read_call
 from lowtide.jobs.model.request import JobRequest
-from lowtide.jobs.policy.fleet import read_applied
+from lowtide.jobs.policy.applied import read_applied
 from lowtide.jobs.query.records import (
     JobRecord,
     check_state,
@@ -33,14 +34,13 @@ from lowtide.jobs.query.records import (
 from lowtide.jobs.query.selection import Cursor, select
 from lowtide.jobs.query.why import Why, why
 from lowtide.jobs.query.workers import has_threads
-from lowtide.jobs.submit.enqueue import Enqueued, Enqueuer
 from lowtide.jobs.submit.family import Family, read_family
 from lowtide.jobs.submit.reply import last_reply, reply_to
 from lowtide.jobs.submit.submit_span import enqueue_traced
 from lowtide.jobs.upkeep.sweep import sweep_if_nobody_does
 from lowtide.service.caller import Caller
-from lowtide.service.review import Review
 from lowtide.service.selectors import Selectors, check_selectors
+from lowtide.service.shared import Shared
 from lowtide.service.waits import End, Waits, check_timeout, describe_unended, result_of
 from lowtide.store import Store
 
@@ -65,12 +65,12 @@ class JobPage(list[T]):
 class Jobs:
     _store: Store
     _caller: Caller
-    _enqueuer: Enqueuer
+    _shared: Shared
 
     def submit(self, requests: Sequence[JobRequest]) -> list[Enqueued]:
         for request in requests:
             self._caller.sign(request)
-        return enqueue_traced(self._enqueuer.enqueue, requests)
+        return enqueue_traced(self._shared.enqueuer.enqueue, requests)
 
     def page(self, selectors: Selectors, limit: int | None, cursor: str | None = None) -> Page:
         """The latest to change come first. `cursor` is that of the page before."""
@@ -177,10 +177,6 @@ class Jobs:
     def _waits(self) -> Waits:
         return Waits(self._store)
 
-    @property
-    def review(self) -> Review:
-        return Review(self._store, self._caller)
-
     def cancel(self, job_id: str, seen: Seen = UNSEEN) -> JobRecord:
         job = control.cancel(self._store, self.read(job_id).id, **self._deciding(seen))
         return self._caller.view(job)
@@ -216,7 +212,7 @@ class Jobs:
         request = reply_to(self._store, job, text, by=self._caller.signature)
         if key is not None:
             request.options["key"] = key
-        return replace(self._enqueuer.enqueue([request])[0], batch=job.batch)
+        return replace(self._shared.enqueuer.enqueue([request])[0], batch=job.batch)
 
     def resolve(
         self,

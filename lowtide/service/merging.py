@@ -12,7 +12,8 @@ from lowtide.jobs.git.command import GitError
 from lowtide.jobs.git.on_branch import NotReady
 from lowtide.jobs.git.repository import Conflict, Start
 from lowtide.jobs.git.worktree import Worktree
-from lowtide.jobs.policy.fleet import FleetPolicy, read_applied
+from lowtide.jobs.policy.applied import read_applied
+from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.jobs.policy.handlers import AgentHandler, agents_among
 from lowtide.jobs.query.records import JobRecord
 from lowtide.store import Store

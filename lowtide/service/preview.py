@@ -8,10 +8,14 @@ from decimal import Decimal
 
 from lowtide.admission.usage import BATCH
 from lowtide.base.units import from_micros, from_ms, to_ms
+from lowtide.jobs.model.request import JobRequest
+from lowtide.jobs.policy.applied import read_applied
 from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.jobs.query.records import Lane
-from lowtide.jobs.query.status import Status
+from lowtide.jobs.query.status import Status, read_status
+from lowtide.jobs.submit.enqueue import NewBatch
 from lowtide.jobs.submit.prepare import Prepared
+from lowtide.service import Service
 from lowtide.service.forecast import drain_time
 from lowtide.service.quotes import Lot, Way, quote_ways
 
@@ -44,7 +48,16 @@ class _Load:
     waits_out_peaks: bool = False
 
 
-def make_preview(
+def preview(service: Service, requests: Iterable[JobRequest], batch: NewBatch) -> Preview:
+    """Check the jobs as `Batches.add` does, and store nothing."""
+    service.caller.must_be_operator()
+    store = service.store
+    policy = read_applied(store).policy_or_blank
+    jobs = service.shared.enqueuer.dry_run(requests, batch)
+    return _sum_up(jobs, policy, read_status(store), store.now())
+
+
+def _sum_up(
     checked: Iterable[tuple[Prepared, bool]], policy: FleetPolicy, status: Status, now: datetime
 ) -> Preview:
     loads, duplicates, unpriced = defaultdict[str, _Load](_Load), 0, 0

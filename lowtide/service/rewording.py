@@ -9,8 +9,8 @@ from lowtide.files.job_maker import JobMaker
 from lowtide.files.rows import Row
 from lowtide.jobs.model import payload
 from lowtide.jobs.model.request import JobRequest
+from lowtide.jobs.model.title import title_of
 from lowtide.jobs.query.batches import read_batch, read_results
-from lowtide.jobs.submit.prepare import title_of
 from lowtide.store import RAW, Store
 
 

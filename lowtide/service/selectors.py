@@ -8,7 +8,7 @@ from typing import Annotated, TypedDict, get_type_hints
 from lowtide.base.errors import UsageError, did_you_mean, quoted
 from lowtide.base.names import check_name
 from lowtide.base.units import parse_duration, parse_moment
-from lowtide.jobs.policy.fleet import FleetPolicy, read_applied
+from lowtide.jobs.policy.applied import read_applied
 from lowtide.jobs.query.records import NEEDS_PERSON, check_state
 from lowtide.jobs.query.selection import Selection
 from lowtide.service.caller import Caller, Forbidden
@@ -92,7 +92,7 @@ def _since(store: Store, given: str | datetime | timedelta | None) -> datetime |
         return None
     if not isinstance(given, str | datetime):
         return store.now() - parse_duration(given)
-    zone = (read_applied(store).policy or FleetPolicy()).zone
+    zone = read_applied(store).policy_or_blank.zone
     return parse_since(given if isinstance(given, str) else given.isoformat(), zone, store.now())
 
 

@@ -14,10 +14,11 @@ from lowtide.admission.spending import KEPT_DAYS, Group, Grouping, Used, read_cr
 from lowtide.base.errors import UsageError, as_text, did_you_mean, quoted
 from lowtide.base.names import check_name
 from lowtide.base.units import parse_duration, parse_moment
-from lowtide.jobs.policy.fleet import FleetPolicy, read_applied
+from lowtide.jobs.policy.applied import read_applied
 from lowtide.jobs.upkeep.sweep import sweep_if_nobody_does
 from lowtide.service.caller import Caller, Forbidden
 from lowtide.service.selectors import first_of_last_days
+from lowtide.service.shared import Shared
 from lowtide.store import Store
 
 GROUPINGS: tuple[str, ...] = get_args(Grouping)
@@ -49,7 +50,7 @@ class Statement:
 class Spend:
     _store: Store
     _caller: Caller
-    _local_policy: FleetPolicy
+    _shared: Shared
 
     def read(
         self, since: Day | None, until: Day | None, by: str | Sequence[str], tenant: str | None
@@ -67,7 +68,7 @@ class Spend:
 
         sweep_if_nobody_does(self._store)
         applied = read_applied(self._store)
-        zone = (applied.policy or self._local_policy).zone
+        zone = (applied.policy or self._shared.local_policy).zone
         first, last, is_cut = _period(since, until, applied.now.astimezone(zone))
         days = (first + timedelta(days=n) for n in range((last - first).days + 1))
         groups = read_crossed(self._store, days, cast(Sequence[Grouping], by), tenant)

@@ -8,13 +8,13 @@ from typing import Any, TypedDict
 
 from pydantic import ValidationError
 
-from lowtide.admission.entries import seal, tenant_entry
+from lowtide.admission.entries import limits_of, seal, tenant_entry
 from lowtide.admission.policy import ANY, Tenant
-from lowtide.admission.tenants import limits_of
 from lowtide.base.errors import LowtideError, UsageError, did_you_mean, quoted
 from lowtide.base.names import DEFAULT, check_name
 from lowtide.base.units import from_micros
-from lowtide.jobs.policy.fleet import FleetPolicy, read_applied
+from lowtide.jobs.policy.applied import read_applied
+from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.service.caller import Caller
 from lowtide.service.tokens import Grant, digest_of, parse_grant
 from lowtide.store import Script, Store
@@ -148,7 +148,7 @@ class Tenants:
 
     def _policy(self) -> FleetPolicy:
         self._caller.must_be_operator()
-        return read_applied(self._store).policy or FleetPolicy()
+        return read_applied(self._store).policy_or_blank
 
     def _run(self, script: Script, request: dict[str, Any]) -> Any:
         self._caller.must_be_operator()

@@ -10,9 +10,10 @@ from typing import NamedTuple
 from lowtide.base.errors import UsageError, did_you_mean, missing_extra
 from lowtide.base.text import count_of
 from lowtide.dispatcher.router.inbox import VERDICTS, Entry, Inbox, State
+from lowtide.dispatcher.router.message import Example
 from lowtide.dispatcher.router.overrule import overrule
 from lowtide.dispatcher.router.triage import llm
-from lowtide.dispatcher.router.triage.evaluation import Evaluation, Example, Figures
+from lowtide.dispatcher.router.triage.evaluation import Evaluation, Figures
 from lowtide.dispatcher.router.triage.model import FILE_NAME
 from lowtide.dispatcher.router.triage.score import Score
 from lowtide.dispatcher.router.triage.settings import ScorerName

@@ -8,11 +8,11 @@ from typing import Any
 from lowtide.admission.reasons import Reason
 from lowtide.admission.scope import Scope
 from lowtide.dispatcher.health import DispatcherHealth
+from lowtide.jobs.model.enqueued import Enqueued
 from lowtide.jobs.query import why
 from lowtide.jobs.query.history import HistoryEntry
 from lowtide.jobs.query.records import JobRecord
 from lowtide.jobs.query.status import Status
-from lowtide.jobs.submit.enqueue import Enqueued
 from lowtide.store import present
 
 

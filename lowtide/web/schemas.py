@@ -14,9 +14,9 @@ from lowtide.admission import audit, pause, policy, spending
 from lowtide.admission.scope import Scope
 from lowtide.base.model import Model, Name
 from lowtide.jobs.control import resume
+from lowtide.jobs.model import enqueued
 from lowtide.jobs.model.request import OPTIONS
 from lowtide.jobs.query import batches
-from lowtide.jobs.submit import enqueue
 from lowtide.service import changes, deletion, review, views
 from lowtide.service.selectors import SELECTORS
 from lowtide.service.tenants import TenantInfo
@@ -183,7 +183,7 @@ def _schema(kind: Any, name: str = "") -> Any:
     return create_model(name or kind.__name__, __base__=Model, **described)
 
 
-Submitted = create_model("Submitted", __base__=_schema(enqueue.Enqueued), batch=(str | None, None))
+Submitted = create_model("Submitted", __base__=_schema(enqueued.Enqueued), batch=(str | None, None))
 Paused = _schema(pause.Pause, "Paused")
 Job, Why, Resumed = _schema(views.Job), _schema(views.Why), _schema(resume.Resumed)
 Reviewed, Kept = _schema(review.Reviewed), _schema(review.Kept)

@@ -7,7 +7,7 @@ from pydantic import ValidationError
 from lowtide.admission.prices import cost_of
 from lowtide.admission.tiers import Tiers, choose_way, longest_wait
 from lowtide.admission.usage import Usage
-from lowtide.jobs.policy.fleet import read_applied
+from lowtide.jobs.policy.applied import read_applied
 
 MINUTE = timedelta(minutes=1)
 SETTINGS = """

@@ -8,7 +8,8 @@ import pytest
 
 from lowtide import Client, JobFailed, UsageError
 from lowtide.cli import main
-from lowtide.jobs.submit.enqueue import Enqueued, Enqueuer
+from lowtide.jobs.model.enqueued import Enqueued
+from lowtide.jobs.submit.enqueue import Enqueuer
 from lowtide.service.jobs import Jobs
 from tests.support import free_port, wait_until
 

@@ -16,6 +16,7 @@ from lowtide.jobs.model.request import OPTIONS, JobRequest
 from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.jobs.submit.enqueue import NewBatch
 from lowtide.service import Service
+from lowtide.service.preview import preview
 
 HEADINGS = [
     *("What's wrong?", "Note: more", "Good, bad or ugly?", 'Size (")', '"Quoted"', "a;b", "a|b"),
@@ -97,7 +98,7 @@ def test_a_batch_takes_only_the_rows_that_it_lacks(batches, fleet, tmp_path):
     assert batches.read("b").rows == 43
     defaults = JobRequest(target="say", batch="b")
     with closing(JobFile(tmp_path / "rows.csv", defaults, template="{review}")) as file:
-        assert batches.preview(file, FROM_FILE).duplicates == 43
+        assert preview(Service(fleet.store, FleetPolicy()), file, FROM_FILE).duplicates == 43
 
     row = "1,good\n"
     assert [added(row, "Say {review}"), added(row, tenant="acme"), added(row, batch="c")] == [1] * 3

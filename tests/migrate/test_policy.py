@@ -1,7 +1,7 @@
 import json
 
 from lowtide.jobs.model import payload
-from lowtide.jobs.policy.fleet import read_applied
+from lowtide.jobs.policy.applied import read_applied
 from lowtide.migrate.policy import open_policy
 from lowtide.store import keys
 from tests.migrate.conftest import SNAPSHOTS

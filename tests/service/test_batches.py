@@ -22,6 +22,7 @@ from lowtide.jobs.query.events import read_events
 from lowtide.jobs.submit.enqueue import NewBatch
 from lowtide.jobs.upkeep.repair import check_books
 from lowtide.service import Service
+from lowtide.service.preview import preview
 from lowtide.service.report import make_report
 
 BATCH_KEYS = ("lowtide:batch*", "lowtide:rows:*", "lowtide:borrowed:*", "lowtide:shared:*")
@@ -304,7 +305,7 @@ def test_a_dry_run_tells_the_cost_and_the_end_and_writes_nothing(service, fleet,
     add([0], keyed=True)
     before = store.redis.info("persistence")["rdb_changes_since_last_save"]
     requests = [fleet.request(key=str(n)) for n in range(121)]
-    found = service.batches.preview(requests, NewBatch())
+    found = preview(service, requests, NewBatch())
     assert (found.jobs, found.duplicates, found.cost, found.limited_by) == (120, 1, 30, "qps")
     assert found.finishes_at == fleet.clock.now + timedelta(minutes=1)
     assert store.redis.info("persistence")["rdb_changes_since_last_save"] == before

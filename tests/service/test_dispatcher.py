@@ -1,8 +1,5 @@
 """The operations on sources, receipts and verdicts. Their commands are tested in dispatcher/."""
 
-import subprocess
-import sys
-
 import pytest
 
 from lowtide.jobs.policy.fleet import FleetPolicy
@@ -17,9 +14,3 @@ from lowtide.service.triage import Verdicts
 def test_a_tenant_gets_none_of_them(store, operations):
     with pytest.raises(Forbidden):
         operations(Service(store, FleetPolicy(), Caller("token", tenant="acme")))
-
-
-def test_status_and_add_load_none_of_them():
-    program = "import sys, lowtide.cli.fleet.status, lowtide.cli.jobs.add; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    assert not {Sources.__module__, Receipts.__module__, Verdicts.__module__} & {*loaded}

@@ -10,7 +10,8 @@ from lowtide.base.errors import UsageError
 from lowtide.cli.fleet import spend, status
 from lowtide.cli.fleet.report import report_lines
 from lowtide.cli.jobs import show as inspect
-from lowtide.jobs.policy.fleet import FleetPolicy, read_applied
+from lowtide.jobs.policy.applied import read_applied
+from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.jobs.query.status import read_status
 from lowtide.service import Service
 from lowtide.service.caller import Caller, Forbidden

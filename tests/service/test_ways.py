@@ -13,6 +13,7 @@ from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.jobs.query.status import read_status
 from lowtide.jobs.submit.enqueue import NewBatch
 from lowtide.service import Service
+from lowtide.service.preview import preview
 from lowtide.service.report import make_report
 from lowtide.web.metrics import Exporter
 from tests.support.calls import admit, end
@@ -47,7 +48,7 @@ def rows(**options):
 
 
 def ways(service, **options):
-    return {way.name: way for way in service.batches.preview(rows(**options), NewBatch()).ways}
+    return {way.name: way for way in preview(service, rows(**options), NewBatch()).ways}
 
 
 def lines(capsys):

@@ -1,6 +1,6 @@
 """Sends calls and reports to the scripts by hand, in the place of a worker's meter."""
 
-from lowtide.jobs.policy.fleet import read_applied
+from lowtide.jobs.policy.applied import read_applied
 from lowtide.store import Script
 
 _ADMIT, _SETTLE = Script("jobs/admit_calls"), Script("jobs/settle_calls")

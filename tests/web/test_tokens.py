@@ -7,6 +7,7 @@ from lowtide.admission.pause import pause
 from lowtide.admission.scope import Scope
 from lowtide.host.settings import load_settings
 from lowtide.service import Service
+from lowtide.service.applying import apply_policy
 from tests.support.scenes import SETTINGS, TOKENS
 
 NEW = "new-0123456789abcdef"
@@ -18,7 +19,7 @@ def apply(web, store, tmp_path):
     def apply(text):
         (file := tmp_path / "lowtide.toml").write_text(text)
         settings = load_settings(file)
-        return Service(store, settings.policy).fleet.apply(settings.web)
+        return apply_policy(Service(store, settings.policy), settings.web)
 
     return apply
 

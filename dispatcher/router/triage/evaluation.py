@@ -6,15 +6,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from lowtide.dispatcher.router.message import Example
 from lowtide.dispatcher.router.triage.phrases import UNSPACED, fold, joined, tokens_of
 
 _READ_AT_MOST = 2000
-
-
-@dataclass(frozen=True, slots=True)
-class Example:
-    text: str
-    label: bool  # whether it is worth a job
 
 
 @dataclass(frozen=True, slots=True)

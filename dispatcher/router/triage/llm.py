@@ -13,8 +13,8 @@ from lowtide.base.text import digest, one_line
 from lowtide.dispatcher.router.triage.score import Score
 from lowtide.dispatcher.router.triage.settings import LlmSettings
 from lowtide.jobs.model.request import JobRequest
-from lowtide.jobs.policy.fleet import read_applied
-from lowtide.jobs.policy.handlers import with_members
+from lowtide.jobs.policy.applied import read_applied
+from lowtide.jobs.policy.pools import with_members
 from lowtide.jobs.query.records import NoSuchJob, fetch_with_result
 from lowtide.store import Store
 

@@ -12,7 +12,8 @@ from sklearn.model_selection import StratifiedKFold
 
 from lowtide.base.errors import UsageError
 from lowtide.base.text import digest
-from lowtide.dispatcher.router.triage.evaluation import Evaluation, Example, Figures
+from lowtide.dispatcher.router.message import Example
+from lowtide.dispatcher.router.triage.evaluation import Evaluation, Figures
 from lowtide.dispatcher.router.triage.model import BLOCK_LENGTHS, TrainedModel, features
 from lowtide.dispatcher.router.triage.score import DEFAULT_THRESHOLD
 

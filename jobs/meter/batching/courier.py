@@ -11,7 +11,7 @@ from typing import Any
 
 from lowtide.base.errors import LowtideError
 from lowtide.jobs.meter.batching.records import ProviderBatch
-from lowtide.jobs.policy.fleet import read_applied
+from lowtide.jobs.policy.applied import read_applied
 from lowtide.store import Call, Script, Store
 
 _TAKE = Script("jobs/take_provider_batches")

@@ -10,7 +10,9 @@ from lowtide.cli.context import AsJson, open_service
 from lowtide.cli.output import complain, print_json, say
 from lowtide.dispatcher.schedules.state import remove_other_schedules
 from lowtide.host.edits import mark_applied
-from lowtide.host.settings import FILE_NAME, load_settings
+from lowtide.host.given import FILE_NAME
+from lowtide.host.settings import load_settings
+from lowtide.service.applying import apply_policy
 
 
 def apply(
@@ -20,14 +22,15 @@ def apply(
     """Publish the limits and handlers to every worker, showing what changes."""
     settings = load_settings()
     service = open_service(settings)
-    fleet = service.fleet
-    if settings.would_erase(fleet.policy()):
+    if settings.would_erase(service.fleet.policy()):
         raise UsageError(
             f"There is no {FILE_NAME} here, and applying nothing would lift every limit. "
             "Run this beside the file, or name it with --config."
         )
 
-    changes, warnings = fleet.apply(settings.web if settings.path else None, dry_run=dry_run)
+    changes, warnings = apply_policy(
+        service, settings.web if settings.path else None, dry_run=dry_run
+    )
     if settings.path and not dry_run:
         remove_other_schedules(service.store, settings.dispatcher.schedules)
     is_new_text = settings.path and not dry_run and mark_applied(service.store, settings.path)

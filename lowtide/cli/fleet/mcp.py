@@ -9,6 +9,7 @@ import typer
 from lowtide.base.errors import missing_extra
 from lowtide.cli.context import open_service
 from lowtide.cli.own_fleet import find_fleet
+from lowtide.host.settings import load_settings
 from lowtide.service import Service
 
 
@@ -27,6 +28,6 @@ def mcp(
     def connect() -> Service:
         """Not before the first call: an editor may well be started before the fleet is."""
         find_fleet("mcp")
-        return open_service()
+        return open_service(load_settings())
 
     make_server(connect, handler or []).run()

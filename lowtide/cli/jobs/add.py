@@ -20,10 +20,13 @@ from lowtide.cli.jobs.text_argument import text_of
 from lowtide.cli.jobs.waiting import await_all, follow
 from lowtide.cli.output import Cell, complain, json_array, print_json, render, say, table, when
 from lowtide.cli.progress import progress_bar
+from lowtide.host.settings import load_settings
+from lowtide.jobs.model.enqueued import Enqueued
 from lowtide.jobs.model.request import JobRequest, Options
 from lowtide.jobs.query.batches import BatchStatus, NoSuchBatch
-from lowtide.jobs.submit.enqueue import BadRequest, Enqueued, NewBatch
+from lowtide.jobs.submit.enqueue import BadRequest, NewBatch
 from lowtide.service import Service
+from lowtide.service.preview import preview
 from lowtide.service.quotes import Way
 from lowtide.service.views import added_view, plain
 
@@ -81,7 +84,7 @@ def add(
         )
     if batch != NewBatch() and not (source or options.get("batch")):
         raise UsageError("--budget and --notify-once are for a batch: give --from or --batch.")
-    service = open_service()
+    service = open_service(load_settings())
     joined = _find_batch(service, options.get("batch")) if dry_run else None
     if not source:
         if dry_run:
@@ -202,7 +205,7 @@ def _show_preview(
     as_json: bool,
 ) -> None:
     now = service.store.now()
-    found = service.batches.preview(requests, batch)
+    found = preview(service, requests, batch)
     if as_json:
         print_json(plain(found))
         return

@@ -9,8 +9,8 @@ import typer
 
 from lowtide.base.errors import RedisUnavailable
 from lowtide.cli.output import complain, json_array, print_json, say
+from lowtide.jobs.model.enqueued import Enqueued
 from lowtide.jobs.query.records import NoSuchJob
-from lowtide.jobs.submit.enqueue import Enqueued
 from lowtide.service import Service
 from lowtide.service.views import added_view, job_view
 from lowtide.service.waits import JobFailed

@@ -10,9 +10,10 @@ from lowtide.cli.fleet.serve import Listen
 from lowtide.cli.fleet.worker import DEFAULT_SLOTS, Slots
 from lowtide.cli.output import complain, say
 from lowtide.host.background import Daemon, manager_of
+from lowtide.host.given import FILE_NAME
 from lowtide.host.home import make_home
 from lowtide.host.private_redis import PrivateServer, find_program
-from lowtide.host.settings import FILE_NAME, Settings, load_settings
+from lowtide.host.settings import Settings, load_settings
 from lowtide.host.variables import gather_variables, read_variables, write_variables
 from lowtide.host.web_settings import parse_address
 

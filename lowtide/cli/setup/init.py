@@ -9,7 +9,7 @@ import typer
 from lowtide.base.errors import UsageError
 from lowtide.cli.output import say
 from lowtide.cli.setup.agent_starter import AGENT_TODO, agent_settings, next_steps
-from lowtide.host.settings import settings_path
+from lowtide.host.given import settings_path
 from lowtide.jobs.policy.handlers import AgentName
 
 _SETTINGS = """\

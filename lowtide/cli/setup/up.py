@@ -20,13 +20,14 @@ from lowtide.dispatcher.receipts import wording
 from lowtide.dispatcher.schedules.state import remove_other_schedules
 from lowtide.host.edits import mark_applied
 from lowtide.host.fleets import KnownFleet, known_fleets, remember
+from lowtide.host.given import FILE_NAME
 from lowtide.host.home import make_home
 from lowtide.host.private_redis import PrivateServer
-from lowtide.host.settings import FILE_NAME, Settings, load_settings
+from lowtide.host.settings import Settings, load_settings
 from lowtide.host.worker import make_engine, stopping_on_signals
 from lowtide.jobs.model.receipt import Receipt
 from lowtide.service import Service
-from lowtide.service.fleet import Fleet
+from lowtide.service.applying import apply_policy
 from lowtide.store import Store
 
 logger = logging.getLogger(__name__)
@@ -44,7 +45,7 @@ def up(
     make_home(settings.home)
     server = PrivateServer(settings.home)
     store = Store.connect(settings.any_url)
-    fleet = Service(store, settings.policy).fleet
+    service = Service(store, settings.policy)
     engine = make_engine(settings, store, slots=slots, isolation=isolation)
     dispatcher = open_dispatcher(settings, store, _print_receipt)
     web = WebServer(settings, store, listen=listen, any_port=True)
@@ -57,12 +58,12 @@ def up(
     with stopping_on_signals(engine), ExitStack() as stack:
         if settings.redis_url:
             store.refuse_old_format()
-            _compare_policy(fleet, settings)
+            _compare_policy(service, settings)
         else:
             stack.enter_context(server.running())
             run_migration(settings, store, logger.info)
             dispatcher.add_loop("server", lambda: _keep_alive(server))
-            _apply_policy(fleet, settings)
+            _apply_policy(service, settings)
             if settings.path:
                 remove_other_schedules(store, settings.dispatcher.schedules)
                 mark_applied(store, settings.path)
@@ -85,21 +86,21 @@ def _make_known(settings: Settings) -> None:
         logger.warning("This fleet has no settings. For yours, add %s.", other.option)
 
 
-def _apply_policy(fleet: Fleet, settings: Settings) -> None:
-    if settings.would_erase(fleet.policy()):
+def _apply_policy(service: Service, settings: Settings) -> None:
+    if settings.would_erase(service.fleet.policy()):
         logger.warning("There is no %s here, so the last applied policy stays.", FILE_NAME)
         return
-    changes, warnings = fleet.apply(settings.web if settings.path else None)
+    changes, warnings = apply_policy(service, settings.web if settings.path else None)
     if changes:
         logger.info("Applied the policy: %s.", count_of(len(changes), "change"))
     for warning in warnings:
         logger.warning("%s", warning)
 
 
-def _compare_policy(fleet: Fleet, settings: Settings) -> None:
+def _compare_policy(service: Service, settings: Settings) -> None:
     """Other hosts may share this server, so its policy is changed only by `lowtide apply`."""
     with suppress(RedisUnavailable):  # the worker reports that, and waits it out
-        if settings.path and (changes := fleet.apply(dry_run=True)[0]):
+        if settings.path and (changes := apply_policy(service, dry_run=True)[0]):
             logger.warning(
                 "%s differs from the policy in Redis. `lowtide apply` would publish:\n%s",
                 settings.path.name,

@@ -8,8 +8,8 @@ from typing import Annotated, Literal, get_args
 
 from fastapi import APIRouter, Query, Response
 
+from lowtide.admission.entries import read_limits
 from lowtide.admission.spending import KEPT_DAYS, Group, Used
-from lowtide.admission.tenants import read_limits
 from lowtide.web.pages.visit import Visit, Visiting
 
 By = Literal["provider", "model", "tenant", "handler", "tier"]

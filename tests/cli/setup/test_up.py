@@ -17,7 +17,7 @@ from lowtide.cli.setup.init import init
 from lowtide.host.fleets import known_fleets
 from lowtide.host.private_redis import PrivateServer
 from lowtide.host.settings import load_settings
-from lowtide.jobs.policy.fleet import read_applied
+from lowtide.jobs.policy.applied import read_applied
 from lowtide.jobs.query.selection import list_jobs
 from lowtide.service.money_warnings import money_warnings
 from tests.support import Project, wait_until

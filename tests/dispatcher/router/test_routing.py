@@ -5,8 +5,8 @@ import pytest
 from lowtide.base.errors import RedisUnavailable, UsageError
 from lowtide.dispatcher.health import read_health
 from lowtide.dispatcher.router.inbox import Inbox, WaitingMessages, read_funnel
+from lowtide.dispatcher.router.message import Example
 from lowtide.dispatcher.router.overrule import overrule
-from lowtide.dispatcher.router.triage.evaluation import Example
 from lowtide.dispatcher.router.triage.model import FILE_NAME, TrainedModel
 from lowtide.host.settings import load_settings
 from lowtide.jobs.policy.fleet import FleetPolicy, apply

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from lowtide.cli.app import main
+from lowtide.dispatcher.router.message import Example
 from lowtide.dispatcher.router.triage import training
-from lowtide.dispatcher.router.triage.evaluation import Evaluation, Example
+from lowtide.dispatcher.router.triage.evaluation import Evaluation
 from lowtide.dispatcher.router.triage.noise import NoiseFilter
 from lowtide.dispatcher.router.triage.rules import Rules
 from lowtide.dispatcher.router.triage.settings import TriageSettings

@@ -8,7 +8,7 @@ from lowtide.admission.prices import cost_of
 from lowtide.admission.usage import Usage
 from lowtide.jobs.control import control
 from lowtide.jobs.meter.call import totals_of
-from lowtide.jobs.policy.fleet import read_applied
+from lowtide.jobs.policy.applied import read_applied
 from lowtide.jobs.upkeep.repair import Checked, check_books
 from lowtide.store import keys
 from tests.jobs.meter.conftest import held

@@ -8,7 +8,8 @@ import pytest
 from lowtide.jobs.control import control
 from lowtide.jobs.model.outcome import Hold
 from lowtide.jobs.policy import fleet as policy
-from lowtide.jobs.policy.fleet import FleetPolicy, apply, consequences_of, read_applied
+from lowtide.jobs.policy.applied import read_applied
+from lowtide.jobs.policy.fleet import FleetPolicy, apply, consequences_of
 from lowtide.jobs.upkeep.sweep import Sweeper
 from tests.support.fleet import titles
 

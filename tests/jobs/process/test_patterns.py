@@ -8,7 +8,8 @@ import pytest
 from lowtide.base.errors import UsageError
 from lowtide.host.settings import load_settings
 from lowtide.host.variables import gather_variables, own_variables
-from lowtide.jobs.policy.fleet import apply, read_applied
+from lowtide.jobs.policy.applied import read_applied
+from lowtide.jobs.policy.fleet import apply
 from tests.support.executions import Runner, execution
 
 SETTINGS = """
