@@ -89,7 +89,6 @@ class Rig:
         """An empty Redis, but for the policy."""
         self.redis.flushall(asynchronous=True)  # A million jobs would outlast the timeout.
         wait_until(lambda: not self._memory()["lazyfree_pending_objects"], "Redis to be emptied")
-        self.redis.script_flush()
         # Or the next worker would pause the fleet, whose data is gone.
         shutil.rmtree(load_settings().home / witness.FOLDER, ignore_errors=True)
         peak = datetime.now(UTC) + timedelta(hours=6)
@@ -127,7 +126,7 @@ class Rig:
 
     def scripts_run(self) -> int:
         info: Any = self.redis.info("commandstats")
-        return sum(info.get(f"cmdstat_{name}", {}).get("calls", 0) for name in ("eval", "evalsha"))
+        return sum(info.get(f"cmdstat_{name}", {}).get("calls", 0) for name in ("evalsha", "fcall"))
 
     def successes(self) -> int:
         """Cheaper than `count`."""

@@ -127,5 +127,6 @@ def slow_log(rig: Rig) -> Iterator[list[tuple[str, float]]]:
     names = {Script(f"{file.parts[-3]}/{file.stem}").sha: file.name for file in files}
     for entry in entries:
         words = entry["command"].decode(errors="replace").split()
-        if words[0].startswith("EVAL"):
-            times_ms.append((names.get(words[1], "a first load"), entry["duration"] / 1000))
+        if words[0] in ("FCALL", "EVALSHA"):
+            sha = words[1].rpartition("_")[2]
+            times_ms.append((names.get(sha, words[1]), entry["duration"] / 1000))

@@ -22,7 +22,7 @@ user worker "$REDIS_WORKER_PASSWORD" \
 
 # A `lowtide serve` that is only scraped. Redis checks every command inside a script too.
 user metrics "$REDIS_METRICS_PASSWORD" \
-    '%R~lowtide:* %R~rq:* +@read -@dangerous +eval +evalsha +ping +select +time'
+    '%R~lowtide:* %R~rq:* +@read -@dangerous +eval +evalsha +fcall +ping +select +time'
 
 # Someone on call, with redis-cli.
 user pause "$REDIS_PAUSE_PASSWORD" \

@@ -21,7 +21,7 @@ function actions.write_board(job)
   call("HSET", key, request.name, request.json)
   -- It goes with the family's first job, unless that one's record was lost.
   if first and not first.lt_has_board then record.set(first, { lt_has_board = 1 }) end
-  if not first then call("PEXPIRE", key, digits(record.RETENTION_MS)) end
+  if not first then call("PEXPIRE", key, digits(policy.retention_ms)) end
   return {}
 end
 

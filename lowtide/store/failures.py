@@ -10,8 +10,8 @@ from lowtide.base.errors import LowtideError, RedisUnavailable
 from lowtide.store.formats import refusal
 from lowtide.store.script import Script
 
-_LINE = re.compile(r"user_script:(\d+)")
-_PLACES = re.compile(r"script: (?:\w+, )?on @\S+|user_script:\d+: ?")
+_LINE = re.compile(r"user_(?:script|function):(\d+)")
+_PLACES = re.compile(r"script: (?:\w+, )?on @\S+|user_(?:script|function):\d+: ?")
 # A script that meets one of these is not at fault.
 _SERVER_REFUSED = re.compile(r"MISCONF|NOREPLICAS|ACL failure|user executing the script")
 

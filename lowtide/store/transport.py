@@ -1,6 +1,7 @@
 """The connection to Redis: its clock, its scripts, and waiting for replicas."""
 
 import json
+import operator
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from lowtide.store import keys
 from lowtide.store.connection import open_url
 from lowtide.store.failures import Unconfirmed, explain
 from lowtide.store.formats import FORMAT, NeedsMigration, refusal
+from lowtide.store.loading import Command, Loader, is_missing
 from lowtide.store.script import Script
 
 # RQ reads the same variable. Importing RQ for it would double the start-up time of a command.
@@ -50,7 +52,7 @@ class Store:
         self.replicas = 0
         self._sentinels: str | None = None
         self._clock = clock
-        self._cached_scripts: set[Script] = set()
+        self._loader = Loader()
         self._has_our_format = False  # as last seen
 
     @classmethod
@@ -173,22 +175,21 @@ class Store:
         return bool(replies[1] >= self.replicas)
 
     def _send(self, connection: Any, calls: Sequence[Call]) -> list[Any]:
-        now_us = self._clock() if self._clock else ""
-        commands = []
+        def ask(command: Command) -> Any:
+            return _exchange(connection, [command])[0]
+
+        loader, now_us = self._loader, self._clock() if self._clock else ""
+        starts, arguments = [], []
         for script, request in calls:
-            # Redis may not know a hash. That script would be sent again after those that should
-            # follow it, so in company a script goes by its source until Redis has seen it.
-            is_by_hash = len(calls) == 1 or script in self._cached_scripts
-            name = ("EVALSHA", script.sha) if is_by_hash else ("EVAL", script.source)
+            starts.append(loader.ensure(script, ask) if len(calls) > 1 else loader.guess(script))
             encoded = _encode(present({**request, RAW: None})).encode(errors="replace")
-            commands.append((*name, 0, encoded, now_us, RQ_PREFIX, *request.get(RAW, ())))
-        replies = _exchange(connection, commands)
+            arguments.append((0, encoded, now_us, RQ_PREFIX, *request.get(RAW, ())))
+        replies = _exchange(connection, list(map(operator.add, starts, arguments)))
         for index, (script, _) in enumerate(calls):
-            if isinstance(replies[index], redis.exceptions.NoScriptError):
-                self._cached_scripts.clear()
-                by_source = ("EVAL", script.source, *commands[index][2:])
-                (replies[index],) = _exchange(connection, [by_source])
-            self._cached_scripts.add(script)
+            while is_missing(replies[index]) and starts[index][0] != "EVAL":
+                starts[index] = loader.replace(script, ask)
+                replies[index] = ask(starts[index] + arguments[index])
+            loader.note_ran(script, starts[index])
         # A script that ran has checked the format, and one that failed may have met another.
         self._has_our_format = not any(isinstance(reply, redis.RedisError) for reply in replies)
         return [
@@ -205,14 +206,14 @@ class Store:
         try:
             yield connection
         except BaseException:
-            self._cached_scripts.clear()
+            self._loader.forget()
             connection.disconnect()  # a reply may still be on its way
             raise
         finally:
             pool.release(connection)
 
 
-def _exchange(connection: Any, commands: Sequence[tuple[Any, ...]]) -> list[Any]:
+def _exchange(connection: Any, commands: Sequence[Command]) -> list[Any]:
     # redis-py packs with hiredis too, after checks that take longer than the packing.
     packed = memoryview(b"".join(map(hiredis.pack_command, commands)))
     # The timeout applies to each piece, so a slow link is not taken for a dead one.

@@ -104,7 +104,7 @@ def test_a_newer_storage_format_is_refused(fleet, store):
 def test_scripts_survive_a_flushed_cache_and_a_dropped_connection(fleet, server):
     fleet.apply()
     fleet.add("job")
-    server.client.script_flush()
+    server.client.function_flush()
     server.client.client_kill_filter(_type="normal", skipme=True)
     assert fleet.drain() == ["job"]
 

@@ -164,6 +164,7 @@ def make_read_only(target: Target) -> Iterator[None]:
 
 def flush_scripts(target: Target) -> Iterator[None]:
     insist(target.fleet.store.redis.script_flush, "SCRIPT FLUSH")
+    insist(target.fleet.store.redis.function_flush, "FUNCTION FLUSH")
     yield
 
 

@@ -24,6 +24,7 @@ from lowtide.jobs.upkeep.repair import check_books
 from lowtide.service import Service
 from lowtide.service.preview import preview
 from lowtide.service.report import make_report
+from tests.support.dump import count_writes
 
 BATCH_KEYS = ("lowtide:batch*", "lowtide:rows:*", "lowtide:borrowed:*", "lowtide:shared:*")
 
@@ -303,12 +304,12 @@ def test_what_cannot_be_a_batch_stores_nothing(service, fleet, store, add):
 def test_a_dry_run_tells_the_cost_and_the_end_and_writes_nothing(service, fleet, store, add):
     fleet.apply("[providers.p]\nqps = 2\nburst = 1\ndefault_cost = 0.25")
     add([0], keyed=True)
-    before = store.redis.info("persistence")["rdb_changes_since_last_save"]
+    before = count_writes(store)
     requests = [fleet.request(key=str(n)) for n in range(121)]
     found = preview(service, requests, NewBatch())
     assert (found.jobs, found.duplicates, found.cost, found.limited_by) == (120, 1, 30, "qps")
     assert found.finishes_at == fleet.clock.now + timedelta(minutes=1)
-    assert store.redis.info("persistence")["rdb_changes_since_last_save"] == before
+    assert count_writes(store) == before
 
 
 def test_our_columns_give_way_and_a_spreadsheet_runs_no_formula(service, fleet, tmp_path):

@@ -19,6 +19,7 @@ from lowtide.jobs.model.request import OPTIONS
 from lowtide.store import Store
 from lowtide.web.metrics import Exporter
 from tests.service import test_review
+from tests.support.dump import count_writes
 from tests.support.scenes import SETTINGS, TOKENS
 
 night = test_review.night
@@ -406,9 +407,9 @@ def test_the_pages_show_an_estimate_as_one(http, fleet, path, shown):
 def test_a_scrape_counts_lost_jobs_and_writes_nothing(http, fleet, store):
     abandon(fleet)
     abandon(fleet, idempotent=True)
-    writes = store.redis.info()["rdb_changes_since_last_save"]
+    writes = count_writes(store)
     scraped = Exporter(store).scrape().decode().splitlines()
-    assert store.redis.info()["rdb_changes_since_last_save"] == writes
+    assert count_writes(store) == writes
     assert {
         'lowtide_running_jobs{provider="p"} 0.0',
         'lowtide_backlog_jobs{provider="p",reason="no_worker"} 1.0',

@@ -1,4 +1,11 @@
-"""Looking for a text in what is stored, byte for byte."""
+"""Looking at what is stored, byte for byte."""
+
+
+def count_writes(store):
+    """Of keys. Redis also counts each script that it was given to keep."""
+    info = store.redis.info("all")
+    loads = info.get("cmdstat_function|load", {}).get("calls", 0)
+    return info["rdb_changes_since_last_save"] - loads
 
 
 def keys_with(store, text):

@@ -4,7 +4,7 @@
 -- include admission/policy
 
 local breaker = {}
-on_first_use(breaker, function()
+do
   local function settings_of(provider) return policy.limits("provider:" .. provider).breaker end
   local function closes_by_hand(provider) return settings_of(provider).closes == "by_hand" end
 
@@ -78,19 +78,16 @@ on_first_use(breaker, function()
     end
   end
 
-  -- An ordinary job needs none of the rest.
-  on_first_use(breaker, function()
-    function breaker.open(provider, reason)
-      save(provider, { until_ms = now_ms + settings_of(provider).cooldown_ms })
-      audit("breaker_opened", "provider:" .. provider, "lowtide", reason)
-    end
+  function breaker.open(provider, reason)
+    save(provider, { until_ms = now_ms + settings_of(provider).cooldown_ms })
+    audit("breaker_opened", "provider:" .. provider, "lowtide", reason)
+  end
 
-    function breaker.close(provider, by, reason)
-      if not state_of(provider).until_ms then return false end
-      save(provider, {})
-      audit("breaker_closed", "provider:" .. provider, by, reason)
-      wake_workers()
-      return true
-    end
-  end)
-end)
+  function breaker.close(provider, by, reason)
+    if not state_of(provider).until_ms then return false end
+    save(provider, {})
+    audit("breaker_closed", "provider:" .. provider, by, reason)
+    wake_workers()
+    return true
+  end
+end

@@ -6,7 +6,7 @@
 -- include admission/policy
 
 local budget = { PERIODS = { "daily", "monthly" }, KEPT_MS = 400 * calendar.DAY_MS }
-on_first_use(budget, function()
+do
   -- The policy lists the zone's offsets from UTC as {from when, offset}, oldest first.
   local function offset_at(at_ms)
     local offset_ms = 0
@@ -16,24 +16,29 @@ on_first_use(budget, function()
     return offset_ms
   end
 
-  local DAY_NUMBER = math.floor((now_ms + offset_at(now_ms)) / calendar.DAY_MS)
-  local YEAR, MONTH, DAY = calendar.date(DAY_NUMBER)
-  local TODAY = string.format("%04d-%02d-%02d", YEAR, MONTH, DAY)
-
   local function spent_keys(day)
     return { daily = KEY.SPENT .. day, monthly = KEY.SPENT .. day:sub(1, 7) }
   end
-  local SPENT_KEY = spent_keys(TODAY)
+
+  local days = cached(function(number)
+    local year, month, day = calendar.date(number)
+    local name = string.format("%04d-%02d-%02d", year, month, day)
+    return { number = number, year = year, month = month, name = name, spent = spent_keys(name) }
+  end)
+
+  local today
+  at_start(function() today = days[math.floor((now_ms + offset_at(now_ms)) / calendar.DAY_MS)] end)
+
   local RANKED_MS = { daily = 2 * calendar.DAY_MS, monthly = 32 * calendar.DAY_MS }
 
-  function budget.today() return TODAY end
+  function budget.today() return today.name end
 
   -- The least that a budget of the scope has left, before reservations; nil without a budget.
   local function least_left(scope)
     local limits = policy.limits(scope)
-    local daily = limits.daily and limits.daily - counts.get(SPENT_KEY.daily, scope)
+    local daily = limits.daily and limits.daily - counts.get(today.spent.daily, scope)
     if not limits.monthly then return daily end
-    local monthly = limits.monthly - counts.get(SPENT_KEY.monthly, scope)
+    local monthly = limits.monthly - counts.get(today.spent.monthly, scope)
     return daily and daily < monthly and daily or monthly
   end
 
@@ -66,14 +71,14 @@ on_first_use(budget, function()
   -- Tenants are kept in the order of how much of their budgets they have spent, so that `status`
   -- finds the nearest among any number. It lists the default tenant anyway.
   function budget.ranking(period)
-    return KEY.NEAREST .. (period == "daily" and TODAY or TODAY:sub(1, 7))
+    return KEY.NEAREST .. (period == "daily" and today.name or today.name:sub(1, 7))
   end
 
   function budget.rank(scope, may_have_lost_budget)
     if scope == "tenant:default" then return end
     for _, period in ipairs(budget.PERIODS) do
       local limit, key = policy.limits(scope)[period], budget.ranking(period)
-      local spent = limit and counts.get(SPENT_KEY[period], scope)
+      local spent = limit and counts.get(today.spent[period], scope)
       if spent and spent > 0 then
         local is_new = call("ZADD", key, spent / math.max(limit, 1), scope) == 1
         if is_new then call("PEXPIRE", key, digits(RANKED_MS[period]), "NX") end
@@ -87,68 +92,65 @@ on_first_use(budget, function()
   function budget.charge(who, amount, day)
     if amount == 0 then return end
     local provider, tenant = "provider:" .. who.provider, "tenant:" .. who.tenant
-    for _, key in pairs(day == TODAY and SPENT_KEY or spent_keys(day)) do
+    for _, key in pairs(day == today.name and today.spent or spent_keys(day)) do
       counts.add_to_sum(key, provider, amount, budget.KEPT_MS)
       counts.add_to_sum(key, tenant, amount, budget.KEPT_MS)
     end
     budget.rank(tenant)
   end
 
-  -- An ordinary job needs none of the rest.
-  on_first_use(budget, function()
-    -- Near a change of offset, midnight has two readings. The day starts at the first that is in
-    -- it.
-    local function start_of(day_number)
-      local local_ms = day_number * calendar.DAY_MS
-      local by_old = local_ms - offset_at(local_ms - calendar.DAY_MS)
-      local by_new = local_ms - offset_at(local_ms + calendar.DAY_MS)
-      local first = math.min(by_old, by_new)
-      return first + offset_at(first) >= local_ms and first or math.max(by_old, by_new)
-    end
+  -- Near a change of offset, midnight has two readings. The day starts at the first that is in
+  -- it.
+  local function start_of(day_number)
+    local local_ms = day_number * calendar.DAY_MS
+    local by_old = local_ms - offset_at(local_ms - calendar.DAY_MS)
+    local by_new = local_ms - offset_at(local_ms + calendar.DAY_MS)
+    local first = math.min(by_old, by_new)
+    return first + offset_at(first) >= local_ms and first or math.max(by_old, by_new)
+  end
 
-    function budget.renewed_in_us(period)
-      local next_day = period == "daily" and DAY_NUMBER + 1
-        or calendar.day_number(YEAR, MONTH + 1, 1)
-      return start_of(next_day) * 1000 - now_us
-    end
+  function budget.renewed_in_us(period)
+    local next_day = period == "daily" and today.number + 1
+      or calendar.day_number(today.year, today.month + 1, 1)
+    return start_of(next_day) * 1000 - now_us
+  end
 
-    function budget.spent_key(period) return SPENT_KEY[period] end
+  function budget.spent_key(period) return today.spent[period] end
 
-    function budget.describe(scope, period)
-      return {
-        code = "budget",
-        scope = scope,
-        period = period,
-        limit = policy.limits(scope)[period],
-        spent = counts.get(budget.spent_key(period), scope),
-        reserved = counts.get(KEY.RESERVED, scope),
-      }
-    end
+  function budget.describe(scope, period)
+    return {
+      code = "budget",
+      scope = scope,
+      period = period,
+      limit = policy.limits(scope)[period],
+      spent = counts.get(budget.spent_key(period), scope),
+      reserved = counts.get(KEY.RESERVED, scope),
+    }
+  end
 
-    local function fits(scope, period, estimate, limit)
-      local taken = counts.get(budget.spent_key(period), scope) + counts.get(KEY.RESERVED, scope)
-      return estimate and taken + estimate <= limit
-    end
+  local function fits(scope, period, estimate, limit)
+    local taken = counts.get(budget.spent_key(period), scope) + counts.get(KEY.RESERVED, scope)
+    return estimate and taken + estimate <= limit
+  end
 
-    function budget.check(blockers, scope, estimate)
-      local limits = policy.limits(scope)
-      for _, period in ipairs(budget.PERIODS) do
-        if limits[period] and not fits(scope, period, estimate, limits[period]) then
-          local found = budget.describe(scope, period)
-          found.needed = estimate
-          if not estimate then
-            found.cause, found.needs_person = "no_estimate", true
-          elseif estimate > found.limit then
-            found.cause, found.needs_person = "never_fits", true
-          elseif found.spent + estimate > found.limit then
-            found.cause = "spent"
-            found.wait_us = budget.renewed_in_us(period)
-          else
-            found.cause = "reserved"
-          end
-          blockers[#blockers + 1] = found
+  function budget.check(blockers, scope, estimate)
+    local limits = policy.limits(scope)
+    for _, period in ipairs(budget.PERIODS) do
+      if limits[period] and not fits(scope, period, estimate, limits[period]) then
+        local found = budget.describe(scope, period)
+        found.needed = estimate
+        if not estimate then
+          found.cause, found.needs_person = "no_estimate", true
+        elseif estimate > found.limit then
+          found.cause, found.needs_person = "never_fits", true
+        elseif found.spent + estimate > found.limit then
+          found.cause = "spent"
+          found.wait_us = budget.renewed_in_us(period)
+        else
+          found.cause = "reserved"
         end
+        blockers[#blockers + 1] = found
       end
     end
-  end)
-end)
+  end
+end

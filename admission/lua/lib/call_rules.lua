@@ -8,7 +8,7 @@
 -- include admission/window
 
 local call_rules = {}
-on_first_use(call_rules, function()
+do
   local function paced_scopes(who) return { who.provider_scope, who.tenant_scope, who.model_scope } end
 
   local function check_pauses(blockers, who)
@@ -71,4 +71,4 @@ on_first_use(call_rules, function()
       window.add("tokens", scope, tokens)
     end
   end
-end)
+end

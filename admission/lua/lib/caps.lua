@@ -11,7 +11,7 @@
 -- include admission/shares
 
 local caps = {}
-on_first_use(caps, function()
+do
   -- A limit this high cuts hardly any reply, so it is better to lower to it than to wait.
   local AMPLE_TOKENS = 32768
   -- A step that is cut is paid for again, so a job that can wait for its budget takes no less.
@@ -118,4 +118,4 @@ on_first_use(caps, function()
     counts.add(KEY.IN_FLIGHT, who.provider_scope, amount)
     counts.add(KEY.IN_FLIGHT, who.tenant_scope, amount)
   end
-end)
+end

@@ -6,7 +6,7 @@
 -- include admission/policy
 
 local concurrency = {}
-on_first_use(concurrency, function()
+do
   function concurrency.active(scope) return counts.get(KEY.ACTIVE, scope) end
 
   function concurrency.review_lock(handler) return "lock:review:" .. handler end
@@ -63,4 +63,4 @@ on_first_use(concurrency, function()
     if may_have_idle_workers(KEY.IDLE) and concurrency.is_full(scope) then wake_workers() end
     counts.add(KEY.ACTIVE, scope, -1)
   end
-end)
+end

@@ -9,7 +9,7 @@
 -- include store/base
 
 local headroom = {}
-on_first_use(headroom, function()
+do
   local KEPT_MS, MINUTE_MS = 900000, 60000
   local FIRST_CALLS, LOOK_AGAIN_MS = 4, 50
 
@@ -89,4 +89,4 @@ on_first_use(headroom, function()
     end
     state.limits, state.heard = limits, drawn.sent.requests
   end
-end)
+end

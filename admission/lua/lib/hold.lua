@@ -6,7 +6,7 @@
 local hold = {
   NEEDS_PERSON = { bad_credentials = true, out_of_credit = true, repeated_error = true },
 }
-on_first_use(hold, function()
+do
   local function read(scope)
     if absent[KEY.HOLDS] then return nil end
     local held = cjson.decode(call("HGET", KEY.HOLDS, scope) or "{}")
@@ -21,35 +21,32 @@ on_first_use(hold, function()
 
   function hold.check(blockers, scope) blockers[#blockers + 1] = find(scope) or nil end
 
-  -- An ordinary job needs none of the rest.
-  on_first_use(hold, function()
-    -- A hold only lengthens. Returns whether it did.
-    function hold.place(scope, cause, duration_ms, by, reason)
-      local current, until_ms = find(scope), now_ms + duration_ms
-      if duration_ms <= 0 or (current and current.until_ms >= until_ms) then return end
-      local since_ms = current and current.since_ms or now_ms
-      local held = { cause = cause, reason = reason, until_ms = until_ms, since_ms = since_ms }
-      held.by = by -- If that is a job, its deletion erases the reason.
-      call("HSET", KEY.HOLDS, scope, cjson.encode(held))
-      found[scope], absent[KEY.HOLDS] = nil, nil
-      audit("hold", scope, by, reason)
-      return true
-    end
+  -- A hold only lengthens. Returns whether it did.
+  function hold.place(scope, cause, duration_ms, by, reason)
+    local current, until_ms = find(scope), now_ms + duration_ms
+    if duration_ms <= 0 or (current and current.until_ms >= until_ms) then return end
+    local since_ms = current and current.since_ms or now_ms
+    local held = { cause = cause, reason = reason, until_ms = until_ms, since_ms = since_ms }
+    held.by = by -- If that is a job, its deletion erases the reason.
+    call("HSET", KEY.HOLDS, scope, cjson.encode(held))
+    found[scope], absent[KEY.HOLDS] = nil, nil
+    audit("hold", scope, by, reason)
+    return true
+  end
 
-    function hold.lift(scope, by)
-      if not find(scope) then return false end
-      call("HDEL", KEY.HOLDS, scope)
-      found[scope] = nil
-      audit("hold_lifted", scope, by)
-      return true
-    end
+  function hold.lift(scope, by)
+    if not find(scope) then return false end
+    call("HDEL", KEY.HOLDS, scope)
+    found[scope] = nil
+    audit("hold_lifted", scope, by)
+    return true
+  end
 
-    function hold.sample(count) return call("HRANDFIELD", KEY.HOLDS, count) end
+  function hold.sample(count) return call("HRANDFIELD", KEY.HOLDS, count) end
 
-    function hold.forget_ended()
-      for _, scope in ipairs(hold.sample(20)) do
-        if not find(scope) then call("HDEL", KEY.HOLDS, scope) end
-      end
+  function hold.forget_ended()
+    for _, scope in ipairs(hold.sample(20)) do
+      if not find(scope) then call("HDEL", KEY.HOLDS, scope) end
     end
-  end)
-end)
+  end
+end

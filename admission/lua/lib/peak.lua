@@ -2,13 +2,11 @@
 -- include admission/policy
 
 local peak = {}
-
--- Most providers have no peaks, and their jobs need nothing else of this library.
-peak.applies = once(function(provider) return policy.limits("provider:" .. provider).peak end)
-
-on_first_use(peak, function()
+do
   local MINUTE_MS = 60000
   local MOST_PEAKS_SKIPPED = 200
+
+  peak.applies = once(function(provider) return policy.limits("provider:" .. provider).peak end)
 
   -- The first minute in a range whose bit has this value, or nil.
   local function find(table_, bit, first, last)
@@ -32,13 +30,19 @@ on_first_use(peak, function()
   local table_of = once(function(provider)
     local described = policy.limits("provider:" .. provider).peak
     if not described then return nil end
-    described.key = KEY.PEAK_TABLE .. provider
-    if redis.pcall("STRLEN", described.key) ~= described.minutes / 8 then
-      described.problem = "unreadable"
-    elseif not is_covered(described, now_ms) then
-      described.problem = "table_ended"
+    local table_ = {
+      key = KEY.PEAK_TABLE .. provider,
+      first = described.first,
+      minutes = described.minutes,
+      margin_ms = described.margin_ms,
+      is_for_prices = described.is_for_prices,
+    }
+    if redis.pcall("STRLEN", table_.key) ~= table_.minutes / 8 then
+      table_.problem = "unreadable"
+    elseif not is_covered(table_, now_ms) then
+      table_.problem = "table_ended"
     end
-    return described
+    return table_
   end)
 
   -- A provider's dear hours may be known although nobody has asked that jobs wait for them.
@@ -111,4 +115,4 @@ on_first_use(peak, function()
   end)
 
   function peak.check(blockers, provider) blockers[#blockers + 1] = blocker_of(provider) or nil end
-end)
+end

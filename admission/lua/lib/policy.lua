@@ -3,28 +3,35 @@
 -- include store/base
 
 -- `global` has the settings that belong to no scope.
-local policy = { global = {} }
+local policy = {}
 do
-  local function decode(entry)
+  -- Entries are known by their whole text, so one that is damaged later is noticed too.
+  local decoded = cached(function(entry)
     local json = entry:sub(9)
     return redis.sha1hex(json):sub(1, 8) == entry:sub(1, 8) and cjson.decode(json)
+  end)
+
+  -- Returns the problem, if there is one; or else the global settings and the revision.
+  local function read_head()
+    local head = redis.pcall("HMGET", KEY.POLICY, "version", "revision", "fleet")
+    if head.err then return "unreadable" end
+    if not head[1] then return call("EXISTS", KEY.POLICY) == 0 and "missing" or "unreadable" end
+    if head[1] ~= "1" then return tonumber(head[1]) and "unknown_version" or "unreadable" end
+    local global = head[2] and head[3] and decoded[head[3]]
+    if not global or global.fields ~= call("HLEN", KEY.POLICY) then return "unreadable" end
+    return nil, global, head[2]
   end
 
-  local head = redis.pcall("HMGET", KEY.POLICY, "version", "revision", "fleet")
-  if head.err then
-    policy.problem = "unreadable"
-  elseif not head[1] then
-    policy.problem = call("EXISTS", KEY.POLICY) == 0 and "missing" or "unreadable"
-  elseif head[1] ~= "1" then
-    policy.problem = tonumber(head[1]) and "unknown_version" or "unreadable"
-  else
-    local global = head[2] and head[3] and decode(head[3])
-    if global and global.fields == call("HLEN", KEY.POLICY) then
-      policy.global, policy.revision = global, head[2]
-    else
-      policy.problem = "unreadable"
-    end
-  end
+  at_start(function()
+    policy.problem, policy.global, policy.revision = read_head()
+    policy.global = policy.global or {}
+    -- A worker may opt out of failing closed.
+    policy.is_waived = policy.problem and request.fail_open
+    -- Leases and retention go on while the policy is unreadable.
+    policy.lease_ms = policy.global.lease_ms or 15000
+    policy.retention_ms = policy.global.retention_ms or 7 * 86400000
+    policy.key_retention_ms = policy.global.key_retention_ms or 30 * 86400000
+  end)
 
   local NO_LIMITS, DAMAGED = {}, { damaged = "unreadable" }
 
@@ -35,14 +42,14 @@ do
   function policy.run_time_entry(tenant)
     local entry = redis.pcall("HGET", KEY.TENANTS, tenant)
     if not entry and not redis.pcall("ZSCORE", KEY.TENANT_NAMES, tenant) then return false end
-    return type(entry) == "string" and decode(entry) or { damaged = "damaged_tenant" }
+    return type(entry) == "string" and decoded[entry] or { damaged = "damaged_tenant" }
   end
 
   -- An entry by its name, such as "provider:deepseek"; false if there is none.
   policy.entry = once(function(name)
     if policy.problem then return false end
     local entry = stored(name)
-    if entry then return decode(entry) or DAMAGED end
+    if entry then return decoded[entry] or DAMAGED end
     local tenant = name ~= "tenant:default" and name:match("^tenant:([^*]+)$")
     return tenant and policy.run_time_entry(tenant)
   end)
@@ -69,9 +76,6 @@ do
     end
   )
 
-  -- A worker may opt out of failing closed.
-  policy.is_waived = policy.problem and request.fail_open
-
   function policy.check(blockers, scope)
     local problem = policy.problem
     if policy.limits(scope).damaged then
@@ -84,7 +88,4 @@ do
         { code = "no_policy", scope = scope, cause = problem, needs_person = true }
     end
   end
-
-  -- Leases and retention go on while the policy is unreadable.
-  policy.lease_ms = policy.global.lease_ms or 15000
 end

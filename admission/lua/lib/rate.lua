@@ -3,10 +3,10 @@
 
 -- A debt of tokens is bounded, since one absurd report would otherwise shut a provider for months.
 local rate = { LONGEST_DEBT_S = 3600 }
-on_first_use(rate, function()
+do
   -- Levels are in millionths, so that whole rates stay exact over microseconds.
   local UNIT = 1000000
-  local changed = {}
+  local changed = per_run()
 
   local function write()
     for name, bucket in pairs(changed) do
@@ -77,4 +77,4 @@ on_first_use(rate, function()
     rate.spend("tokens", provider, (bucket.level - bucket.full) / UNIT)
     return true
   end
-end)
+end

@@ -17,7 +17,7 @@
 -- include admission/shares
 
 local rules = {}
-on_first_use(rules, function()
+do
   -- No job's start changes a pause or the policy, so a claim asks about those once for a scope.
   local is_clear = once(
     function(scope) return not (pause.find(scope) or policy.problem or policy.limits(scope).damaged) end
@@ -152,4 +152,4 @@ on_first_use(rules, function()
   end
 
   function rules.release(who, demand) for_capped_scopes(who, demand, concurrency.release) end
-end)
+end

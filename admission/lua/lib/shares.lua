@@ -4,7 +4,7 @@
 -- include store/counts
 
 local shares = {}
-on_first_use(shares, function()
+do
   local limit_of, limits = once(
     function(scope) return tonumber(call("HGET", KEY.SHARED .. scope, "limit")) end
   )
@@ -91,4 +91,4 @@ on_first_use(shares, function()
     end
     return least, tightest
   end
-end)
+end

@@ -5,10 +5,12 @@
 -- reaches its provider some time after it was admitted.
 -- include admission/policy
 
-local window = { SECOND = math.floor(now_ms / 1000) }
-on_first_use(window, function()
+local window = {}
+do
   local KEPT_S = 62
   local SETTING = { requests = "requests_per_minute", tokens = "tokens_per_minute" }
+
+  at_start(function() window.second = math.floor(now_ms / 1000) end)
 
   local function limit_of(kind, scope) return policy.limits(scope)[SETTING[kind]] end
 
@@ -16,7 +18,7 @@ on_first_use(window, function()
     local found, flat = { total = 0, seconds = {} }, call("HGETALL", key)
     for i = 1, #flat, 2 do
       local second, amount = tonumber(flat[i]), tonumber(flat[i + 1])
-      if second + KEPT_S > window.SECOND then
+      if second + KEPT_S > window.second then
         found.seconds[second], found.total = amount, found.total + amount
       else
         call("HDEL", key, flat[i])
@@ -33,8 +35,8 @@ on_first_use(window, function()
     local found = limit and read(key_of(kind, scope))
     local excess = found and found.total + math.min(amount, limit) - limit
     if not excess or excess <= 0 then return end
-    local second = window.SECOND - KEPT_S
-    while excess > 0 and second < window.SECOND do
+    local second = window.second - KEPT_S
+    while excess > 0 and second < window.second do
       second = second + 1
       excess = excess - (found.seconds[second] or 0)
     end
@@ -51,7 +53,7 @@ on_first_use(window, function()
 
   -- With `second`, a negative amount takes back what was added then.
   function window.add(kind, scope, amount, second)
-    second = second or window.SECOND
+    second = second or window.second
     if amount == 0 or not limit_of(kind, scope) then return end
     local key = key_of(kind, scope)
     local found = read(key)
@@ -61,4 +63,4 @@ on_first_use(window, function()
     call("HINCRBY", key, digits(second), digits(amount))
     call("PEXPIRE", key, KEPT_S * 1000)
   end
-end)
+end

@@ -89,13 +89,12 @@ class _SettleElsewhere(Script):
 
     @property
     def text(self):
-        return Script("jobs/settle").text.rpartition("return reply(")[0] + (
-            """return reply(function()
-              local job = record.load(request.id)
-              executions.release(job, reservations.find(job.id), { cost = 0 })
-              waiting.move(job, following.to_handler(job, request.to), { lt_error = "turned away" })
-              return job.state
-            end)"""
+        return Script("jobs/settle").text.replace(
+            "return settling.record(request.outcomes, request.with_costs)",
+            """local job = record.load(request.id)
+            executions.release(job, reservations.find(job.id), { cost = 0 })
+            waiting.move(job, following.to_handler(job, request.to), { lt_error = "turned away" })
+            return job.state""",
         )
 
 

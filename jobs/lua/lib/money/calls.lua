@@ -18,7 +18,7 @@
 -- include jobs/running/troubles
 
 local calls = {}
-on_first_use(calls, function()
+do
   local CORRECTABLE_MS = 7 * 86400000
 
   local function who_of(paid)
@@ -77,7 +77,7 @@ on_first_use(calls, function()
     paid.drawn = terms.draws and headroom.draw(paid.provider, paid.model, terms.draws)
     local guess = terms.guess and terms.guess * grant.ratio
     paid.guess = guess and grant.bound > 0 and math.min(guess, grant.bound) or guess
-    paid.terms, paid.grant, paid.second, paid.day = nil, grant, window.SECOND, budget.today()
+    paid.terms, paid.grant, paid.second, paid.day = nil, grant, window.second, budget.today()
     paid.handler = paid.handler or reservation and reservation.handler or nil
     call("HSET", KEY.CALLS, paid.id, cjson.encode(paid))
     if not reservation then
@@ -275,4 +275,4 @@ on_first_use(calls, function()
     end
     return reservation
   end
-end)
+end

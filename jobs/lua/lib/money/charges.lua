@@ -16,7 +16,7 @@
 -- include jobs/relatives/batches
 
 local charges = { STANDARD = "standard" } -- the tier of a row that names none
-on_first_use(charges, function()
+do
   local MEASURES = { "cost", "estimated", "saved", "tokens", "calls" }
   local FIELD_OF = {
     cost = "lt_spent",
@@ -214,28 +214,25 @@ on_first_use(charges, function()
     if reservation.used then add_to_job(job, reservation.used, reservation.charges) end
   end
 
-  -- An ordinary job needs none of the rest.
-  on_first_use(charges, function()
-    -- The row that takes this one back.
-    function charges.negative(row)
-      local amounts = {}
-      for i = 1, #MEASURES do
-        local measure = MEASURES[i]
-        amounts[measure] = row[measure] and 0 - row[measure]
-      end
-      return charges.row(row, amounts)
+  -- The row that takes this one back.
+  function charges.negative(row)
+    local amounts = {}
+    for i = 1, #MEASURES do
+      local measure = MEASURES[i]
+      amounts[measure] = row[measure] and 0 - row[measure]
     end
+    return charges.row(row, amounts)
+  end
 
-    -- What a job has been charged for executions that are over. Each row has all of the amounts.
-    function charges.rows_of(job)
-      local rows = {}
-      for name, row in pairs(read_kept(job)) do
-        row.day, row.provider, row.account, row.tenant, row.handler, row.tier, row.model =
-          name:match("^(%S+) (%S+) (%S*) (%S+) (%S*) (%S+) (.*)$")
-        row.name = name
-        rows[#rows + 1] = row.day and row
-      end
-      return rows
+  -- What a job has been charged for executions that are over. Each row has all of the amounts.
+  function charges.rows_of(job)
+    local rows = {}
+    for name, row in pairs(read_kept(job)) do
+      row.day, row.provider, row.account, row.tenant, row.handler, row.tier, row.model =
+        name:match("^(%S+) (%S+) (%S*) (%S+) (%S*) (%S+) (.*)$")
+      row.name = name
+      rows[#rows + 1] = row.day and row
     end
-  end)
-end)
+    return rows
+  end
+end

@@ -7,7 +7,7 @@
 -- include store/base
 
 local provider_batches = {}
-on_first_use(provider_batches, function()
+do
   -- With this pause, a trickle of jobs stays within OpenAI's 2,000 creates an hour.
   local QUIET_MS, LONGEST_GATHERING_MS = 2000, 10000
   local ENVELOPE_BYTES = 128
@@ -96,4 +96,4 @@ on_first_use(provider_batches, function()
     end
     return blockers
   end
-end)
+end

@@ -8,7 +8,7 @@
 -- include jobs/money/reserving
 
 local reports = {}
-on_first_use(reports, function()
+do
   local function payer_of(reservation)
     local lane = record.lane(reservation.lane)
     return charges.payer(lane, reservation.handler, charges.day(reservation))
@@ -81,38 +81,35 @@ on_first_use(reports, function()
     }
   end
 
-  -- An ordinary job needs none of the rest.
-  on_first_use(reports, function()
-    -- For an execution that goes on.
-    function reports.take(reservation, totals)
-      charge_totals(reservation, totals)
-      reserving.renew(reservation)
-    end
+  -- For an execution that goes on.
+  function reports.take(reservation, totals)
+    charge_totals(reservation, totals)
+    reserving.renew(reservation)
+  end
 
-    -- As a blocker: a cap that its job shares with others, and that their spending has passed.
-    function reports.passed_cap(reservation)
-      local lane, found = record.lane(reservation.lane), {}
-      -- An agent that parks for its budget is stopped between two steps instead.
-      if not (reservation.parks and reservation.parks.budget) then
-        budget.check(found, lane.provider_scope, 0)
-        budget.check(found, lane.tenant_scope, 0)
-      end
-      shares.check(found, reservation.demand.shares)
-      for _, cap in ipairs(found) do
-        if cap.spent > cap.limit then return cap end
-      end
+  -- As a blocker: a cap that its job shares with others, and that their spending has passed.
+  function reports.passed_cap(reservation)
+    local lane, found = record.lane(reservation.lane), {}
+    -- An agent that parks for its budget is stopped between two steps instead.
+    if not (reservation.parks and reservation.parks.budget) then
+      budget.check(found, lane.provider_scope, 0)
+      budget.check(found, lane.tenant_scope, 0)
     end
+    shares.check(found, reservation.demand.shares)
+    for _, cap in ipairs(found) do
+      if cap.spent > cap.limit then return cap end
+    end
+  end
 
-    -- Replaces the charge of an execution whose end nobody saw by its true totals. They go to the
-    -- payer and the day of that charge, though the job may have moved since.
-    function reports.take_late(job, closed, totals)
-      local function put(used) charges.put(charges.row(closed.payer, used), job) end
-      local estimated = closed.estimated or 0
-      if totals.cost and estimated > 0 then put({ cost = -estimated, is_estimate = true }) end
-      charge_news(closed.reported or {}, totals, function(news)
-        news.basis = totals.cost and "reported"
-        put(news)
-      end)
-    end
-  end)
-end)
+  -- Replaces the charge of an execution whose end nobody saw by its true totals. They go to the
+  -- payer and the day of that charge, though the job may have moved since.
+  function reports.take_late(job, closed, totals)
+    local function put(used) charges.put(charges.row(closed.payer, used), job) end
+    local estimated = closed.estimated or 0
+    if totals.cost and estimated > 0 then put({ cost = -estimated, is_estimate = true }) end
+    charge_news(closed.reported or {}, totals, function(news)
+      news.basis = totals.cost and "reported"
+      put(news)
+    end)
+  end
+end

@@ -8,7 +8,7 @@
 -- include jobs/records/record
 
 local reserving = {}
-on_first_use(reserving, function()
+do
   local NONE = {}
 
   local function in_flight(reservation)
@@ -60,4 +60,4 @@ on_first_use(reserving, function()
     end
     add(reservation, 1)
   end
-end)
+end

@@ -2,7 +2,7 @@
 -- include store/base
 
 local at_risk = {}
-on_first_use(at_risk, function()
+do
   -- Half the usual margin of `tiers`, by when a provider batch should long have been given up.
   local WARNING_MS = 15 * 60000
   -- A job whose record was lost is never taken off the list, so each counts for a day only.
@@ -22,4 +22,4 @@ on_first_use(at_risk, function()
   function at_risk.count()
     return call("ZCOUNT", KEY.AT_RISK, digits(now_ms - COUNTED_MS), digits(now_ms))
   end
-end)
+end

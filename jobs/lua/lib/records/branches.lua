@@ -6,7 +6,7 @@
 -- include jobs/records/record
 
 local branches = {}
-on_first_use(branches, function()
+do
   local function decode(json)
     local _, value = pcall(cjson.decode, json or "")
     return type(value) == "table" and value or {}
@@ -67,4 +67,4 @@ on_first_use(branches, function()
     if job.lt_review then record.set(job, { lt_review = false }) end
     branches.close(outcome.branch, false)
   end
-end)
+end

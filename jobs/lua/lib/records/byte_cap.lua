@@ -3,7 +3,7 @@
 -- include jobs/records/dropping
 
 local byte_cap = {}
-on_first_use(byte_cap, function()
+do
   local YOUNGEST_MS = 60000
   local LEAST_BYTES, WITHOUT_MAXMEMORY_BYTES = 1e6, 500e6
   local IN_PLACE_OF_A_LOG = "[This log was dropped to stay within max_ended_bytes.]\n"
@@ -59,4 +59,4 @@ on_first_use(byte_cap, function()
     end
     return true
   end
-end)
+end

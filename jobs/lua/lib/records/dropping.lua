@@ -5,7 +5,7 @@
 -- include jobs/rq/runs
 
 local dropping = { STATES = { "succeeded", "failed", "canceled", "expired" } }
-on_first_use(dropping, function()
+do
   local SOONEST_MS, LATEST_MS = 1000, 600000
   local MOST_AT_ONCE = 1000
 
@@ -44,7 +44,7 @@ on_first_use(dropping, function()
     if key and is_with_key then
       call("UNLINK", key)
     elseif key then
-      call("PEXPIRE", key, digits(record.KEY_RETENTION_MS), "NX")
+      call("PEXPIRE", key, digits(policy.key_retention_ms), "NX")
     end
     call("UNLINK", unpack(job_keys.of(job.id)))
     record.forget(job.id)
@@ -104,7 +104,7 @@ on_first_use(dropping, function()
 
   -- Lets go of the jobs past `retention` or `max_ended_jobs`. Returns whether more may be.
   function dropping.enforce(most_kept, most)
-    local kept_from_us, is_behind = digits(now_us - record.RETENTION_MS * 1000), false
+    local kept_from_us, is_behind = digits(now_us - policy.retention_ms * 1000), false
     for _, state in ipairs(dropping.STATES) do
       local order = KEY.DROP_ORDER .. state
       local old = call("ZCOUNT", order, "-inf", kept_from_us)
@@ -133,4 +133,4 @@ on_first_use(dropping, function()
     end
     return has_changed
   end
-end)
+end

@@ -3,7 +3,7 @@
 -- include jobs/records/record
 
 local events = {}
-on_first_use(events, function()
+do
   local KEPT_MS = 7 * 86400000
   -- An event outlives its job's record, so it carries all that a receipt says.
   local FIELDS_OF = {
@@ -41,11 +41,12 @@ on_first_use(events, function()
     },
   }
 
-  local fields = { "kind", "", "at", digits(now_ms), "id", "" }
+  local fields = { "kind", "", "at", "", "id", "" } -- One list serves every event.
+  at_start(function() events.last_id = nil end)
 
   function events.publish(kind, job)
     local names, count = FIELDS_OF[kind], 6
-    fields[2], fields[6] = kind, job.id
+    fields[2], fields[4], fields[6] = kind, digits(now_ms), job.id
     for i = 1, #names do
       local value = job[names[i]]
       if value then
@@ -75,4 +76,4 @@ on_first_use(events, function()
     end
     call("XTRIM", KEY.EVENTS, "MINID", "~", digits(slowest_ms), "LIMIT", math.min(excess, 5000))
   end
-end)
+end

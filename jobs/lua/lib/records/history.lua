@@ -5,7 +5,7 @@
 -- include jobs/records/record
 
 local history = {}
-on_first_use(history, function()
+do
   local MOST_ENTRIES = 100
 
   local function stored(job)
@@ -124,4 +124,4 @@ on_first_use(history, function()
     fields.lt_charges = job.lt_charges
     return fields
   end
-end)
+end

@@ -4,7 +4,7 @@
 -- include jobs/records/record
 
 local index_upkeep = {}
-on_first_use(index_upkeep, function()
+do
   local MOST_DROPPED, MOST_FACETS, MOST_RANKED = 100, 2, 50
 
   -- A stale entry comes to be the oldest in time. Returns whether there may be more of them.
@@ -49,4 +49,4 @@ on_first_use(index_upkeep, function()
     if #facets < MOST_FACETS then state.facet_cursor = "" end
     return false
   end
-end)
+end

@@ -45,7 +45,7 @@ do
   end
 
   -- The jobs that one script moves are mostly alike, so the keys of the last are kept.
-  local last_of = {}
+  local last_of = per_run()
 
   local function keys_of(state, lane, handler, batch)
     local keys = last_of[state]

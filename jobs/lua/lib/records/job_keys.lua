@@ -2,7 +2,7 @@
 -- include jobs/rq/rq
 
 local job_keys = {}
-on_first_use(job_keys, function()
+do
   -- A stock RQ job has only the first three, and perhaps a board.
   function job_keys.of(id)
     return {
@@ -24,4 +24,4 @@ on_first_use(job_keys, function()
   function job_keys.of_stock(job)
     return { unpack(job_keys.of(job.id), 1, job.lt_has_board and 4 or 3) }
   end
-end)
+end

@@ -3,7 +3,7 @@
 -- include jobs/records/record
 
 local journal = {}
-on_first_use(journal, function()
+do
   local SIZE, ASIDE = "bytes", "aside"
 
   -- `answer` is its name and its text.
@@ -45,4 +45,4 @@ on_first_use(journal, function()
     call("HDEL", key, use.doubted)
     if call("HINCRBY", key, SIZE, -size) <= 0 then journal.forget(job) end
   end
-end)
+end

@@ -8,10 +8,7 @@
 -- include jobs/records/indexes
 -- include jobs/rq/rq
 
-local record = {
-  RETENTION_MS = policy.global.retention_ms or 7 * 86400000,
-  KEY_RETENTION_MS = policy.global.key_retention_ms or 30 * 86400000,
-}
+local record = {}
 do
   local IS_NUMBER = {
     lt_seq = true,

@@ -7,7 +7,7 @@ local sizes = {
   PLAIN_BYTES = 2500,
   TOTAL = " total", -- no job's id has a space
 }
-on_first_use(sizes, function()
+do
   local LEAST_COUNTED = 1000
 
   -- A log that only repeats the job's result gives way to the `folded` form that points into it.
@@ -51,4 +51,4 @@ on_first_use(sizes, function()
     call("ZREM", KEY.LARGE_LOGS, id)
     counts.add(KEY.SIZES, sizes.TOTAL, -size)
   end
-end)
+end

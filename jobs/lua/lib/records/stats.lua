@@ -24,7 +24,7 @@ local stats = {
     86400,
   },
 }
-on_first_use(stats, function()
+do
   stats.label = once(tostring)
 
   stats.key = once(function(provider) return KEY.STATS .. provider end)
@@ -43,4 +43,4 @@ on_first_use(stats, function()
     counts.add(key, name .. ":" .. bucket, 1)
     counts.add(key, name .. ":sum_ms", math.max(0, math.floor(duration_ms)))
   end
-end)
+end

@@ -5,7 +5,7 @@
 -- include jobs/records/record
 
 local batch_filling = {}
-on_first_use(batch_filling, function()
+do
   local FILLING_MS = 60000
 
   -- Why nothing can be added under this name; nil if it can.
@@ -99,4 +99,4 @@ on_first_use(batch_filling, function()
     call("HDEL", batches.key(name), "filling_until")
     if has_new_jobs then batches.tally(name) end
   end
-end)
+end

@@ -2,7 +2,7 @@
 -- include jobs/records/dropping
 
 local batch_upkeep = {}
-on_first_use(batch_upkeep, function()
+do
   local MOST_JOBS = 40
   local UNSETTLED = { "waiting", "running", "tracking", "unknown" }
 
@@ -53,10 +53,10 @@ on_first_use(batch_upkeep, function()
 
   -- Returns whether work may be left.
   function batch_upkeep.step()
-    local kept_from_ms = now_ms - record.RETENTION_MS
+    local kept_from_ms = now_ms - policy.retention_ms
     local name = call("ZRANGE", KEY.BATCHES, "-inf", kept_from_ms, "BYSCORE", "LIMIT", 0, 1)[1]
     if not name then return false end
     if batch_upkeep.delete(name) == "busy" then call("ZADD", KEY.BATCHES, now_ms, name) end
     return true
   end
-end)
+end

@@ -5,7 +5,7 @@
 -- include jobs/rq/rq
 
 local batches = { ALL_GROUPS = RQ_PREFIX .. ":groups" }
-on_first_use(batches, function()
+do
   function batches.key(name) return KEY.BATCH .. name end
   function batches.members_key(name) return rq.key("group", name) end
   function batches.scope(name) return "batch:" .. name end
@@ -120,4 +120,4 @@ on_first_use(batches, function()
     call("SREM", batches.ALL_GROUPS, name)
     call("ZREM", KEY.BATCHES, name)
   end
-end)
+end

@@ -6,12 +6,13 @@
 -- include jobs/running/executions
 
 local dependencies = {}
-on_first_use(dependencies, function()
+do
   -- One step is a job looked at, or so many bytes read or copied.
-  local steps_left, BYTES_A_STEP = 30, 20000
+  local MOST_STEPS, BYTES_A_STEP = 30, 20000
   local HAS_FAILED = { failed = true, expired = true }
 
-  local is_read = {}
+  local steps_left, is_read = nil, per_run()
+  at_start(function() steps_left = MOST_STEPS end)
 
   -- A record holds the job's payload, and the ids of all that it waits for.
   local function load(id)
@@ -158,4 +159,4 @@ on_first_use(dependencies, function()
       end
     end
   end
-end)
+end

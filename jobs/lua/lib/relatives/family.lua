@@ -9,7 +9,7 @@
 -- include jobs/running/reservations
 
 local family = {}
-on_first_use(family, function()
+do
   local MOST_DEEP, MOST_JOBS = 5, 20000
 
   -- From now on the parent's max_cost is for its children too. Their cost is counted even if it
@@ -93,4 +93,4 @@ on_first_use(family, function()
     fields.lt_shares, fields.lt_batch = parent.lt_shares, parent.lt_batch
     fields.group_id = parent.batch
   end
-end)
+end

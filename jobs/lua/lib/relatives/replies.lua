@@ -2,7 +2,7 @@
 -- include jobs/running/ending
 
 local replies = {}
-on_first_use(replies, function()
+do
   -- Makes the job `id`, which is about to be stored, the reply to `asked` {job, by}, by adding to its
   -- fields. Returns nil, or why it may not be.
   function replies.take_over(asked, id, fields)
@@ -24,4 +24,4 @@ on_first_use(replies, function()
   end
 
   function replies.note_stored(job) sessions.tie(job) end
-end)
+end

@@ -2,7 +2,7 @@
 -- include jobs/records/record
 
 local tallies = {}
-on_first_use(tallies, function()
+do
   -- Publishes the tally once the batch is whole and all of its jobs have ended.
   local function tally(batch)
     local key = KEY.TALLY .. batch
@@ -44,11 +44,11 @@ on_first_use(tallies, function()
       call("HINCRBY", key, "open", stored)
       call("HSET", key, "is_filling", 1)
       -- In case the producer dies before the batch is whole.
-      call("PEXPIRE", key, digits(record.KEY_RETENTION_MS))
+      call("PEXPIRE", key, digits(policy.key_retention_ms))
     end
     if is_last then
       call("HDEL", key, "is_filling")
       tally(batch)
     end
   end
-end)
+end

@@ -49,6 +49,8 @@ do
   end
 
   local now_text
+  at_start(function() now_text = nil end)
+
   function rq.now()
     if not now_text then
       local year, month, day = calendar.date(math.floor(now_ms / calendar.DAY_MS))
@@ -84,79 +86,74 @@ do
 
   function rq.has_dependents(id) return call("EXISTS", rq.key("job", id .. ":dependents")) == 1 end
 
-  -- An ordinary job needs none of the rest.
-  on_first_use(rq, function()
-    function rq.add_dependency(id, other) call("SADD", rq.dependencies_key(id), other) end
+  function rq.add_dependency(id, other) call("SADD", rq.dependencies_key(id), other) end
 
-    function rq.count_scheduled(queue) return call("ZCARD", rq.key("scheduled", queue)) end
+  function rq.count_scheduled(queue) return call("ZCARD", rq.key("scheduled", queue)) end
 
-    function rq.parse_us(text)
-      local year, month, day, hour, minute, second = (text or ""):match(
-        "^(%d+)-(%d+)-(%d+)T(%d+):(%d+):([%d.]+)Z"
-      )
-      if not tonumber(second) then return nil end
-      local days = calendar.day_number(tonumber(year), tonumber(month), tonumber(day))
-      return math.floor(
-        (days * 86400 + hour * 3600 + minute * 60) * 1000000 + second * 1000000 + 0.5
-      )
+  function rq.parse_us(text)
+    local year, month, day, hour, minute, second = (text or ""):match(
+      "^(%d+)-(%d+)-(%d+)T(%d+):(%d+):([%d.]+)Z"
+    )
+    if not tonumber(second) then return nil end
+    local days = calendar.day_number(tonumber(year), tonumber(month), tonumber(day))
+    return math.floor((days * 86400 + hour * 3600 + minute * 60) * 1000000 + second * 1000000 + 0.5)
+  end
+
+  function rq.add_queue(queue) call("SADD", PREFIX .. "queues", rq.key("queue", queue)) end
+
+  function rq.remove_queue(queue)
+    call("SREM", PREFIX .. "queues", rq.key("queue", queue))
+    for _, kind in ipairs({ "queue", "finished", "failed", "canceled" }) do
+      call("UNLINK", rq.key(kind, queue))
     end
+  end
 
-    function rq.add_queue(queue) call("SADD", PREFIX .. "queues", rq.key("queue", queue)) end
+  function rq.length(queue) return call("LLEN", rq.key("queue", queue)) end
 
-    function rq.remove_queue(queue)
-      call("SREM", PREFIX .. "queues", rq.key("queue", queue))
-      for _, kind in ipairs({ "queue", "finished", "failed", "canceled" }) do
-        call("UNLINK", rq.key(kind, queue))
+  function rq.position(queue, id)
+    return call("LPOS", rq.key("queue", queue), id, "MAXLEN", MOST_SEARCHED)
+  end
+
+  -- It searches the whole queue, so it is for rare cases.
+  function rq.is_listed(queue, id) return call("LPOS", rq.key("queue", queue), id, "RANK", -1) end
+
+  function rq.schedule(queue, id, due_ms)
+    call("ZADD", rq.key("scheduled", queue), math.floor(due_ms / 1000), id)
+  end
+
+  function rq.unschedule(queue, id)
+    call("ZREM", rq.key("scheduled", queue), id)
+    call("ZREM", rq.key("deferred", queue), id)
+  end
+
+  -- Older versions of RQ fail a deferred job whose score has passed.
+  function rq.defer(queue, id) call("ZADD", rq.key("deferred", queue), "+inf", id) end
+
+  function rq.dependencies_key(id) return rq.key("job", ":" .. id .. ":dependencies") end
+
+  function rq.has_due(queue)
+    return call("ZCOUNT", rq.key("scheduled", queue), 0, math.floor(now_ms / 1000)) > 0
+  end
+
+  function rq.has_ready(queue) return call("EXISTS", rq.key("ready", queue)) == 1 end
+
+  function rq.due_at_s(queue, id) return tonumber(call("ZSCORE", rq.key("scheduled", queue), id)) end
+
+  -- A page of a queue's queued, scheduled and deferred jobs, and whether it is the last.
+  function rq.waiting_ids(queue, skipped, count)
+    local ids = call("LRANGE", rq.key("queue", queue), -skipped - count, -skipped - 1)
+    local is_last = #ids < count
+    for _, registry in ipairs({ "scheduled", "deferred" }) do
+      local page = call("ZRANGE", rq.key(registry, queue), skipped, skipped + count - 1)
+      for _, id in ipairs(page) do
+        ids[#ids + 1] = id
       end
+      is_last = is_last and #page < count
     end
+    return ids, is_last
+  end
 
-    function rq.length(queue) return call("LLEN", rq.key("queue", queue)) end
-
-    function rq.position(queue, id)
-      return call("LPOS", rq.key("queue", queue), id, "MAXLEN", MOST_SEARCHED)
-    end
-
-    -- It searches the whole queue, so it is for rare cases.
-    function rq.is_listed(queue, id) return call("LPOS", rq.key("queue", queue), id, "RANK", -1) end
-
-    function rq.schedule(queue, id, due_ms)
-      call("ZADD", rq.key("scheduled", queue), math.floor(due_ms / 1000), id)
-    end
-
-    function rq.unschedule(queue, id)
-      call("ZREM", rq.key("scheduled", queue), id)
-      call("ZREM", rq.key("deferred", queue), id)
-    end
-
-    -- Older versions of RQ fail a deferred job whose score has passed.
-    function rq.defer(queue, id) call("ZADD", rq.key("deferred", queue), "+inf", id) end
-
-    function rq.dependencies_key(id) return rq.key("job", ":" .. id .. ":dependencies") end
-
-    function rq.has_due(queue)
-      return call("ZCOUNT", rq.key("scheduled", queue), 0, math.floor(now_ms / 1000)) > 0
-    end
-
-    function rq.has_ready(queue) return call("EXISTS", rq.key("ready", queue)) == 1 end
-
-    function rq.due_at_s(queue, id) return tonumber(call("ZSCORE", rq.key("scheduled", queue), id)) end
-
-    -- A page of a queue's queued, scheduled and deferred jobs, and whether it is the last.
-    function rq.waiting_ids(queue, skipped, count)
-      local ids = call("LRANGE", rq.key("queue", queue), -skipped - count, -skipped - 1)
-      local is_last = #ids < count
-      for _, registry in ipairs({ "scheduled", "deferred" }) do
-        local page = call("ZRANGE", rq.key(registry, queue), skipped, skipped + count - 1)
-        for _, id in ipairs(page) do
-          ids[#ids + 1] = id
-        end
-        is_last = is_last and #page < count
-      end
-      return ids, is_last
-    end
-
-    function rq.tell_worker(worker, message)
-      redis.pcall("PUBLISH", rq.key("pubsub", worker), cjson.encode(message))
-    end
-  end)
+  function rq.tell_worker(worker, message)
+    redis.pcall("PUBLISH", rq.key("pubsub", worker), cjson.encode(message))
+  end
 end

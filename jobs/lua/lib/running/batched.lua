@@ -7,7 +7,7 @@
 -- include jobs/waiting/lines
 
 local batched = {}
-on_first_use(batched, function()
+do
   local NEVER_MS = 365 * 86400000
 
   local function give_up_slots(job, reservation)
@@ -37,4 +37,4 @@ on_first_use(batched, function()
     if reservation.is_slotless then concurrency.count_batched(job.lane, -1) end
     record.set(job, { lt_answers = false })
   end
-end)
+end

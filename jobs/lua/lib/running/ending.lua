@@ -15,13 +15,13 @@
 -- include jobs/waiting/waiting
 
 local ending = {}
-on_first_use(ending, function()
+do
   local STOCK_TTL_S = { succeeded = 500, failed = 31536000 }
 
   -- How long an ended job is kept; nil is for ever, or until a person has seen to it.
   local function kept_ms(job, outcome)
     if job.state == "unknown" then return nil end
-    if not job.lane.is_stock then return record.RETENTION_MS end
+    if not job.lane.is_stock then return policy.retention_ms end
     local ttl_s = job.state == "succeeded" and (outcome.result_ttl_s or tonumber(job.result_ttl))
       or job.state ~= "succeeded" and tonumber(job.failure_ttl)
       or STOCK_TTL_S[job.state]
@@ -110,96 +110,93 @@ on_first_use(ending, function()
     if job.lt_key then
       local key = KEY.IDEMPOTENCY .. job.lt_key
       call("HSET", key, "state", state)
-      if not keeping.is_needed(job) then call("PEXPIRE", key, digits(record.KEY_RETENTION_MS)) end
+      if not keeping.is_needed(job) then call("PEXPIRE", key, digits(policy.key_retention_ms)) end
     end
   end
 
-  -- An ordinary job needs none of the rest.
-  on_first_use(ending, function()
-    -- Undoes an end, for a job that gets another run or another outcome.
-    function ending.reopen(job)
-      history.keep(job)
-      sizes.forget(job.id)
-      rq.unregister(job.lane.name, job.id)
-      call("ZREM", KEY.NEEDS_PERSON, job.id)
-      for _, key in ipairs(job.lane.is_stock and job_keys.of_stock(job) or {}) do
-        call("PERSIST", key)
-      end
-      if job.lt_ended then
-        keeping.unlist(job.id, job.lt_state or job.state)
-        keeping.hold_head(job)
-      end
-      if job.lt_key then call("PERSIST", KEY.IDEMPOTENCY .. job.lt_key) end
-      record.set(job, {
-        lt_summary = false,
-        lt_error = false,
-        lt_details = false,
-        lt_needs_person = false,
-        lt_ended = false,
-        ended_at = false,
-        lt_lost = false,
-        lt_corrects = false,
-        lt_resolved = false,
-        lt_resolved_by = false,
-        lt_stop = false,
-        lt_stop_reason = false,
-      })
+  -- Undoes an end, for a job that gets another run or another outcome.
+  function ending.reopen(job)
+    history.keep(job)
+    sizes.forget(job.id)
+    rq.unregister(job.lane.name, job.id)
+    call("ZREM", KEY.NEEDS_PERSON, job.id)
+    for _, key in ipairs(job.lane.is_stock and job_keys.of_stock(job) or {}) do
+      call("PERSIST", key)
     end
-
-    -- A person has seen to an ended job, with a reply or a review.
-    function ending.mark_answered(job)
-      if job.state == "unknown" then
-        local outcome = {
-          corrects = job.state,
-          details = job.lt_details,
-          error = job.lt_error,
-          ended_ms = job.lt_ended,
-          ended_at = job.ended_at,
-        }
-        ending.reopen(job)
-        ending.finish(job, "failed", outcome)
-      end
-      record.set(job, { lt_needs_person = false })
-      call("ZREM", KEY.NEEDS_PERSON, job.id)
-      -- Unless a reply stands for it, whoever waits for it still needs a decision.
-      if job.lt_has_waiters then chores.add("tell", job.id) end
-      if job.lt_origin then events.publish("replied", job) end
+    if job.lt_ended then
+      keeping.unlist(job.id, job.lt_state or job.state)
+      keeping.hold_head(job)
     end
+    if job.lt_key then call("PERSIST", KEY.IDEMPOTENCY .. job.lt_key) end
+    record.set(job, {
+      lt_summary = false,
+      lt_error = false,
+      lt_details = false,
+      lt_needs_person = false,
+      lt_ended = false,
+      ended_at = false,
+      lt_lost = false,
+      lt_corrects = false,
+      lt_resolved = false,
+      lt_resolved_by = false,
+      lt_stop = false,
+      lt_stop_reason = false,
+    })
+  end
 
-    function ending.finish_waiting(job, state, error, needs_person)
-      waiting.leave(job)
-      ending.finish(job, state, { error = error, needs_person = needs_person })
-    end
-
-    function ending.expire(job)
-      ending.finish_waiting(job, "expired", "its deadline passed before it could start")
-    end
-
-    -- Gives an ended job a fresh start, at the back of its lane. That spends money again, so it is
-    -- audited. Without a `decision`, it was stock RQ that asked.
-    function ending.run_again(job, decision, is_audited)
-      decision = decision or { event = "retry", by = "rq requeue" }
-      if not is_audited then
-        audit("retry", "job:" .. job.id, decision.by, "it had ended as " .. job.state)
-      end
-      history.add_decision(job, decision)
+  -- A person has seen to an ended job, with a reply or a review.
+  function ending.mark_answered(job)
+    if job.state == "unknown" then
+      local outcome = {
+        corrects = job.state,
+        details = job.lt_details,
+        error = job.lt_error,
+        ended_ms = job.lt_ended,
+        ended_at = job.ended_at,
+      }
       ending.reopen(job)
-      sessions.start_again(job)
-      batches.note_retry(job)
-      if job.lt_children then shares.forget_spent("family:" .. job.id) end
-      waiting.enter(job, {
-        lt_deferred = not job.lane.is_stock and (job.lt_then or job.dependency_ids) and 1 or nil,
-        lt_failures = false,
-        lt_losses = false,
-        lt_put_backs = false,
-        lt_tried = false,
-        lt_unbatched = false,
-        lt_misses = false,
-        lt_remote = false,
-        lt_spent_before = job.lt_spent or false,
-        lt_started = false,
-        lt_deadline = job.lt_deadline and job.lt_deadline > now_ms and job.lt_deadline or false,
-      })
+      ending.finish(job, "failed", outcome)
     end
-  end)
-end)
+    record.set(job, { lt_needs_person = false })
+    call("ZREM", KEY.NEEDS_PERSON, job.id)
+    -- Unless a reply stands for it, whoever waits for it still needs a decision.
+    if job.lt_has_waiters then chores.add("tell", job.id) end
+    if job.lt_origin then events.publish("replied", job) end
+  end
+
+  function ending.finish_waiting(job, state, error, needs_person)
+    waiting.leave(job)
+    ending.finish(job, state, { error = error, needs_person = needs_person })
+  end
+
+  function ending.expire(job)
+    ending.finish_waiting(job, "expired", "its deadline passed before it could start")
+  end
+
+  -- Gives an ended job a fresh start, at the back of its lane. That spends money again, so it is
+  -- audited. Without a `decision`, it was stock RQ that asked.
+  function ending.run_again(job, decision, is_audited)
+    decision = decision or { event = "retry", by = "rq requeue" }
+    if not is_audited then
+      audit("retry", "job:" .. job.id, decision.by, "it had ended as " .. job.state)
+    end
+    history.add_decision(job, decision)
+    ending.reopen(job)
+    sessions.start_again(job)
+    batches.note_retry(job)
+    if job.lt_children then shares.forget_spent("family:" .. job.id) end
+    waiting.enter(job, {
+      lt_deferred = not job.lane.is_stock and (job.lt_then or job.dependency_ids) and 1 or nil,
+      lt_failures = false,
+      lt_losses = false,
+      lt_put_backs = false,
+      lt_tried = false,
+      lt_unbatched = false,
+      lt_misses = false,
+      lt_remote = false,
+      lt_spent_before = job.lt_spent or false,
+      lt_started = false,
+      lt_deadline = job.lt_deadline and job.lt_deadline > now_ms and job.lt_deadline or false,
+    })
+  end
+end

@@ -7,7 +7,7 @@
 -- include jobs/running/reservations
 
 local executions = {}
-on_first_use(executions, function()
+do
   local function reserve_for(job, demand, execution, worker)
     local handler, max_cost = record.handler(job), record.max_cost(job)
     local reservation = {
@@ -104,106 +104,103 @@ on_first_use(executions, function()
     return charged
   end
 
-  -- An ordinary job needs none of the rest.
-  on_first_use(executions, function()
-    -- A remote job keeps its reservation between polls, but has no lease and no worker.
-    function executions.track(job, reservation, poll_in_ms)
-      if not reservation.is_tracked then concurrency.take("tracking:" .. job.lane.provider) end
-      -- A metered job is tracked only for a provider batch, even if Redis has forgotten its call.
-      -- So is one that may call other providers, which no remote job does.
-      if reservation.is_metered or reservation.demand.others then
-        reservation.batched = reservation.batched or {}
-      end
-      if reservation.batched then poll_in_ms = batched.track(job, reservation) end
-      reservation.fence, reservation.is_tracked = nil, true
-      reservations.save(job.id, reservation)
-      reservations.end_lease(job.id)
-      local poll_at_ms = job.lt_stop and now_ms or now_ms + poll_in_ms
-      polls.schedule(job.lane.provider, job.id, poll_at_ms)
-      if job.lt_deadline then deadlines.watch(job) end
-      if job.state ~= "tracking" then record.move(job, "tracking", {}) end
-      -- Whoever makes an earlier poll learns of this one then.
-      if polls.first(job.lane.provider) == job.id then wake_workers() end
+  -- A remote job keeps its reservation between polls, but has no lease and no worker.
+  function executions.track(job, reservation, poll_in_ms)
+    if not reservation.is_tracked then concurrency.take("tracking:" .. job.lane.provider) end
+    -- A metered job is tracked only for a provider batch, even if Redis has forgotten its call.
+    -- So is one that may call other providers, which no remote job does.
+    if reservation.is_metered or reservation.demand.others then
+      reservation.batched = reservation.batched or {}
+    end
+    if reservation.batched then poll_in_ms = batched.track(job, reservation) end
+    reservation.fence, reservation.is_tracked = nil, true
+    reservations.save(job.id, reservation)
+    reservations.end_lease(job.id)
+    local poll_at_ms = job.lt_stop and now_ms or now_ms + poll_in_ms
+    polls.schedule(job.lane.provider, job.id, poll_at_ms)
+    if job.lt_deadline then deadlines.watch(job) end
+    if job.state ~= "tracking" then record.move(job, "tracking", {}) end
+    -- Whoever makes an earlier poll learns of this one then.
+    if polls.first(job.lane.provider) == job.id then wake_workers() end
+  end
+
+  function executions.start_poll(id, reservation, execution)
+    reservation.fence = execution
+    reservations.save(id, reservation)
+    reservations.lease(id)
+  end
+
+  -- Asks the execution, or the next poll, to end the job as "canceled" or "expired".
+  function executions.request_stop(job, state, reason)
+    if job.lt_stop then return end
+    record.set(job, { lt_stop = state, lt_stop_reason = reason })
+    if job.state == "tracking" then
+      polls.hasten(job.lane.provider, job.id)
+      wake_workers()
+    else
+      rq.tell_worker(job.worker_name, { command = "stop-job", job_id = job.id })
+    end
+  end
+
+  -- The charge of an execution whose end nobody saw stays open to correction, once.
+  local function charge_field(execution) return "lt_charge:" .. execution end
+
+  function executions.leave_open(job, execution, charged)
+    record.set(job, { [charge_field(execution)] = cjson.encode(charged) })
+  end
+
+  function executions.correct(job, execution, used)
+    if not job[charge_field(execution)] then return false end
+    local _, charged = pcall(cjson.decode, job[charge_field(execution)])
+    record.set(job, { [charge_field(execution)] = false })
+    local payer = type(charged) == "table" and charged.tokens and charged.payer
+    if not payer then return true end -- damaged, so it stands
+    reports.take_late(job, charged, used)
+    local lane = scopes_of(payer.provider, payer.account, payer.tenant)
+    if used.tokens then rate.spend("tokens", lane.provider, used.tokens - charged.tokens) end
+    waiting.reconsider(lane.tenant_scope)
+    waiting.reconsider(lane.provider_scope)
+    return true
+  end
+
+  -- Takes up a job that turned out to be with its provider. That starts nothing, so no rule is
+  -- asked; its charge becomes a reservation again.
+  function executions.attach(job, poll_in_ms)
+    local demand, execution = record.demand(job), job.lt_execution or "attached"
+    executions.correct(job, execution, { cost = 0 })
+    rules.occupy(job.lane, demand)
+    executions.track(job, reserve_for(job, demand, execution, job.worker_name or ""), poll_in_ms)
+  end
+
+  -- A lease ran out.
+  function executions.lose(id)
+    local reservation = reservations.find(id)
+    if not reservation then return reservations.end_lease(id) end
+    local job = record.load_or_replace(
+      id,
+      reservation.lane,
+      reservation.is_tracked and "tracking" or "running"
+    )
+    if job.state == "tracking" or reservation.batched or calls.outlast_lease(reservation) then
+      return executions.track(job, reservation, 0)
     end
 
-    function executions.start_poll(id, reservation, execution)
-      reservation.fence = execution
-      reservations.save(id, reservation)
-      reservations.lease(id)
+    local used = { cost = reservations.cost_if_lost(reservation) }
+    local state = reservations.state_if_lost(reservation, job)
+    local charged = executions.release(job, reservation, used, state == "unknown" and "failed")
+    executions.leave_open(job, reservation.fence, charged)
+    branches.open(job)
+    record.set(job, { lt_lost = reservation.fence, lt_losses = (job.lt_losses or 0) + 1 })
+    local error = "worker "
+      .. reservation.worker
+      .. " fell silent, so the job may or may not have run"
+    history.add_execution(job, { state = "unknown", error = error })
+    if state == "unknown" then
+      ending.finish(job, "unknown", { error = error })
+    elseif state ~= "waiting" then
+      ending.finish(job, state, { error = job.lt_stop_reason })
+    else
+      waiting.enter(job, {}, true)
     end
-
-    -- Asks the execution, or the next poll, to end the job as "canceled" or "expired".
-    function executions.request_stop(job, state, reason)
-      if job.lt_stop then return end
-      record.set(job, { lt_stop = state, lt_stop_reason = reason })
-      if job.state == "tracking" then
-        polls.hasten(job.lane.provider, job.id)
-        wake_workers()
-      else
-        rq.tell_worker(job.worker_name, { command = "stop-job", job_id = job.id })
-      end
-    end
-
-    -- The charge of an execution whose end nobody saw stays open to correction, once.
-    local function charge_field(execution) return "lt_charge:" .. execution end
-
-    function executions.leave_open(job, execution, charged)
-      record.set(job, { [charge_field(execution)] = cjson.encode(charged) })
-    end
-
-    function executions.correct(job, execution, used)
-      if not job[charge_field(execution)] then return false end
-      local _, charged = pcall(cjson.decode, job[charge_field(execution)])
-      record.set(job, { [charge_field(execution)] = false })
-      local payer = type(charged) == "table" and charged.tokens and charged.payer
-      if not payer then return true end -- damaged, so it stands
-      reports.take_late(job, charged, used)
-      local lane = scopes_of(payer.provider, payer.account, payer.tenant)
-      if used.tokens then rate.spend("tokens", lane.provider, used.tokens - charged.tokens) end
-      waiting.reconsider(lane.tenant_scope)
-      waiting.reconsider(lane.provider_scope)
-      return true
-    end
-
-    -- Takes up a job that turned out to be with its provider. That starts nothing, so no rule is
-    -- asked; its charge becomes a reservation again.
-    function executions.attach(job, poll_in_ms)
-      local demand, execution = record.demand(job), job.lt_execution or "attached"
-      executions.correct(job, execution, { cost = 0 })
-      rules.occupy(job.lane, demand)
-      executions.track(job, reserve_for(job, demand, execution, job.worker_name or ""), poll_in_ms)
-    end
-
-    -- A lease ran out.
-    function executions.lose(id)
-      local reservation = reservations.find(id)
-      if not reservation then return reservations.end_lease(id) end
-      local job = record.load_or_replace(
-        id,
-        reservation.lane,
-        reservation.is_tracked and "tracking" or "running"
-      )
-      if job.state == "tracking" or reservation.batched or calls.outlast_lease(reservation) then
-        return executions.track(job, reservation, 0)
-      end
-
-      local used = { cost = reservations.cost_if_lost(reservation) }
-      local state = reservations.state_if_lost(reservation, job)
-      local charged = executions.release(job, reservation, used, state == "unknown" and "failed")
-      executions.leave_open(job, reservation.fence, charged)
-      branches.open(job)
-      record.set(job, { lt_lost = reservation.fence, lt_losses = (job.lt_losses or 0) + 1 })
-      local error = "worker "
-        .. reservation.worker
-        .. " fell silent, so the job may or may not have run"
-      history.add_execution(job, { state = "unknown", error = error })
-      if state == "unknown" then
-        ending.finish(job, "unknown", { error = error })
-      elseif state ~= "waiting" then
-        ending.finish(job, state, { error = job.lt_stop_reason })
-      else
-        waiting.enter(job, {}, true)
-      end
-    end
-  end)
-end)
+  end
+end

@@ -5,7 +5,7 @@ local polls = {}
 
 function polls.key(provider) return KEY.POLLS .. provider end
 
-on_first_use(polls, function()
+do
   function polls.schedule(provider, id, at_ms)
     absent[polls.key(provider)] = nil
     call("ZADD", polls.key(provider), digits(at_ms), id)
@@ -21,4 +21,4 @@ on_first_use(polls, function()
     local id, at_ms = unpack(call("ZRANGE", polls.key(provider), "0", "0", "WITHSCORES"))
     return id, tonumber(at_ms)
   end
-end)
+end

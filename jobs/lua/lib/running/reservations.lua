@@ -6,7 +6,7 @@
 -- include store/gathered
 
 local reservations = {}
-on_first_use(reservations, function()
+do
   local json_of, known = once(function(id) return call("HGET", KEY.RESERVATIONS, id) end)
 
   -- Reads in one command those that are about to be asked for.
@@ -69,4 +69,4 @@ on_first_use(reservations, function()
   function reservations.is_unswept(swept_ms)
     return now_ms - (tonumber(swept_ms) or 0) > math.min(2500, policy.lease_ms / 2)
   end
-end)
+end

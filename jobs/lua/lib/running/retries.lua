@@ -2,7 +2,7 @@
 -- include jobs/running/ending
 
 local retries = {}
-on_first_use(retries, function()
+do
   -- A provider that turns a job away for ever must not keep it for ever.
   local MOST_PUT_BACKS = 20
 
@@ -88,4 +88,4 @@ on_first_use(retries, function()
       ending.owe_maintenance(job, has_succeeded and "finished" or job.status)
     end
   end
-end)
+end

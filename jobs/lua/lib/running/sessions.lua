@@ -6,7 +6,7 @@
 -- include jobs/records/record
 
 local sessions = {}
-on_first_use(sessions, function()
+do
   local CHECK_EVERY_MS = 3600000
 
   function sessions.keep(job, session)
@@ -49,4 +49,4 @@ on_first_use(sessions, function()
     end
     return job
   end
-end)
+end

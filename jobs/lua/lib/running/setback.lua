@@ -10,7 +10,7 @@ local setback = {
   -- In the place of the id of an execution that Redis may have forgotten.
   ANY_EXECUTION = "forgotten",
 }
-on_first_use(setback, function()
+do
   local MOST_REVIEWED = 50
   -- How long a dispatcher takes to add again what it had added before, and how long one is awaited.
   local CATCHING_UP_MS, DISPATCHER_AWAITED_MS = 30000, 86400000
@@ -223,4 +223,4 @@ on_first_use(setback, function()
     executions.leave_open(job, outcome.execution, { payer = payer, tokens = 0 })
     book_calls(payer, outcome.paid, job)
   end
-end)
+end

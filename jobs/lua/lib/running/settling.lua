@@ -6,7 +6,7 @@
 -- include jobs/running/streaks
 
 local settling = {}
-on_first_use(settling, function()
+do
   local MOST_READ_AHEAD = 100
 
   local function conclude(job, outcome)
@@ -124,82 +124,78 @@ on_first_use(settling, function()
     return with_costs and { states = states, costs = settling.costs_so_far(outcomes) } or states
   end
 
-  -- An ordinary job needs none of the rest.
-  on_first_use(settling, function()
-    -- What scopes_of gives for the provider that last refused a call, unless that is the job's own.
-    function settling.other_refuser(job, reservation, outcome)
-      local provider = reservation.refused_at
-      local other = provider ~= job.lane.provider
-        and scopes_of(provider, "default", job.lane.tenant)
-      if outcome.needs and job.lt_handler then
-        record.set(job, { ["lt_needs_at:" .. job.lt_handler] = other and other.provider_scope })
-      end
-      return other
+  -- What scopes_of gives for the provider that last refused a call, unless that is the job's own.
+  function settling.other_refuser(job, reservation, outcome)
+    local provider = reservation.refused_at
+    local other = provider ~= job.lane.provider and scopes_of(provider, "default", job.lane.tenant)
+    if outcome.needs and job.lt_handler then
+      record.set(job, { ["lt_needs_at:" .. job.lt_handler] = other and other.provider_scope })
     end
+    return other
+  end
 
-    -- The lease ran out first. The outcome still counts, unless a person or a newer execution has
-    -- decided since; then it only corrects the cost.
-    function settling.settle_late(outcome)
+  -- The lease ran out first. The outcome still counts, unless a person or a newer execution has
+  -- decided since; then it only corrects the cost.
+  function settling.settle_late(outcome)
+    local job = record.load(outcome.job)
+    if not job then
+      setback.book(outcome)
+      return "absent"
+    end
+    setback.recall(job, outcome)
+    local is_undecided = job.lt_lost == outcome.execution
+      and (job.state == "unknown" or job.state == "waiting")
+    local is_remote = is_undecided and outcome.state == "tracking"
+    if not is_remote then
+      local before = job.lt_spent or 0
+      local was_open = executions.correct(job, outcome.execution, outcome)
+      if not (was_open or (is_undecided and job.lt_corrected)) then return false end
+      history.amend(job, outcome.execution, (job.lt_spent or 0) - before, outcome)
+    end
+    if not is_undecided then return false end
+
+    if job.state == "waiting" then
+      waiting.leave(job)
+    else
+      outcome.corrects = job.state
+    end
+    local stop = { lt_stop = job.lt_stop, lt_stop_reason = job.lt_stop_reason }
+    ending.reopen(job)
+    record.set(job, stop)
+    if outcome.hold then troubles.place_hold(job.lane, outcome.hold, "job " .. job.id) end
+    if is_remote then
+      record.set(job, { lt_remote = outcome.remote })
+      executions.attach(job, outcome.poll_in_ms)
+    else
+      conclude(job, outcome)
+    end
+    return job.state
+  end
+
+  -- Another worker of its host has found the execution dead. It has a `reservation` if its lease
+  -- has yet to run out. A job that may be what kills its workers is left to become unknown.
+  function settling.settle_lost(reservation, outcome)
+    local job = record.load(outcome.job)
+    if not job then return "absent" end
+    local losses = (job.lt_losses or 0) + (reservation and 1 or 0)
+    if losses > reservations.MOST_LOSSES then return false end
+    if not reservation then return settling.settle_late(outcome) end
+    if reservation.batched then return false end -- It is tracked when its lease runs out.
+    record.set(job, { lt_losses = losses })
+    branches.open(job)
+    outcome.cost = reservations.cost_if_lost(reservation)
+    return settle_in_time(reservation, outcome)
+  end
+
+  function settling.costs_so_far(outcomes)
+    local costs = {}
+    for _, outcome in ipairs(outcomes) do
       local job = record.load(outcome.job)
-      if not job then
-        setback.book(outcome)
-        return "absent"
+      if job and job.lt_spent then
+        costs[job.id] =
+          { lt_spent = job.lt_spent, lt_estimated = job.lt_estimated, lt_basis = job.lt_basis }
       end
-      setback.recall(job, outcome)
-      local is_undecided = job.lt_lost == outcome.execution
-        and (job.state == "unknown" or job.state == "waiting")
-      local is_remote = is_undecided and outcome.state == "tracking"
-      if not is_remote then
-        local before = job.lt_spent or 0
-        local was_open = executions.correct(job, outcome.execution, outcome)
-        if not (was_open or (is_undecided and job.lt_corrected)) then return false end
-        history.amend(job, outcome.execution, (job.lt_spent or 0) - before, outcome)
-      end
-      if not is_undecided then return false end
-
-      if job.state == "waiting" then
-        waiting.leave(job)
-      else
-        outcome.corrects = job.state
-      end
-      local stop = { lt_stop = job.lt_stop, lt_stop_reason = job.lt_stop_reason }
-      ending.reopen(job)
-      record.set(job, stop)
-      if outcome.hold then troubles.place_hold(job.lane, outcome.hold, "job " .. job.id) end
-      if is_remote then
-        record.set(job, { lt_remote = outcome.remote })
-        executions.attach(job, outcome.poll_in_ms)
-      else
-        conclude(job, outcome)
-      end
-      return job.state
     end
-
-    -- Another worker of its host has found the execution dead. It has a `reservation` if its lease
-    -- has yet to run out. A job that may be what kills its workers is left to become unknown.
-    function settling.settle_lost(reservation, outcome)
-      local job = record.load(outcome.job)
-      if not job then return "absent" end
-      local losses = (job.lt_losses or 0) + (reservation and 1 or 0)
-      if losses > reservations.MOST_LOSSES then return false end
-      if not reservation then return settling.settle_late(outcome) end
-      if reservation.batched then return false end -- It is tracked when its lease runs out.
-      record.set(job, { lt_losses = losses })
-      branches.open(job)
-      outcome.cost = reservations.cost_if_lost(reservation)
-      return settle_in_time(reservation, outcome)
-    end
-
-    function settling.costs_so_far(outcomes)
-      local costs = {}
-      for _, outcome in ipairs(outcomes) do
-        local job = record.load(outcome.job)
-        if job and job.lt_spent then
-          costs[job.id] =
-            { lt_spent = job.lt_spent, lt_estimated = job.lt_estimated, lt_basis = job.lt_basis }
-        end
-      end
-      return costs
-    end
-  end)
-end)
+    return costs
+  end
+end

@@ -5,7 +5,7 @@
 -- include jobs/waiting/idle
 
 local workers = {}
-on_first_use(workers, function()
+do
   -- Of the hold on a worker whose key the provider has refused.
   function workers.scope(name, provider) return "worker:" .. provider .. ":" .. name end
 
@@ -38,4 +38,4 @@ on_first_use(workers, function()
     end
     return living, dead
   end
-end)
+end

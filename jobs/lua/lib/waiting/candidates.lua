@@ -3,12 +3,21 @@
 -- include jobs/running/executions
 -- include jobs/waiting/fitness
 
-local candidates = { wait_us = nil, waits_for_token = false }
+local candidates = {}
 do
   -- Bounds the clearing that one claim does. What is left makes the worker ask again at once.
-  local clearings_left = 20
+  local MOST_CLEARINGS = 20
   local MOST_OPEN_LINES = "64"
   local NONE = {}
+
+  local clearings_left
+  -- With clearing left undone, jobs of up to this priority may yet be hidden at these providers.
+  local hidden_priority, is_unclear = nil, per_run()
+
+  at_start(function()
+    candidates.wait_us, candidates.waits_for_token = nil, false
+    clearings_left, hidden_priority = MOST_CLEARINGS, -math.huge
+  end)
 
   function candidates.look_again_in(wait_us)
     if wait_us and (not candidates.wait_us or wait_us < candidates.wait_us) then
@@ -28,9 +37,6 @@ do
     if clearings_left <= 0 then candidates.look_again_in(0) end
     return clearings_left > 0
   end
-
-  -- With clearing left undone, jobs of up to this priority may yet be hidden at these providers.
-  local hidden_priority, is_unclear = -math.huge, {}
 
   local function leave_unclear(provider, priority)
     hidden_priority, is_unclear[provider] = math.max(hidden_priority, priority), true

@@ -2,7 +2,7 @@
 -- include store/base
 
 local deadlines = {}
-on_first_use(deadlines, function()
+do
   function deadlines.watch(job) call("ZADD", KEY.DEADLINES, job.lt_deadline, job.id) end
 
   function deadlines.forget(id) call("ZREM", KEY.DEADLINES, id) end
@@ -13,4 +13,4 @@ on_first_use(deadlines, function()
     if ids[1] then call("ZREM", KEY.DEADLINES, unpack(ids)) end
     return ids
   end
-end)
+end

@@ -2,7 +2,7 @@
 -- include jobs/waiting/waiting
 
 local editing = {}
-on_first_use(editing, function()
+do
   local function set_max_cost(job, max_cost)
     local scope = "family:" .. job.id
     record.set(job, { lt_max_cost = max_cost })
@@ -31,4 +31,4 @@ on_first_use(editing, function()
     if wanted.max_cost then set_max_cost(job, wanted.max_cost) end
     waiting.move(job, changes)
   end
-end)
+end

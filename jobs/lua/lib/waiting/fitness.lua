@@ -7,7 +7,7 @@
 -- include jobs/running/workers
 
 local fitness = {}
-on_first_use(fitness, function()
+do
   local living = once(function() return (workers.read()) end)
 
   function fitness.key(provider, handler) return provider .. ":" .. (handler or "") end
@@ -62,4 +62,4 @@ on_first_use(fitness, function()
       return "import:" .. mark_of(name):sub(1, 8)
     end
   end
-end)
+end

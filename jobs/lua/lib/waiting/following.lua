@@ -3,7 +3,7 @@
 -- include jobs/waiting/pools
 
 local following = {}
-on_first_use(following, function()
+do
   local function entry_of(name) return policy.entry("handler:" .. name) or {} end
 
   local function lane_name(lane, provider, account)
@@ -36,54 +36,51 @@ on_first_use(following, function()
     return { origin = lane_name(lane, provider, account), lt_needs = false }
   end
 
-  -- An ordinary job needs none of the rest.
-  on_first_use(following, function()
-    -- The fields that hand a job to a member of a pool.
-    function following.to_member(job, pool, name)
-      local member = entry_of(name)
-      if not member.provider then return nil end
-      return {
-        origin = lane_name(job.lane, member.provider, member.account),
-        lt_pool = pool,
-        lt_handler = name,
-        lt_own_provider = false,
-        lt_own_account = false,
-        lt_needs = false,
-        ["lt_needs:" .. job.lt_handler] = job.lt_needs,
-        lt_tried = false,
-      }
-    end
+  -- The fields that hand a job to a member of a pool.
+  function following.to_member(job, pool, name)
+    local member = entry_of(name)
+    if not member.provider then return nil end
+    return {
+      origin = lane_name(job.lane, member.provider, member.account),
+      lt_pool = pool,
+      lt_handler = name,
+      lt_own_provider = false,
+      lt_own_account = false,
+      lt_needs = false,
+      ["lt_needs:" .. job.lt_handler] = job.lt_needs,
+      lt_tried = false,
+    }
+  end
 
-    -- The fields that give a job to a handler, or to the member of a pool that is least busy. In an
-    -- ordered pool it then finds its own member, as it enters its lane.
-    function following.to_handler(job, name)
-      local members = entry_of(name).members
-      if not members then return following.to_member(job, false, name) end
-      local function is_unfit(member) return not pools.may_take_over(member, job) end
-      local function is_out(member) return is_unfit(member) or pools.is_shut(member) end
-      local member = pools.least_active(members, is_out) or pools.least_active(members, is_unfit)
-      return following.to_member(job, name, member or members[1])
-    end
+  -- The fields that give a job to a handler, or to the member of a pool that is least busy. In an
+  -- ordered pool it then finds its own member, as it enters its lane.
+  function following.to_handler(job, name)
+    local members = entry_of(name).members
+    if not members then return following.to_member(job, false, name) end
+    local function is_unfit(member) return not pools.may_take_over(member, job) end
+    local function is_out(member) return is_unfit(member) or pools.is_shut(member) end
+    local member = pools.least_active(members, is_out) or pools.least_active(members, is_unfit)
+    return following.to_member(job, name, member or members[1])
+  end
 
-    -- The waiting jobs of a member, listed only for a pool whose jobs move.
-    local function movable_key(pool, member) return KEY.MOVABLE .. pool .. " " .. member end
+  -- The waiting jobs of a member, listed only for a pool whose jobs move.
+  local function movable_key(pool, member) return KEY.MOVABLE .. pool .. " " .. member end
 
-    -- Ids and places in turn, of the oldest that come after the place `after`.
-    function following.movable(pool, member, after, most)
-      local key, from = movable_key(pool, member), "(" .. after
-      return call("ZRANGE", key, from, "inf", "BYSCORE", "LIMIT", 0, most, "WITHSCORES")
-    end
+  -- Ids and places in turn, of the oldest that come after the place `after`.
+  function following.movable(pool, member, after, most)
+    local key, from = movable_key(pool, member), "(" .. after
+    return call("ZRANGE", key, from, "inf", "BYSCORE", "LIMIT", 0, most, "WITHSCORES")
+  end
 
-    function following.forget_movable(pool, member, id) call("ZREM", movable_key(pool, member), id) end
+  function following.forget_movable(pool, member, id) call("ZREM", movable_key(pool, member), id) end
 
-    function following.list(job)
-      if not (job.lt_pool and entry_of(job.lt_pool).moves) then return end
-      call("ZADD", movable_key(job.lt_pool, job.lt_handler), digits(job.lt_seq), job.id)
-    end
+  function following.list(job)
+    if not (job.lt_pool and entry_of(job.lt_pool).moves) then return end
+    call("ZADD", movable_key(job.lt_pool, job.lt_handler), digits(job.lt_seq), job.id)
+  end
 
-    function following.unlist(job)
-      if not (job.lt_pool and job.lt_handler) then return end
-      following.forget_movable(job.lt_pool, job.lt_handler, job.id)
-    end
-  end)
-end)
+  function following.unlist(job)
+    if not (job.lt_pool and job.lt_handler) then return end
+    following.forget_movable(job.lt_pool, job.lt_handler, job.id)
+  end
+end

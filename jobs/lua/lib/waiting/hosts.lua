@@ -3,7 +3,7 @@
 -- include jobs/running/workers
 
 local hosts = {}
-on_first_use(hosts, function()
+do
   -- Counted in checks and not by the clock, so that a fleet that was off has lost no time.
   local MOST_MISSED = 24
 
@@ -46,4 +46,4 @@ on_first_use(hosts, function()
     end
     return #ids
   end
-end)
+end

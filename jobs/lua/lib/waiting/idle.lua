@@ -5,7 +5,7 @@
 -- include store/absence
 
 local idle = {}
-on_first_use(idle, function()
+do
   -- Alarms this close together are for the same moment.
   local SLACK_US = 1000
   -- A token that is taken late is lost, so a few workers watch for the next.
@@ -41,4 +41,4 @@ on_first_use(idle, function()
     idle.forget(worker)
     if not at_end.wake then at_end.next_of_kind = function() wake_one_of(kind) end end
   end
-end)
+end

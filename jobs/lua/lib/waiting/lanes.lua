@@ -8,11 +8,11 @@
 -- include jobs/waiting/lines
 
 local lanes = {}
-on_first_use(lanes, function()
+do
   local function key_of(lane) return KEY.LANE .. lane.name end
 
   -- Lane -> ids and places in turn, from the index `at` on; it `is_whole` if the lane has no more.
-  local fronts = {}
+  local fronts = per_run()
 
   -- The first job's id and its place in line. A claim that takes the head asks for the next, and
   -- one that takes two from a lane is likely to take more.
@@ -175,17 +175,14 @@ on_first_use(lanes, function()
     return true
   end
 
-  -- An ordinary job needs none of the rest.
-  on_first_use(lanes, function()
-    -- The names of the known lanes in a range, which is written as for ZRANGEBYLEX.
-    function lanes.named(from, to, most)
-      return call("ZRANGE", KEY.LANES, from, to, "BYLEX", "LIMIT", 0, most)
-    end
+  -- The names of the known lanes in a range, which is written as for ZRANGEBYLEX.
+  function lanes.named(from, to, most)
+    return call("ZRANGE", KEY.LANES, from, to, "BYLEX", "LIMIT", 0, most)
+  end
 
-    function lanes.forget(lane)
-      call("ZREM", KEY.LANES, lane.name)
-      if backlog.of_tenant(lane.tenant, lane.provider) == 0 then turns.forget(lane) end
-      rq.remove_queue(lane.name)
-    end
-  end)
-end)
+  function lanes.forget(lane)
+    call("ZREM", KEY.LANES, lane.name)
+    if backlog.of_tenant(lane.tenant, lane.provider) == 0 then turns.forget(lane) end
+    rq.remove_queue(lane.name)
+  end
+end

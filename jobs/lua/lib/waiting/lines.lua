@@ -25,9 +25,9 @@ local lines = {
 }
 
 -- The scopes that this script has opened, or found to have no lines.
-local opened_scopes = {}
+local opened_scopes = per_run()
 
--- Says that these scopes may have room. Most settlements need nothing else of this library.
+-- Says that these scopes may have room.
 function lines.open(...)
   local scopes, keys, is_news = { ... }, { ... }, false
   for i = 1, #scopes do
@@ -45,7 +45,7 @@ function lines.open(...)
   end
 end
 
-on_first_use(lines, function()
+do
   local READY = lines.READY.scope
   -- For what can end without anyone opening the line.
   local RECHECK_US = 10000000
@@ -69,7 +69,7 @@ on_first_use(lines, function()
   local may_have_scopes, has_scopes = once(
     function(prefix) return not absent[KEY.LINES .. prefix] and look_for(KEY.LINES .. prefix) end
   )
-  local alone_in = {}
+  local alone_in = per_run()
 
   -- The new place of a member that is alone matters to nobody until it has company.
   local function forget_alone(key)
@@ -218,62 +218,56 @@ on_first_use(lines, function()
     return call("ZRANGE", KEY.LINES .. prefix, "0", digits(now_us), "BYSCORE", "LIMIT", "0", most)
   end
 
-  -- An ordinary job needs none of the rest.
-  on_first_use(lines, function()
-    -- How long until a closed line opens by itself; nil if none does.
-    function lines.next_opening_us(prefix)
-      if not may_have_scopes(prefix) then return nil end
-      local key, after = KEY.LINES .. prefix, "(" .. digits(now_us)
-      local at_us =
-        call("ZRANGE", key, after, "(inf", "BYSCORE", "LIMIT", "0", "1", "WITHSCORES")[2]
-      return at_us and at_us - now_us
-    end
+  -- How long until a closed line opens by itself; nil if none does.
+  function lines.next_opening_us(prefix)
+    if not may_have_scopes(prefix) then return nil end
+    local key, after = KEY.LINES .. prefix, "(" .. digits(now_us)
+    local at_us = call("ZRANGE", key, after, "(inf", "BYSCORE", "LIMIT", "0", "1", "WITHSCORES")[2]
+    return at_us and at_us - now_us
+  end
 
-    -- Whether a claim can find the member where it is said to stand.
-    function lines.has(member)
-      local lane, scope = lines.parse(member), places.of(member).scope
-      local key, group = key_of(lane.line_prefix, scope), group_of(lane)
-      if not (call("ZSCORE", key, group) and call("ZSCORE", key .. " " .. group, member)) then
-        return false
+  -- Whether a claim can find the member where it is said to stand.
+  function lines.has(member)
+    local lane, scope = lines.parse(member), places.of(member).scope
+    local key, group = key_of(lane.line_prefix, scope), group_of(lane)
+    if not (call("ZSCORE", key, group) and call("ZSCORE", key .. " " .. group, member)) then
+      return false
+    end
+    return scope == READY
+      or call("ZSCORE", KEY.LINES .. lane.line_prefix, scope)
+        and call("SISMEMBER", KEY.SCOPE_LINES .. scope, lane.line_prefix) == 1
+  end
+
+  -- For those who may not write, and so cannot mend ranks. Offers members to `accept` until one
+  -- is accepted that nothing further back can go before, or a few of a few groups have been
+  -- offered.
+  function lines.offer_front(prefix, scope, few, accept)
+    local key = key_of(prefix, scope)
+    local groups = call("ZRANGE", key, 0, few - 1, "WITHSCORES")
+    for i = 1, #groups, 2 do
+      local is_accepted = false
+      for _, member in ipairs(call("ZRANGE", key .. " " .. groups[i], 0, few - 1)) do
+        is_accepted = is_accepted or accept(member)
       end
-      return scope == READY
-        or call("ZSCORE", KEY.LINES .. lane.line_prefix, scope)
-          and call("SISMEMBER", KEY.SCOPE_LINES .. scope, lane.line_prefix) == 1
-    end
-
-    -- For those who may not write, and so cannot mend ranks. Offers members to `accept` until one
-    -- is accepted that nothing further back can go before, or a few of a few groups have been
-    -- offered.
-    function lines.offer_front(prefix, scope, few, accept)
-      local key = key_of(prefix, scope)
-      local groups = call("ZRANGE", key, 0, few - 1, "WITHSCORES")
-      for i = 1, #groups, 2 do
-        local is_accepted = false
-        for _, member in ipairs(call("ZRANGE", key .. " " .. groups[i], 0, few - 1)) do
-          is_accepted = is_accepted or accept(member)
-        end
-        if is_accepted and tonumber(groups[i + 1]) >= turns.rank(record.lane(groups[i])) then
-          return
-        end
+      if is_accepted and tonumber(groups[i + 1]) >= turns.rank(record.lane(groups[i])) then
+        return
       end
     end
+  end
 
-    -- At most `few` members from the fronts of a scope's lines.
-    function lines.some(scope, few)
-      local members = {}
-      local function accept(member)
-        if #members < few and places.of(member).scope == scope then
-          table.insert(members, member)
-        end
-        return #members == few
-      end
-      for _, prefix in ipairs(call("SRANDMEMBER", KEY.SCOPE_LINES .. scope, few)) do
-        if #members < few then lines.offer_front(prefix, scope, few, accept) end
-      end
-      return members
+  -- At most `few` members from the fronts of a scope's lines.
+  function lines.some(scope, few)
+    local members = {}
+    local function accept(member)
+      if #members < few and places.of(member).scope == scope then table.insert(members, member) end
+      return #members == few
     end
+    for _, prefix in ipairs(call("SRANDMEMBER", KEY.SCOPE_LINES .. scope, few)) do
+      if #members < few then lines.offer_front(prefix, scope, few, accept) end
+    end
+    return members
+  end
 
-    -- A few of the scopes for which jobs are set aside, picked by chance.
-    function lines.some_scopes_of_jobs(few) return call("SRANDMEMBER", KEY.ASIDES, few) end
-  end)
-end)
+  -- A few of the scopes for which jobs are set aside, picked by chance.
+  function lines.some_scopes_of_jobs(few) return call("SRANDMEMBER", KEY.ASIDES, few) end
+end

@@ -5,7 +5,7 @@
 -- include store/base
 
 local places = { READY = { code = "ready", scope = "ready" } }
-on_first_use(places, function()
+do
   -- Jobs have a hash to themselves, so that going through the lanes never means a million jobs.
   local function hash_of(member) return member:find(" ", 1, true) and KEY.PLACED_JOBS or KEY.PLACED end
 
@@ -35,4 +35,4 @@ on_first_use(places, function()
     end
     return step[1], names
   end
-end)
+end

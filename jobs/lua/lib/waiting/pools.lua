@@ -8,7 +8,7 @@
 -- include jobs/waiting/fitness
 
 local pools = {}
-on_first_use(pools, function()
+do
   local OUTAGE_AVOIDED_MS = 60000
 
   local function entry_of(name) return policy.entry("handler:" .. name) or {} end
@@ -108,4 +108,4 @@ on_first_use(pools, function()
     -- If it is late everywhere, it runs at a peak's price.
     return choose(function(name) return is_out(name) or is_late_at(job, name) end) or choose(is_out)
   end
-end)
+end

@@ -2,7 +2,7 @@
 -- include store/base
 
 local providers = {}
-on_first_use(providers, function()
+do
   -- Stock producers tell nobody. With more providers than this, the sweep looks for their jobs.
   local FEW = 8
 
@@ -14,20 +14,17 @@ on_first_use(providers, function()
     return #some <= FEW and some or providers.in_use()
   end
 
-  -- An ordinary job needs none of the rest.
-  on_first_use(providers, function()
-    function providers.register(provider) call("SADD", KEY.PROVIDERS, provider) end
+  function providers.register(provider) call("SADD", KEY.PROVIDERS, provider) end
 
-    function providers.note_idle(provider)
-      noted[provider] = nil
-      call("SREM", KEY.IN_USE, provider)
-    end
+  function providers.note_idle(provider)
+    noted[provider] = nil
+    call("SREM", KEY.IN_USE, provider)
+  end
 
-    function providers.forget(provider)
-      providers.note_idle(provider)
-      call("SREM", KEY.PROVIDERS, provider)
-    end
+  function providers.forget(provider)
+    providers.note_idle(provider)
+    call("SREM", KEY.PROVIDERS, provider)
+  end
 
-    function providers.in_use() return call("SMEMBERS", KEY.IN_USE) end
-  end)
-end)
+  function providers.in_use() return call("SMEMBERS", KEY.IN_USE) end
+end

@@ -2,7 +2,7 @@
 -- include store/base
 
 local turns = {}
-on_first_use(turns, function()
+do
   -- Priority outweighs any turn, and both fit in the 53 bits of a score.
   local PRIORITY_WEIGHT = 2 ^ 42
 
@@ -11,6 +11,7 @@ on_first_use(turns, function()
   local turn_of, known = once(function(field) return tonumber(call("HGET", KEY.TURNS, field)) end)
 
   local latest
+  at_start(function() latest = nil end)
 
   function turns.send_to_back(lane)
     local field = field_of(lane)
@@ -41,4 +42,4 @@ on_first_use(turns, function()
     if a.tenant ~= b.tenant then return turns.rank(a) <= turns.rank(b) end
     return (job.lt_seq or now_us) <= (other.lt_seq or now_us)
   end
-end)
+end

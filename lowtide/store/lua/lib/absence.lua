@@ -4,7 +4,7 @@
 -- A library skips its read of a key that is in `absent`, and takes the key out when it writes it.
 -- include store/base
 
-local absent = {}
+local absent = per_run()
 
 -- Returns whether any of these keys exists. If none does, they are noted as absent.
 local function look_for(...)

@@ -1,25 +1,80 @@
 -- What every script starts from.
 -- ARGV  the request as JSON, the time in microseconds (tests only), RQ's key prefix, raw values
 --
+-- Redis keeps a script's libraries between runs; see store/script.py. So whatever a library learns
+-- from Redis, the request or the clock must be in a `per_run` table, or be set again `at_start`.
+--
 -- Scripts work out their own keys, since a claim cannot know them beforehand. That rules out
 -- Redis Cluster.
 
 local call = redis.call
-local request, RQ_PREFIX = cjson.decode(ARGV[1]), ARGV[3]
+-- A global is slow to reach in a function of Redis's.
+local ipairs, next, pairs, tonumber, type, unpack = ipairs, next, pairs, tonumber, type, unpack
+local cjson, math = cjson, math
 
-local now_us = tonumber(ARGV[2])
-if not now_us then
-  local clock = call("TIME")
-  now_us = clock[1] * 1000000 + clock[2]
-end
-local now_ms = math.floor(now_us / 1000)
-
--- A Redis without a number is empty. While a migration is under way, only its own scripts run.
 local FORMAT = 3
-local stored_format, migration = unpack(call("MGET", KEY.FORMAT, KEY.MIGRATION))
-stored_format = tonumber(stored_format or nil)
-if (stored_format or FORMAT) ~= FORMAT or migration ~= (request.migration or false) then
-  return redis.error_reply(string.format("LOWTIDE_FORMAT %d", stored_format or FORMAT))
+local ARGV, request, now_us, now_ms, stored_format
+
+local per_run, at_start, cached, begin_run
+do
+  local MOST_CACHED = 5000
+  local tables, preparations, caches, cached_count = {}, {}, {}, 0
+
+  -- A table that is empty at the start of each run.
+  function per_run()
+    tables[#tables + 1] = {}
+    return tables[#tables]
+  end
+
+  -- They run in the order in which they were given.
+  function at_start(prepare) preparations[#preparations + 1] = prepare end
+
+  -- The answers of a function that reads nothing but its argument, as a table that fills itself.
+  -- They outlast the run, so nobody may change them.
+  function cached(compute)
+    local function fill(answers, argument)
+      local answer = compute(argument)
+      answers[argument], cached_count = answer, cached_count + 1
+      return answer
+    end
+    caches[#caches + 1] = setmetatable({}, { __index = fill })
+    return caches[#caches]
+  end
+
+  local function empty(all)
+    for i = 1, #all do
+      local each = all[i]
+      for key in next, each do
+        each[key] = nil
+      end
+    end
+  end
+
+  -- Returns an error if the script must not run.
+  function begin_run(arguments)
+    ARGV, request, now_us = arguments, cjson.decode(arguments[1]), tonumber(arguments[2])
+    if not now_us then
+      local clock = call("TIME")
+      now_us = clock[1] * 1000000 + clock[2]
+    end
+    now_ms = math.floor(now_us / 1000)
+
+    -- A Redis without a number is empty. While a migration is under way, only its own scripts run.
+    local format, migration = unpack(call("MGET", KEY.FORMAT, KEY.MIGRATION))
+    stored_format = tonumber(format or nil)
+    if (stored_format or FORMAT) ~= FORMAT or migration ~= (request.migration or false) then
+      return redis.error_reply(string.format("LOWTIDE_FORMAT %d", stored_format or FORMAT))
+    end
+
+    empty(tables)
+    if cached_count > MOST_CACHED then
+      cached_count = 0
+      empty(caches)
+    end
+    for i = 1, #preparations do
+      preparations[i]()
+    end
+  end
 end
 
 local function to_map(flat)
@@ -40,9 +95,9 @@ local function from_map(map)
   return unpack(flat)
 end
 
--- Remembers a function's answers for the rest of this script, in which nobody else can write.
+-- Remembers a function's answers for the rest of this run, in which nobody else can write.
 local function once(compute)
-  local answers = {}
+  local answers = per_run()
   local function recall(name)
     local answer = answers[name]
     if answer == nil then
@@ -52,22 +107,6 @@ local function once(compute)
     return answer
   end
   return recall, answers
-end
-
--- Redis defines a script's functions anew on each run, which takes longer than most runs' own work.
--- So a library's `define` runs only when one of its names is first asked for. It may end by calling
--- this again, for the functions that an ordinary job never needs.
-local on_first_use
-do
-  local definitions = {}
-  local UNDEFINED = {
-    __index = function(library, name)
-      setmetatable(library, nil)
-      definitions[library]()
-      return library[name]
-    end,
-  }
-  function on_first_use(library, define) definitions[setmetatable(library, UNDEFINED)] = define end
 end
 
 -- Lua prints only 14 digits of a number, and a time in microseconds has 16. Printing one is also
@@ -91,7 +130,7 @@ local function due(key, most)
 end
 
 -- Writes that are put off until the body has run, by any name. They run in no particular order.
-local at_end = {}
+local at_end = per_run()
 
 local function wake_everyone() redis.pcall("PUBLISH", KEY.WAKE, "") end
 

@@ -3,7 +3,7 @@
 
 local counts = {}
 do
-  local stored, changes, is_whole, sums_kept_ms = {}, {}, {}, {}
+  local stored, changes, is_whole, sums_kept_ms = per_run(), per_run(), per_run(), per_run()
 
   local function begin(tables, key)
     tables[key] = {}

@@ -9,6 +9,7 @@ do
   -- Lua cannot pass many thousands of arguments.
   local MOST_ARGUMENTS = 1000
   local pending -- key -> its command and arguments, once gathering has begun
+  at_start(function() pending = nil end)
 
   -- A key that was overwritten with something else must not cost the others their writes.
   function gathered.flush()
