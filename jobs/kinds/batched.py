@@ -31,7 +31,7 @@ def put_in_batch(
     """
     claim, payer = job.claim, meter.bill.payer
     try:
-        request = wire.paid[built.path](built.data)
+        request = wire.read_built(built)
     except UsageError:
         return None
     if not (can_be_batched(request) and (time_left := claim.time_left)):

@@ -62,7 +62,7 @@ def run(handler: LlmHandler, host: Host, job: RunningJob) -> Steps[Happened]:
     name, base_url = next(iter(meter.apis[provider].addresses.items()))
     asker = _Asker(question, FORMATS[name], base_url, meter, proxy.relay)
     if goes_in_batch(job, question.model):
-        built = asker.wire.build(question._replace(sends_schema=asker.sends_schema))
+        built = asker.build(sends_schema=asker.sends_schema)
         if happened := put_in_batch(job, meter, asker.wire, built):
             return happened
     ended = asyncio.run_coroutine_threadsafe(_ask_in_time(asker, job), proxy.loop)
@@ -146,15 +146,22 @@ class _Asker(NamedTuple):
     def _schema_there(self) -> tuple[str, str, str]:
         return self.base_url, self.question.model, json.dumps(self.question.schema)
 
+    def build(self, *, sends_schema: bool) -> BuiltRequest:
+        """Both forms share a place in the journal, since another run may choose the other one."""
+        whole = self.wire.build(self.question)
+        if sends_schema or not self.question.schema:
+            return whole
+        plain = self.wire.build(self.question._replace(sends_schema=False))
+        return plain._replace(known_as=whole.body)
+
     async def ask(self, gone: asyncio.Future[None]) -> Reply | None:
         """A provider that refuses the request has not billed it, and may take it with no schema."""
-        question, wire = self.question, self.wire
         if self.sends_schema:
-            reply = await self._call(wire.build(question), gone)
+            reply = await self._call(self.build(sends_schema=True), gone)
             if not reply or reply.status not in (400, 422) or self.meter.refusals.hold:
                 return reply
-        reply = await self._call(wire.build(question._replace(sends_schema=False)), gone)
-        if question.schema and reply and reply.status == 200:
+        reply = await self._call(self.build(sends_schema=False), gone)
+        if self.question.schema and reply and reply.status == 200:
             _refused_schemas.add(self._schema_there)
         return reply
 
@@ -162,7 +169,7 @@ class _Asker(NamedTuple):
         wire, sender = self.wire, Sender(self.meter.bill.payer, self.meter)
         envelope = Envelope(wire, built.path, {**built.headers, "content-type": "application/json"})
         try:
-            request = wire.paid[built.path](built.data)
+            request = wire.read_built(built)
         except UsageError as error:
             self.meter.note_refusal(error)
             return sender.reply_for(error, wire)

@@ -86,7 +86,8 @@ def ask_doctor(fleet: Fleet, history: History) -> Iterator[Violation]:
     """Only a job's record says that it counts for a pool's member, so damage may leave a count."""
     checked = check_books(fleet.store)
     damaged = (order for order in history.orders.values() if order.id in history.damaged_ids)
-    excused = sum(order.request.target in MOVING for order in damaged)
+    pools = {name for name, it in fleet.policy.handlers.items() if it.kind == "pool"}
+    excused = sum(order.request.target in {*pools, *MOVING} for order in damaged)
     for found in (*checked.strays, *checked.miscounts, *checked.too_busy):
         is_pooled = isinstance(found, Miscount) and found.key == POOLED
         if is_pooled and 0 < int(found.stored) <= excused:

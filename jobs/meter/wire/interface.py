@@ -26,6 +26,7 @@ class BuiltRequest(NamedTuple):
     path: str  # a key of its format's `paid`
     headers: Mapping[str, str]  # without a key
     body: Mapping[str, Any]
+    known_as: Mapping[str, Any] | None = None  # as for a `ModelRequest`
 
     @property
     def data(self) -> bytes:
@@ -81,6 +82,12 @@ class WireFormat(ABC):
 
     @abstractmethod
     def build(self, question: Question) -> BuiltRequest: ...
+
+    def read_built(self, built: BuiltRequest) -> ModelRequest:
+        """Raises UsageError if its `parameters` have made it unreadable."""
+        request = self.paid[built.path](built.data)
+        request.known_as = built.known_as
+        return request
 
     @abstractmethod
     def read_answer(self, reply: Any) -> Answer:

@@ -2,6 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
 from lowtide.base.errors import UsageError
@@ -35,6 +36,8 @@ class ModelRequest(ABC):
     image_tokens: ClassVar[int] = 0
     shape: ClassVar[Shape] = REQUEST
     can_restream: ClassVar[bool] = False
+    # The body of another request that has the same answer, under which a journal knows this one.
+    known_as: Mapping[str, Any] | None = None
 
     def __init__(self, data: bytes) -> None:
         self._data = data
@@ -67,7 +70,7 @@ class ModelRequest(ABC):
 
     def digest(self, *context: object) -> str:
         """Is the same for requests that differ only in spacing or the order of their fields."""
-        return digest(self._body, *context)
+        return digest(self.known_as or self._body, *context)
 
     @property
     def leaves_tier_open(self) -> bool:

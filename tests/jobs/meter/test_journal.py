@@ -12,6 +12,7 @@ import pytest
 from lowtide.admission.usage import Usage
 from lowtide.dispatcher.receipts.wording import figures
 from lowtide.jobs.control import control
+from lowtide.jobs.kinds import llm
 from lowtide.jobs.meter import bill, journal
 from lowtide.jobs.model.outcome import Happened, NextStep
 from lowtide.jobs.process.launch import timed_out
@@ -243,18 +244,25 @@ def test_a_journal_counts_as_memory_and_goes_with_its_job(run, fleet, store, clo
     assert journals(store) == []
 
 
-def test_an_llm_row_whose_worker_was_lost_does_not_pay_again(fleet, store, provider, tmp_path):
+@pytest.mark.parametrize("refuses_schema", [False, True])
+def test_an_llm_row_whose_worker_was_lost_does_not_pay_again(
+    fleet, store, provider, tmp_path, monkeypatch, refuses_schema
+):
     fleet.apply(
         f"[providers.p]\napi = {provider.api}\nprice = {PRICE}\n"
-        '[handlers.h]\nkind = "llm"\nprovider = "p"\nmodel = "m"\nidempotent = true'
+        '[handlers.h]\nkind = "llm"\nprovider = "p"\nmodel = "m"\nidempotent = true\n'
+        'schema = { type = "number" }'
     )
+    provider.script = [Reply(status=400, error={"message": "No schemas."})] * refuses_schema
     fleet.add(target="h", args=["Hi"])
     with closing(Bench(store, tmp_path)) as bench:
         bench.perform(fleet.claim()[0])
         wait_until(lambda: journals(store))
         fleet.pass_time(60)
+        monkeypatch.setattr(llm, "_refused_schemas", set())  # as on another worker
         settlement = bench.perform(fleet.claim()[0])
-    assert (settlement["summary"], len(provider.seen)) == ("1", 1)
+    asked = 1 + refuses_schema
+    assert (settlement["summary"], len(provider.seen)) == (str(asked), asked)
 
 
 def until_refused(this, prompts):

@@ -6,6 +6,7 @@ import pytest
 
 from lowtide.jobs.control import control
 from lowtide.jobs.control.control import Edit, cancel, edit, retry
+from lowtide.jobs.kinds import llm
 from lowtide.jobs.model import payload
 from lowtide.jobs.worker.settlement import settle_call
 from lowtide.store import keys
@@ -159,3 +160,17 @@ def test_a_forgotten_call_at_another_provider_makes_its_job_unknown(night):
     night.store.run(*settle_call([night.bench.perform(night.fleet.claim()[0])]))
     assert night.fleet.job(job_id).state == "unknown"
     night.check_books()
+
+
+@both
+@pytest.mark.parametrize("sends_first", [False, True])
+def test_a_batched_answer_comes_back_with_or_without_the_schema(night, monkeypatch, sends_first):
+    night.apply(handler='schema = { type = "string" }')
+    monkeypatch.setattr(llm._Asker, "sends_schema", sends_first)
+    job_id = canceled_in_a_batch(night, None, "llm")
+    night.run(600)
+    monkeypatch.setattr(llm._Asker, "sends_schema", not sends_first)
+    retry(night.store, job_id)
+    night.run(2, 1)
+    assert "is not JSON" in night.fleet.job(job_id).receipt.error  # so it has read the answer
+    assert night.provider.paid["Hi"] == 1
