@@ -447,10 +447,6 @@ Handler = Annotated[
 ]
 
 
-def pools_among(handlers: Mapping[str, Handler]) -> dict[str, PoolHandler]:
-    return {name: handler for name, handler in handlers.items() if handler.kind == "pool"}
-
-
 def agents_among(handlers: Mapping[str, Handler]) -> dict[str, AgentHandler]:
     return {name: handler for name, handler in handlers.items() if handler.kind == "agent"}
 

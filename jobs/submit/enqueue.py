@@ -4,11 +4,10 @@ import secrets
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from datetime import datetime
 from decimal import Decimal
-from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from lowtide.admission.entries import read_limits
 from lowtide.base.errors import LowtideError, UsageError
 from lowtide.base.units import parse_money, to_micros
 from lowtide.jobs.model.enqueued import Enqueued
@@ -19,6 +18,7 @@ from lowtide.jobs.submit.checked import CheckedJobs
 from lowtide.jobs.submit.family import check_awaited, do_chores
 from lowtide.jobs.submit.pool import Picker
 from lowtide.jobs.submit.prepare import Prepared, Preparer
+from lowtide.jobs.submit.tenant_budgets import Smallest, TenantBudgets
 from lowtide.store import RAW, Script, Store
 from lowtide.store.failures import Unconfirmed
 
@@ -51,13 +51,33 @@ class _PolicyChanged(Exception):
     pass
 
 
+class _StoppedClock:
+    """Asks Redis once at most, so that 09:00 is the same day for every row."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._now: datetime | None = None
+
+    def now(self) -> datetime:
+        self._now = self._now or self._store.now()
+        return self._now
+
+
+class _Known(NamedTuple):
+    """What jobs are checked against. The script says if it is out of date."""
+
+    revision: str | None
+    preparer: Preparer
+    budgets: Smallest
+
+
 class Enqueuer:
     """Keeps the applied policy between calls, so that storing a job takes one round trip."""
 
     def __init__(self, store: Store, local_policy: FleetPolicy | None = None) -> None:
         self._store = store
         self._local_policy = local_policy
-        self._known: tuple[str | None, Preparer] | None = None
+        self._known: _Known | None = None
 
     def enqueue(
         self,
@@ -75,12 +95,14 @@ class Enqueuer:
         stored: list[Enqueued] = []
         while True:
             is_fresh = self._known is None
-            revision, preparer = self._known or self._refresh()
+            revision, preparer, budgets = self._known or self._refresh()
+            tenants = TenantBudgets(self._store, budgets)
             try:
                 with closing(CheckedJobs(bool(batch and batch.skips_known_rows))) as jobs:
                     picker = Picker(self._store, preparer.handlers, requests)
-                    has_awaited = self._check(jobs, preparer, picker, requests, batch)
-                    for piece in self._store_all(jobs, revision, parent, batch):
+                    has_awaited = self._check(jobs, preparer, picker, tenants, requests, batch)
+                    basis = {"expects": revision or "", "budgets": tenants.for_script()}
+                    for piece in self._store_all(jobs, basis, parent, batch):
                         if on_stored:
                             on_stored(piece, jobs.count)
                         else:
@@ -89,8 +111,8 @@ class Enqueuer:
                     do_chores(self._store)
                 return stored
             except UsageError:
-                # The handler or the provider may be in a newer policy than the one that we know.
-                if is_fresh or self._refresh()[0] == revision:
+                # The handler, the provider or a budget may be newer than what we know.
+                if is_fresh or (self._refresh().revision == revision and not tenants.assumed):
                     raise
             except _PolicyChanged:
                 self._known = None
@@ -99,9 +121,10 @@ class Enqueuer:
         self, requests: Iterable[JobRequest], batch: NewBatch
     ) -> Iterator[tuple[Prepared, bool]]:
         """Check every job, and store none. Yields each with whether it has a job already."""
-        preparer = self._refresh()[1]
+        preparer = self._refresh().preparer
         with closing(CheckedJobs(batch.skips_known_rows)) as jobs:
-            self._check(jobs, preparer, Picker(self._store, preparer.handlers, ()), requests, batch)
+            picker = Picker(self._store, preparer.handlers, ())
+            self._check(jobs, preparer, picker, TenantBudgets(self._store, {}), requests, batch)
             request = {"check_only": True, "batch": _describe(jobs, batch)}
             for start, piece in jobs.pieces():
                 known = [False] * len(piece)
@@ -111,10 +134,10 @@ class Enqueuer:
                 for job, is_known in zip(piece, known, strict=True):
                     yield job, is_known or "repeats" in job.wanted
 
-    def _refresh(self) -> tuple[str | None, Preparer]:
+    def _refresh(self) -> _Known:
         applied = read_applied(self._store)
         preparer = Preparer(applied.policy, self._local_policy)
-        self._known = known = (applied.revision, preparer)
+        self._known = known = _Known(applied.revision, preparer, {})
         return known
 
     def _check(
@@ -122,17 +145,17 @@ class Enqueuer:
         jobs: CheckedJobs,
         preparer: Preparer,
         picker: Picker,
+        tenants: TenantBudgets,
         requests: Iterable[JobRequest],
         batch: NewBatch | None,
     ) -> bool:
         """Fills `jobs`. Returns whether any of them waits for others."""
         waiting: dict[int, JobRequest] = {}  # The rows of a file all wait for the same jobs.
         budget = batch.budget if batch else None
-        read_tenant = cache(partial(read_limits, self._store))
-        now = cache(self._store.now)  # so that 09:00 is the same day for every row
+        clock = _StoppedClock(self._store)
         for index, request in enumerate(requests):
             try:
-                job = preparer.prepare(request, picker.pick(request), budget, read_tenant, now)
+                job = preparer.prepare(request, picker.pick(request), budget, tenants, clock.now)
                 jobs.add(request, job)
             except UsageError as error:
                 raise BadRequest(index, str(error)) from None
@@ -143,7 +166,7 @@ class Enqueuer:
     def _store_all(
         self,
         jobs: CheckedJobs,
-        revision: str | None,
+        basis: dict[str, Any],
         parent: dict[str, str] | None,
         batch: NewBatch | None,
     ) -> Iterator[list[Enqueued]]:
@@ -163,7 +186,7 @@ class Enqueuer:
             request: dict[str, Any] = shared | {"is_last": start + len(piece) == jobs.count}
             request["batch"] = group
             if not start:
-                request |= {"size": jobs.count, "expects": revision or ""}
+                request |= {"size": jobs.count, **basis}
             try:
                 answers = self._send(start, piece, request)
             except LowtideError as error:

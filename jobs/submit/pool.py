@@ -9,7 +9,7 @@ from lowtide.admission.reasons import LIFTABLE
 from lowtide.base.errors import UsageError
 from lowtide.base.names import DEFAULT
 from lowtide.jobs.model.request import JobRequest
-from lowtide.jobs.policy.handlers import Handler, PoolHandler, pools_among
+from lowtide.jobs.policy.handlers import Handler, PoolHandler
 from lowtide.store import Script, Store
 
 _POOL = Script("jobs/pool")
@@ -29,14 +29,14 @@ class Picker:
     ) -> None:
         self._store = store
         self._handlers = handlers
-        self._settings = pools_among(handlers)
         self._requests = requests
         self._pools: dict[str, _Pool] = {}
 
     def pick(self, request: JobRequest) -> str | None:
         """The member, or None if the request is not for a pool."""
         name = request.target
-        if not isinstance(name, str) or not (settings := self._settings.get(name)):
+        settings = self._handlers.get(name) if isinstance(name, str) else None
+        if not name or settings is None or settings.kind != "pool":
             return None
         if request.options.get("provider") or request.options.get("account"):
             raise UsageError(

@@ -10,7 +10,6 @@ from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import Any, NamedTuple, TypeGuard
 
-from lowtide.admission.policy import Tenant
 from lowtide.admission.prices import cost_of
 from lowtide.admission.tiers import choose_way
 from lowtide.base.errors import UsageError, did_you_mean, quoted
@@ -37,6 +36,7 @@ from lowtide.jobs.model.title import title_of
 from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.jobs.policy.handlers import BaseHandler
 from lowtide.jobs.submit.repo import choose_repo
+from lowtide.jobs.submit.tenant_budgets import TenantBudgets
 from lowtide.store import present
 
 LONGEST_KEY = 1000
@@ -68,7 +68,7 @@ class Preparer:
         request: JobRequest,
         member: str | None,
         budget: Decimal | None,
-        read_tenant: Callable[[str], Tenant],
+        tenants: TenantBudgets,
         now: Callable[[], datetime],
     ) -> Prepared:
         """`member` is the handler that a pool has picked for the job, and `budget` its batch's."""
@@ -91,7 +91,7 @@ class Preparer:
         if estimate is None and handler and handler.is_model_call:
             estimate = self._estimate(handler, provider, str(args[0]))
             fields |= present({"lt_cost": None if estimate is None else to_micros(estimate)})
-        estimate = self._check_budgets(provider, tenant, estimate, budget, read_tenant)
+        estimate = self._check_budgets(provider, tenant, estimate, budget, tenants)
         if "batch" in options:
             check_name(options["batch"], "batch")
         timeout: timedelta = option_in_force("timeout", fields, defaults)
@@ -192,15 +192,14 @@ class Preparer:
         tenant: str,
         estimate: Decimal | None,
         of_batch: Decimal | None,
-        read_tenant: Callable[[str], Tenant],
+        tenants: TenantBudgets,
     ) -> Decimal | None:
         """Returns the estimate that admission will go by."""
         limits = self._providers.get(provider) or self._policy.provider(provider)
         estimate = limits.default_cost if estimate is None else estimate
         budgets = [(f"provider {provider}", limits.budget.smallest), ("its batch", of_batch)]
         if self._is_applied and tenant != DEFAULT and tenant not in self._policy.tenants:
-            # It may have been set at run time, which the policy does not tell.
-            budgets.append((f"tenant {tenant}", read_tenant(tenant).budget.smallest))
+            budgets.append((f"tenant {tenant}", tenants.smallest(tenant)))
         elif self._policy.tenants:
             budgets.append((f"tenant {tenant}", self._policy.tenant(tenant).budget.smallest))
         for whose, limit in budgets:

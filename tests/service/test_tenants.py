@@ -9,6 +9,7 @@ import pytest
 from lowtide import AsyncClient, LowtideError, UsageError
 from lowtide.host.backup import Backup
 from lowtide.jobs.policy.fleet import FleetPolicy
+from lowtide.jobs.query.selection import list_jobs
 from lowtide.service import Service
 from lowtide.service.tenants import NoSuchTenant
 from lowtide.service.tokens import digest_of, find_grant
@@ -204,3 +205,22 @@ def test_from_the_command_line_and_python(tenants, server, capsys, monkeypatch, 
             return [tenant.name for tenant in await tide.tenants()]
 
     assert asyncio.run(in_python()) == ["cog"]
+
+
+@pytest.mark.parametrize("budget", [{}, {"daily": 5}, {"monthly": 5}, {"daily": 9, "monthly": 5}])
+def test_a_producer_remembers_a_budget_and_yet_follows_each_change(
+    fleet, tenants, round_trips, budget
+):
+    def add():
+        return fleet.add(tenant="acme", cost=2)
+
+    tenants.set("acme", {"budget": budget})
+    add()
+    assert round_trips(add) == 1
+    tenants.set("acme", {"budget": budget | {"monthly": 1}})
+    for _ in range(2):
+        with pytest.raises(UsageError, match="can never fit the budget of tenant acme"):
+            add()
+    tenants.set("acme", {"budget": budget})
+    add()
+    assert len(list_jobs(fleet.store)) == 3

@@ -57,11 +57,19 @@ local function is_repeat()
   end
 end
 
+-- Whether the policy, or a tenant's budget, is no longer what the jobs were checked against.
+local function is_stale()
+  for tenant, assumed in pairs(request.budgets) do
+    local limits = policy.limits("tenant:" .. tenant)
+    local daily, monthly = limits.daily or limits.monthly, limits.monthly or limits.daily
+    if assumed ~= (daily and math.min(daily, monthly) or -1) then return true end
+  end
+  return request.expects ~= (policy.revision or "")
+end
+
 -- `answering` is jobs/replies, if any of the jobs is a reply.
 local function store_all(answering)
-  if request.expects and request.expects ~= (policy.revision or "") and not is_repeat() then
-    return { stale = true }
-  end
+  if request.expects and is_stale() and not is_repeat() then return { stale = true } end
   local are_known = {}
   for i, wanted in ipairs(request.jobs) do
     local known = known_job(wanted)
