@@ -130,9 +130,15 @@ do
     reservations.lease(id)
   end
 
-  -- Asks the execution, or the next poll, to end the job as "canceled" or "expired".
+  -- Asks the execution, or the next poll, to end the job as "canceled" or "expired". A poll needs a
+  -- free slot, and a provider batch would bill until then, so a job that waits for one ends here.
   function executions.request_stop(job, state, reason)
     if job.lt_stop then return end
+    local reservation = job.state == "tracking" and reservations.find(job.id) or {}
+    if reservation.batched and not reservation.fence and calls.outlast_lease(reservation) then
+      executions.release(job, reservation, { cost = 0, tokens = 0 }, state)
+      return ending.finish(job, state, { error = reason })
+    end
     record.set(job, { lt_stop = state, lt_stop_reason = reason })
     if job.state == "tracking" then
       polls.hasten(job.lane.provider, job.id)
