@@ -158,3 +158,7 @@ def test_a_job_is_at_risk_from_shortly_before_its_by_until_it_ends(service, flee
     assert "lowtide_at_risk_jobs 2.0" in Exporter(store).scrape().decode()
     fleet.drain()
     assert (at_risk_after(minutes=0), fleet.leaks()) == (0, [])
+
+    store.redis.delete(f"rq:job:{fleet.add(by='8m')}")
+    fleet.drain()
+    assert at_risk_after(minutes=10) == 0

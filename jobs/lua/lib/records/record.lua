@@ -231,7 +231,7 @@ do
       counts.add(KEY.POOLED, job.lt_handler or fields.lt_handler, change)
     end
     local by_ms = tonumber(fields.lt_by or job.lt_by or nil)
-    if by_ms and not IS_OPEN[state] then
+    if (by_ms or job.lt_damaged) and not IS_OPEN[state] then
       at_risk.forget(job.id)
     elseif by_ms and not IS_OPEN[job.lt_state or ""] then
       at_risk.watch(job.id, by_ms)
