@@ -96,7 +96,7 @@ local MAY_RETRY = { failed = true, canceled = true, expired = true, unknown = tr
 function actions.retry(job)
   if not MAY_RETRY[job.state] or job.lt_damaged or job.lt_reply then return false end
   if request.is_fresh then
-    journal.forget(job)
+    journal.begin_anew(job)
     record.set(job, { lt_left_calls = false })
   end
   if request.title then

@@ -174,3 +174,52 @@ def test_a_batched_answer_comes_back_with_or_without_the_schema(night, monkeypat
     night.run(2, 1)
     assert "is not JSON" in night.fleet.job(job_id).receipt.error  # so it has read the answer
     assert night.provider.paid["Hi"] == 1
+
+
+@pytest.mark.parametrize("kind", ["llm", "function"])
+def test_an_answer_that_arrives_after_a_fresh_retry_is_not_replayed(night, add, kind):
+    job_id = canceled_in_a_batch(night, add, kind)
+    retry(night.store, job_id, fresh=True)
+    night.clock.advance(seconds=600)
+    night.carry()
+    assert night.provider.paid["Hi"] == 1
+    night.run(2, 1)
+    check_paid(night, job_id, times=2)
+
+
+def test_an_answer_that_arrives_after_a_move_does_not_keep_its_job_from_batching(
+    night, two_providers
+):
+    night.provider.script = [Fate(after_s=600)]
+    job_id, _ = (night.fleet.add(target="f", args=[text, 2]) for text in ("Hi", "Ho"))
+    night.run(2)
+    cancel(night.store, job_id)
+    night.work()
+    retry(night.store, job_id)
+    edit(night.store, job_id, Edit(to="f2"))
+    night.run(600, 60, *[2, 1] * 2)
+    assert (night.fleet.job(job_id).state, night.provider.standard_calls) == ("succeeded", 0)
+
+
+@both
+def test_a_batch_is_canceled_at_its_margin_while_no_slot_is_free(night):
+    night.provider.usual = Fate(share=0)
+    night.add(1)
+    night.run(2)
+    night.clock.advance(minutes=150)
+    night.carry()
+    assert night.provider.created[0].state == "cancelling"
+
+
+@pytest.mark.parametrize("kind", ["llm", "function"])
+def test_a_cancel_ends_a_job_and_its_batch_while_no_slot_is_free(night, add, kind):
+    night.provider.usual = Fate(share=0)
+    job_id = night.add(1)[0] if kind == "llm" else add("in_turn", "Hi")
+    night.run(2)
+    assert cancel(night.store, job_id, by="ada").receipt.error == "canceled by ada"
+    night.carry()
+    assert night.provider.created[0].state == "cancelling"
+    night.run(2)
+    assert (night.fleet.job(job_id).state, night.provider.bill) == ("canceled", 0)
+    night.check_books()
+    night.check_clean()

@@ -78,6 +78,7 @@ do
     local guess = terms.guess and terms.guess * grant.ratio
     paid.guess = guess and grant.bound > 0 and math.min(guess, grant.bound) or guess
     paid.terms, paid.grant, paid.second, paid.day = nil, grant, window.second, budget.today()
+    paid.asked_ms = now_ms
     paid.handler = paid.handler or reservation and reservation.handler or nil
     call("HSET", KEY.CALLS, paid.id, cjson.encode(paid))
     if not reservation then
@@ -202,7 +203,7 @@ do
       return call("ZREM", KEY.CALL_LEASES, id)
     end
     local used = { cost = paid.guess, is_estimate = true, tokens = paid.tokens, calls = 1 }
-    local lost = { job = paid.job, execution = paid.execution }
+    local lost = { job = paid.job, execution = paid.execution, asked_ms = paid.asked_ms }
     lost.row = release(paid, used, reservation)
     lost.corrected = paid.job and (record.load(paid.job) or {}).lt_corrected
     call("SET", KEY.LOST_CALL .. id, cjson.encode(lost), "PX", CORRECTABLE_MS)
@@ -226,7 +227,7 @@ do
     if not json then return end
     local lost = cjson.decode(json)
     local job = lost.job and record.load(lost.job)
-    if used.kept then journal.keep_late(job, used.kept) end
+    if used.kept then journal.keep_late(job, used.kept, lost.asked_ms) end
     -- A person who has corrected the job's cost since has had the last word on it.
     if job and job.lt_corrected ~= lost.corrected then return end
     put_late(charges.negative(lost.row), job, lost.execution)
@@ -266,7 +267,7 @@ do
     if ended.kept and reservation then
       journal.keep(paid.job, ended.kept)
     elseif ended.kept then
-      journal.keep_late(record.load(paid.job), ended.kept)
+      journal.keep_late(record.load(paid.job), ended.kept, paid.asked_ms)
     end
     if reservation and ended.back_in_ms then reservation.back_at_ms = now_ms + ended.back_in_ms end
     if ended.hold then place_hold(paid, ended.hold) end

@@ -12,9 +12,18 @@ do
     if call("HSETNX", key, name, text) == 1 then call("HINCRBY", key, SIZE, #text) end
   end
 
-  -- For a call that has outlasted its execution. The job may be gone, or need it no more.
-  function journal.keep_late(job, answer)
-    if job and job.state ~= "succeeded" then journal.keep(job.id, answer) end
+  local function has_asked_before(asked_ms, mark) return (asked_ms or 0) <= (tonumber(mark) or -1) end
+
+  -- For a call that has outlasted its execution. The job may be gone, or need it no more. What has
+  -- befallen its other answers since the call was admitted, at `asked_ms`, befalls this one too.
+  function journal.keep_late(job, answer, asked_ms)
+    if not job or job.state == "succeeded" then return end
+    if has_asked_before(asked_ms, job.lt_anew_ms) then return end
+    journal.keep(job.id, answer)
+    if has_asked_before(asked_ms, job.lt_aside_ms) then
+      local key = KEY.JOURNAL .. job.id
+      call("HSET", key, ASIDE, (call("HGET", key, ASIDE) or "") .. "\n" .. answer[1])
+    end
   end
 
   function journal.size(job) return tonumber(call("HGET", KEY.JOURNAL .. job.id, SIZE)) or 0 end
@@ -22,6 +31,8 @@ do
   -- For a job that will ask other things, or ask elsewhere. Its answers can still be replayed, but
   -- leaving them unused does not show that it asks differently in every run.
   function journal.set_aside(job)
+    if not job.lt_execution then return end
+    record.set(job, { lt_aside_ms = now_ms })
     local key = KEY.JOURNAL .. job.id
     local names = job.lt_calls and call("HKEYS", key) or {}
     if names[1] then call("HSET", key, ASIDE, table.concat(names, "\n")) end
@@ -29,6 +40,12 @@ do
 
   function journal.forget(job)
     if job.lt_calls then call("UNLINK", KEY.JOURNAL .. job.id) end
+  end
+
+  -- For a job that goes on, and is to ask anew even if it asks the same.
+  function journal.begin_anew(job)
+    journal.forget(job)
+    record.set(job, { lt_anew_ms = now_ms })
   end
 
   -- `use` is what an execution made of it: replayed, saved, and perhaps an answer that is `doubted`.

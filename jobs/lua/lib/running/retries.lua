@@ -57,7 +57,7 @@ do
       { state = "waited_for_children", summary = outcome.summary, details = outcome.details }
     )
     if outcome.session then sessions.tie(job) end
-    journal.forget(job) -- The next part asks anew, even if it asks the same.
+    journal.begin_anew(job)
     waiting.enter(job, {
       lt_deferred = 1,
       lt_then = outcome.next_step,
