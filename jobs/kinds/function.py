@@ -30,7 +30,7 @@ def run(handler: FunctionHandler, host: Host, job: RunningJob) -> Happened | Ste
     variables = needed_variables(handler.env)
     if host.threads and _fits_thread(handler) and _can_be_limited_in_thread(handler, job):
         secrets = secrets_among(with_matches(variables, host, job), job)
-        return host.threads.steps(handler.function, job, secrets)
+        return host.threads.run(handler.function, job, secrets)
     in_child = partial(host.children.run, handler.function, most_jobs=handler.jobs_per_process)
     return in_workplace(handler, host, job, variables, in_child)
 

@@ -29,7 +29,7 @@ def lacks(handler: RemoteHandler, host: Host, is_metered: bool) -> str | None:
 def run(handler: RemoteHandler, host: Host, job: RunningJob) -> Happened:
     claimed = job.claim.job
     remote_job = _RemoteJob(handler, host, job, json.loads(claimed.remote))
-    if not claimed.is_tracked:
+    if not job.claim.is_poll:
         return remote_job.submit()
     return remote_job.cancel() if claimed.is_stopping else remote_job.poll()
 

@@ -4,62 +4,84 @@ import time
 from dataclasses import dataclass
 from datetime import timedelta
 from decimal import Decimal
-from typing import NamedTuple
 
-from lowtide.jobs.model.request import only_options
 from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.jobs.query.records import LANE, Fields, Lane
 
 LAUNCH_WITHIN_S = 1.0
 
 
-class ClaimedJob(NamedTuple):
-    id: str
-    lane: Lane
-    title: str
-    handler: str | None
-    options: Fields  # for `option_in_force`
-    attempt: int
-    failures: int
-    in_peak: bool  # when it was launched
-    is_tracked: bool
-    is_stopping: bool
-    remote: str  # what the last step of a remote job left for the next
-    stage: int = 0  # how often it has waited for its children
-    next_step: str | None = None  # what it then said to do
-    session: str | None = None  # that it goes on in
-    has_new_children: bool = False  # that it has not waited for yet
-    is_child: bool = False
-    row: str | None = None  # as JSON, the columns that its function may ask for
-    has_paid: bool = False  # for calls, in an earlier run
-    answers: str = ""  # what came of its calls in provider batches
-    may_batch: bool = True  # until those have failed it
+class ClaimedJob:
+    """A job's record as it was claimed. What few jobs need is read only when it is asked for.
 
-    @classmethod
-    def parse(cls, fields: Fields) -> "ClaimedJob":
-        """A job whose record was lost has only its id."""
-        return cls(
-            id=fields["id"],
-            lane=Lane.parse(fields.get(LANE, "")),
-            title=fields.get("description", ""),
-            handler=fields.get("lt_handler"),
-            options=only_options(fields),
-            attempt=int(fields.get("lt_attempts", 1)),
-            failures=int(fields.get("lt_failures", 0)),
-            in_peak="lt_peak_price" in fields,
-            is_tracked=fields.get("state") == "tracking",
-            is_stopping="lt_stop" in fields,
-            remote=fields.get("lt_remote", "{}"),
-            stage=int(fields.get("lt_stage", 0)),
-            row=fields.get("lt_row"),
-            next_step=fields.get("lt_then"),
-            session=fields.get("lt_session") if "lt_resumes" in fields else None,
-            has_new_children="lt_spawned" in fields,
-            is_child="lt_parent" in fields,
-            has_paid="lt_calls" in fields,
-            answers=fields.get("lt_answers", ""),
-            may_batch="lt_unbatched" not in fields,
-        )
+    A job whose record was lost has only its id.
+    """
+
+    __slots__ = ("_fields", "handler", "id", "lane", "next_step", "options", "row", "session")
+
+    def __init__(self, fields: Fields) -> None:
+        self.options = self._fields = fields  # for `option_in_force`
+        self.id: str = fields["id"]
+        self.lane = Lane.parse(fields.get(LANE, ""))
+        self.handler: str | None = fields.get("lt_handler")
+        self.row: str | None = fields.get("lt_row")  # as JSON, columns that a function may ask for
+        self.next_step: str | None = fields.get("lt_then")  # for when its children have ended
+        self.session: str | None = fields.get("lt_session") if "lt_resumes" in fields else None
+
+    @property
+    def title(self) -> str:
+        return str(self._fields.get("description", ""))
+
+    @property
+    def attempt(self) -> int:
+        return int(self._fields.get("lt_attempts", 1))
+
+    @property
+    def failures(self) -> int:
+        return int(self._fields.get("lt_failures", 0))
+
+    @property
+    def stage(self) -> int:
+        """How often it has waited for its children."""
+        return int(self._fields.get("lt_stage", 0))
+
+    @property
+    def in_peak(self) -> bool:
+        """When it was launched."""
+        return "lt_peak_price" in self._fields
+
+    @property
+    def is_stopping(self) -> bool:
+        return "lt_stop" in self._fields
+
+    @property
+    def remote(self) -> str:
+        """What the last step of a remote job left for the next."""
+        return str(self._fields.get("lt_remote", "{}"))
+
+    @property
+    def has_new_children(self) -> bool:
+        """That it has not waited for yet."""
+        return "lt_spawned" in self._fields
+
+    @property
+    def is_child(self) -> bool:
+        return "lt_parent" in self._fields
+
+    @property
+    def has_paid(self) -> bool:
+        """For calls, in an earlier run."""
+        return "lt_calls" in self._fields
+
+    @property
+    def answers(self) -> str:
+        """What came of its calls in provider batches."""
+        return str(self._fields.get("lt_answers", ""))
+
+    @property
+    def may_batch(self) -> bool:
+        """Until provider batches have failed it."""
+        return "lt_unbatched" not in self._fields
 
 
 @dataclass(slots=True)
@@ -71,13 +93,14 @@ class Claim:
     payload: bytes | list[bytes]  # of a stock RQ job, the whole of its hash
     policy: FleetPolicy
     asked_at: float  # by the monotonic clock
-    log_offset: int
+    is_poll: bool = False
+    has_tenant_budget: bool = False
+    log_offset: int = 0
     allowance: Decimal | None = None  # what its earlier attempts have left of its max_cost
     cap: str = "its max_cost"  # or the budget of its batch, if that has less left
     launch_within_s: float = LAUNCH_WITHIN_S
     waited_s: float | None = None  # of a job that is part of a trace
     by_in_ms: int | None = None  # until its `by`, or its deadline if that is sooner
-    has_tenant_budget: bool = False
 
     @property
     def job_id(self) -> str:
@@ -86,10 +109,6 @@ class Claim:
     @property
     def is_stock(self) -> bool:
         return not isinstance(self.payload, bytes)
-
-    @property
-    def is_poll(self) -> bool:
-        return self.job.is_tracked
 
     @property
     def time_left(self) -> timedelta | None:

@@ -60,12 +60,15 @@ class Threads:
         self._on_loop: dict[str, RunningJob] = {}
         self._stop_logging = job_logging.start_in_threads()
 
-    def steps(self, function: str, job: RunningJob, secrets: Secrets) -> Steps[Happened]:
+    def run(self, function: str, job: RunningJob, secrets: Secrets) -> Happened | Steps[Happened]:
         real_keys.hide(job.claim.policy)
         run = _Run(job, secrets)
         begun = copy_context().run(run.begin, function)
-        if isinstance(begun, Happened):
-            return begun
+        return begun if isinstance(begun, Happened) else self._go_on_in_loop(run, job, begun)
+
+    def _go_on_in_loop(
+        self, run: "_Run", job: RunningJob, begun: Awaitable[Any]
+    ) -> Steps[Happened]:
         from lowtide.jobs.threads import event_loop
 
         try:

@@ -9,7 +9,7 @@ from typing import Any
 
 from lowtide.base.text import digest
 from lowtide.jobs.policy.fleet import FleetPolicy, parse_document
-from lowtide.jobs.query.records import money
+from lowtide.jobs.query.records import Fields, money
 from lowtide.jobs.running.claim import Claim, ClaimedJob
 from lowtide.store import Call, Script
 
@@ -81,19 +81,7 @@ class Claimer:
             return Answer([], 0, None)
 
         claims = [
-            Claim(
-                execution_id=found["execution"],
-                job=ClaimedJob.parse(found["job"]),
-                payload=data,
-                policy=self.policy,
-                asked_at=asked_at,
-                log_offset=found["log_size"] if found["log_size"] < _LONGEST_LOG_BYTES else 0,
-                allowance=money(found, "allowance"),
-                cap=_cap_in_words(found.get("cap", "")),
-                waited_s=found.get("waited_s"),
-                by_in_ms=found.get("by_in_ms"),
-                has_tenant_budget="has_tenant_budget" in found,
-            )
+            _to_claim(found, data, self.policy, asked_at)
             for found, data in zip(answer["claims"], payloads, strict=True)
         ]
         if is_repeat or len(claims) == _MOST_A_CLAIM:
@@ -108,6 +96,17 @@ def _kind(providers: tuple[str, ...], skip: tuple[str, ...], fails_open: bool) -
     return digest(sorted(providers), sorted(skip), fails_open)
 
 
-def _cap_in_words(scope: str) -> str:
-    kind, _, name = scope.partition(":")
-    return f"the budget of batch {name}" if kind == "batch" else "its max_cost"
+def _to_claim(found: Fields, data: Any, policy: FleetPolicy, asked_at: float) -> Claim:
+    fields = found["job"]
+    claim = Claim(found["execution"], ClaimedJob(fields), data, policy, asked_at)
+    claim.is_poll = fields.get("state") == "tracking"
+    claim.has_tenant_budget = "has_tenant_budget" in found
+    claim.waited_s, claim.by_in_ms = found.get("waited_s"), found.get("by_in_ms")
+    if (log_size := found.get("log_size", 0)) < _LONGEST_LOG_BYTES:
+        claim.log_offset = log_size
+    if "allowance" in found:
+        claim.allowance = money(found, "allowance")
+        kind, _, name = found.get("cap", "").partition(":")
+        if kind == "batch":
+            claim.cap = f"the budget of batch {name}"
+    return claim

@@ -74,26 +74,18 @@ def settle_call(settlements: list[Settlement], *, with_costs: bool = False) -> C
 
 
 def to_settlement(claim: Claim, outcome: Outcome, log: Log | None = None) -> Settlement:
-    settlement: dict[str, Any] = {
-        "job": claim.job.id,
-        "execution": claim.execution_id,
-        "state": outcome.state,
-        "summary": one_line(outcome.output) or None,
-    }
-    if outcome.state != "succeeded":
-        settlement["retry_in_ms"] = outcome.retry_in_ms
-        settlement["poll_in_ms"], settlement["needs"] = outcome.poll_in_ms, outcome.needs
-        settlement["is_unimportable"] = outcome.is_uncallable or None
+    """A field without a value is left out, since Lua would take JSON's null for true."""
+    settlement: Any = {"job": claim.job.id, "execution": claim.execution_id, "state": outcome.state}
+    if outcome.output and (summary := one_line(outcome.output)):
+        settlement["summary"] = summary
     if any(passed_on := _read_passed_on(outcome)):
         settlement.update(compress(zip(_PASSED_ON, passed_on, strict=True), passed_on))
-    if outcome.error:
-        settlement["error"] = one_line(outcome.error, 400) or None
+    if outcome.error and (error := one_line(outcome.error, 400)):
+        settlement["error"] = error
     if outcome.details:
         settlement["details"] = json.dumps(outcome.details)
     if outcome.session:
         settlement["session"] = outcome.session.as_fields()
-    if outcome.has_worked is False and outcome.state == "failed" and not outcome.is_at_cap:
-        settlement["early_error"] = digest(_PASSING.sub("", outcome.error))
     if outcome.branch:
         # A branch with nothing on it may be gone already.
         place = {name: outcome.details[name] for name in _PLACE if "branch" in outcome.details}
@@ -102,22 +94,35 @@ def to_settlement(claim: Claim, outcome: Outcome, log: Log | None = None) -> Set
     if hold := outcome.hold:
         wanted = {"kind": hold.kind, "duration_ms": hold_ms(hold), "scope": hold.scope}
         settlement["hold"] = present(wanted) | {"reason": one_line(outcome.error)}
-    if outcome.state == "succeeded":
-        if outcome.result_json not in (None, "null"):
-            settlement["return_value"] = encode_result(result := str(outcome.result_json).encode())
-            if log and log.is_long and (parts := fold(log.whole(), result)):
-                settlement["folded_log"] = {"offset": claim.log_offset, "parts": parts}
-    elif report := outcome.traceback or outcome.error:
-        settlement["exc_string"] = encode_result(zlib.compress(report.encode(errors="replace")))
+    if outcome.state != "succeeded":
+        settlement |= present(_short_of_success(outcome))
+    elif outcome.result_json not in (None, "null"):
+        settlement["return_value"] = encode_result(result := str(outcome.result_json).encode())
+        if log and log.is_long and (parts := fold(log.whole(), result)):
+            settlement["folded_log"] = {"offset": claim.log_offset, "parts": parts}
     if outcome.unkept_json and outcome.unkept_json != "null":  # in case a person accepts it
         settlement["return_value"] = encode_result(outcome.unkept_json.encode())
     if outcome.usage is not NOT_REPORTED and outcome.usage != NOT_REPORTED:
         limits = claim.policy.provider(claim.job.lane.provider)
-        settlement |= totals_of(outcome.usage, limits, in_peak=claim.job.in_peak)
+        settlement |= present(totals_of(outcome.usage, limits, in_peak=claim.job.in_peak))
         settlement["payer"] = claim.job.lane[:3]
     if outcome.rq:
         settlement |= present(outcome.rq)
-    return cast(Settlement, present(settlement))
+    return cast(Settlement, settlement)
+
+
+def _short_of_success(outcome: Outcome) -> dict[str, Any]:
+    fields: dict[str, Any] = {
+        "retry_in_ms": outcome.retry_in_ms,
+        "poll_in_ms": outcome.poll_in_ms,
+        "needs": outcome.needs,
+        "is_unimportable": outcome.is_uncallable or None,
+    }
+    if outcome.has_worked is False and outcome.state == "failed" and not outcome.is_at_cap:
+        fields["early_error"] = digest(_PASSING.sub("", outcome.error))
+    if report := outcome.traceback or outcome.error:
+        fields["exc_string"] = encode_result(zlib.compress(report.encode(errors="replace")))
+    return fields
 
 
 def settlement_of_lost(lost: Lost) -> Settlement:

@@ -32,8 +32,8 @@ def execution(*args, timeout_s=60, idempotent=False, session=None, title="", rep
     number = next(_numbers)
     options = present(store_options(present({"idempotent": idempotent, "repo": repo})))
     fields = {name: str(value) for name, value in options.items()}
-    claimed = ClaimedJob.parse({"id": f"job-{number}", "description": title, **fields})
-    job = running(Claim(f"run-{number}", claimed, b"", FleetPolicy(), asked_at=0, log_offset=0))
+    claimed = ClaimedJob({"id": f"job-{number}", "description": title, **fields})
+    job = running(Claim(f"run-{number}", claimed, b"", FleetPolicy(), asked_at=0))
     job.begin(BaseHandler(), list(args), kwargs)
     job.timeout_s, job.session = timeout_s, session
     return job
