@@ -1,5 +1,6 @@
 """From a URL to a client: of one server, or of whichever primary the sentinels name."""
 
+import os
 import re
 import socket
 import time
@@ -57,7 +58,7 @@ def open_url(url: str) -> Server:
         if scheme.lower() in ("redis+sentinel", "rediss+sentinel"):
             return _open_sentinels(scheme.partition("+")[0], rest)
         options, replicas = _read_options(url)
-        return Server(_client(redis.ConnectionPool(**options)), replicas, None)
+        return Server(_client(_QuickPool(**options)), replicas, None)
     except UsageError:
         raise
     except ValueError:
@@ -137,6 +138,43 @@ def _client(pool: redis.ConnectionPool) -> redis.Redis:
             "wait_for_replicas and, with Sentinel, sentinel_username and sentinel_password."
         ) from None
     return redis.Redis(connection_pool=pool)
+
+
+class _QuickPool(redis.ConnectionPool):
+    """Keeps the latest connection at hand. To redis-py, it stays in use.
+
+    The locks, events and metrics of taking one out and putting it back cost more than sending a
+    command does.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        self._at_hand: list[Any] = []  # Threads can share a list without a lock.
+        super().__init__(**options)
+
+    def get_connection(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            connection = self._at_hand.pop()
+        except IndexError:
+            return super().get_connection(*args, **kwargs)
+        if _is_ready(connection):
+            return connection
+        super().release(connection)
+        return super().get_connection(*args, **kwargs)
+
+    def release(self, connection: Any) -> None:
+        if not self._at_hand:
+            self._at_hand.append(connection)
+        elif connection not in self._at_hand:
+            super().release(connection)
+
+
+def _is_ready(connection: Any) -> bool:
+    """Whether it is open, is not the parent's after a fork, and has nothing left to read."""
+    try:
+        is_ours = connection.pid == os.getpid()
+        return bool(is_ours and connection._sock and not connection.can_read())
+    except redis.RedisError:  # The server has closed it.
+        return False
 
 
 class _FollowingPool(SentinelConnectionPool):

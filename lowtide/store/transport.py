@@ -1,7 +1,6 @@
 """The connection to Redis: its clock, its scripts, and waiting for replicas."""
 
 import json
-import operator
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -89,10 +88,10 @@ class Store:
         calls, unanswered = [(script, request or {})], 0
         for _ in range(2):
             try:
-                with self._connection() as connection:
-                    unanswered += 1
-                    (reply,) = self._send_replicated(connection, calls, _REPLICA_PATIENCE_MS)
-                    unanswered -= 1
+                connection = self.redis.connection_pool.get_connection()
+                unanswered += 1
+                (reply,) = self._send_and_release(connection, calls, _REPLICA_PATIENCE_MS)
+                unanswered -= 1
                 break
             except redis.RedisError as error:
                 reply = explain(error, self.address)
@@ -106,8 +105,11 @@ class Store:
 
     def run_together(self, calls: Sequence[Call]) -> list[Any]:
         """Run scripts in one round trip. One that fails has its error in place of its reply."""
-        with self._explained(), self._connection() as connection:
-            return self._send_replicated(connection, calls, _SHORT_REPLICA_PATIENCE_MS)
+        try:
+            connection = self.redis.connection_pool.get_connection()
+            return self._send_and_release(connection, calls, _SHORT_REPLICA_PATIENCE_MS)
+        except redis.RedisError as error:
+            raise explain(error, self.address) from error
 
     def check_format(self) -> None:
         """Raises unless Redis is empty or holds our format. Each script checks that itself."""
@@ -141,10 +143,24 @@ class Store:
         except redis.RedisError as error:
             raise explain(error, self.address) from error
 
+    def _send_and_release(
+        self, connection: Any, calls: Sequence[Call], patience_ms: int
+    ) -> list[Any]:
+        try:
+            if self.replicas:
+                return self._send_replicated(connection, calls, patience_ms)
+            return self._send(connection, calls)
+        except BaseException:
+            self._loader.forget()
+            connection.disconnect()  # a reply may still be on its way
+            raise
+        finally:
+            self.redis.connection_pool.release(connection)
+
     def _send_replicated(
         self, connection: Any, calls: Sequence[Call], patience_ms: int
     ) -> list[Any]:
-        needs = [script.replica for script, _ in calls] if self.replicas else []
+        needs = [script.replica for script, _ in calls]
         if not any(needs):
             return self._send(connection, calls)
         may_send = "required" not in needs or self._is_replicated(connection, patience_ms)
@@ -179,46 +195,37 @@ class Store:
             return _exchange(connection, [command])[0]
 
         loader, now_us = self._loader, self._clock() if self._clock else ""
-        starts, arguments = [], []
+        starts, commands = [], []
         for script, request in calls:
             starts.append(loader.ensure(script, ask) if len(calls) > 1 else loader.guess(script))
-            encoded = _encode(present({**request, RAW: None})).encode(errors="replace")
-            arguments.append((0, encoded, now_us, RQ_PREFIX, *request.get(RAW, ())))
-        replies = _exchange(connection, list(map(operator.add, starts, arguments)))
+            fields = present(request)
+            raw = fields.pop(RAW, ())
+            encoded = _encode(fields).encode(errors="replace")
+            commands.append((*starts[-1], 0, encoded, now_us, RQ_PREFIX, *raw))
+        replies, has_failed = _exchange(connection, commands), False
         for index, (script, _) in enumerate(calls):
-            while is_missing(replies[index]) and starts[index][0] != "EVAL":
-                starts[index] = loader.replace(script, ask)
-                replies[index] = ask(starts[index] + arguments[index])
-            loader.note_ran(script, starts[index])
+            reply, start = replies[index], starts[index]
+            while is_missing(reply) and start[0] != "EVAL":
+                start = loader.replace(script, ask)
+                reply = ask(start + commands[index][len(start) :])
+            loader.note_ran(script, start)
+            if isinstance(reply, redis.RedisError):
+                replies[index], has_failed = explain(reply, self.address, script), True
+            else:
+                replies[index] = _decode_reply(reply)
         # A script that ran has checked the format, and one that failed may have met another.
-        self._has_our_format = not any(isinstance(reply, redis.RedisError) for reply in replies)
-        return [
-            explain(reply, self.address, script)
-            if isinstance(reply, redis.RedisError)
-            else _decode_reply(reply)
-            for reply, (script, _) in zip(replies, calls, strict=True)
-        ]
-
-    @contextmanager
-    def _connection(self) -> Iterator[Any]:
-        pool = self.redis.connection_pool
-        connection: Any = pool.get_connection()
-        try:
-            yield connection
-        except BaseException:
-            self._loader.forget()
-            connection.disconnect()  # a reply may still be on its way
-            raise
-        finally:
-            pool.release(connection)
+        self._has_our_format = not has_failed
+        return replies
 
 
 def _exchange(connection: Any, commands: Sequence[Command]) -> list[Any]:
     # redis-py packs with hiredis too, after checks that take longer than the packing.
-    packed = memoryview(b"".join(map(hiredis.pack_command, commands)))
-    # The timeout applies to each piece, so a slow link is not taken for a dead one.
-    starts = range(0, len(packed), _PIECE_BYTES)
-    connection.send_packed_command([packed[start : start + _PIECE_BYTES] for start in starts])
+    pieces: list[Any] = [packed := b"".join(map(hiredis.pack_command, commands))]
+    if len(packed) > _PIECE_BYTES:
+        # The timeout applies to each piece, so a slow link is not taken for a dead one.
+        starts = range(0, len(packed), _PIECE_BYTES)
+        pieces = [memoryview(packed)[start : start + _PIECE_BYTES] for start in starts]
+    connection.send_packed_command(pieces)
     return [_read(connection) for _ in commands]
 
 
