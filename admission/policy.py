@@ -3,7 +3,7 @@
 import re
 from datetime import timedelta
 from decimal import Decimal
-from functools import cache
+from functools import cache, cached_property
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
 
@@ -97,13 +97,13 @@ class Api(Model):
             raise UsageError("an address has no password, query or space. Use `key_env` for a key.")
         return self
 
-    @property
+    @cached_property
     def addresses(self) -> dict[str, str]:
         """By the name of the SDK that speaks to each."""
         both = {"openai": self.openai, "anthropic": self.anthropic}
         return {sdk: url.rstrip("/") for sdk, url in both.items() if url}
 
-    @property
+    @cached_property
     def preset(self) -> str | None:
         """The name of the provider that these addresses are known to belong to."""
         own = set(self.addresses.values())
@@ -187,8 +187,9 @@ class Provider(Model):
 
     def listed_model(self, name: str | None) -> str | None:
         """The entry of `models` that a model goes by: its name, or that without its date."""
-        undated = name and re.sub(r"-\d{4}-?\d\d-?\d\d$", "", name)
-        return next((known for known in (name, undated) if known in self.models), None)
+        if name and self.models and name not in self.models:
+            name = re.sub(r"-\d{4}-?\d\d-?\d\d$", "", name)
+        return name if name in self.models else None
 
     @property
     def addresses(self) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from lowtide.admission.usage import Usage
@@ -18,7 +18,7 @@ class Listing:
     context_window: int | None = None
     peak_ratio: Decimal | None = None
 
-    @property
+    @cached_property
     def prices_searches(self) -> bool:
         return self.cost(Usage(web_searches=1)) > 0
 

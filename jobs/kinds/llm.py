@@ -61,6 +61,7 @@ def run(handler: LlmHandler, host: Host, job: RunningJob) -> Steps[Happened]:
         return not_started(f"provider {provider} has no `api` to call")
     name, base_url = next(iter(meter.apis[provider].addresses.items()))
     asker = _Asker(question, FORMATS[name], base_url, meter, proxy.relay)
+    meter.bill.ends_at_answer = True
     if goes_in_batch(job, question.model):
         built = asker.build(sends_schema=asker.sends_schema)
         if happened := put_in_batch(job, meter, asker.wire, built):

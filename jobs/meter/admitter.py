@@ -9,7 +9,6 @@ import logging
 import math
 import threading
 import time
-from collections import deque
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -21,6 +20,7 @@ from lowtide.admission.reasons import Blocker, by_weight, explain
 from lowtide.base.errors import LowtideError, UsageError, did_you_mean
 from lowtide.base.units import to_ms
 from lowtide.jobs.meter.call import CallEnd, Grant, PaidCall, Refused
+from lowtide.jobs.meter.call_queues import CallQueues, queue_of
 from lowtide.jobs.policy.fleet import Applied, FleetPolicy, parse_document, read_applied
 from lowtide.jobs.upkeep.sweep import Sweeper
 from lowtide.store import Call, Script, Store, present
@@ -32,23 +32,11 @@ _ADMIT = Script("jobs/admit_calls")
 _SETTLE = Script("jobs/settle_calls")
 _MOST_A_SCRIPT = 32  # Redis serves nobody else meanwhile
 _RETRY_S = 0.25
-_LONGEST_PAUSE_S = 1.0  # a limit may be raised or a pause lifted at any time
-_FIRST_PAUSE_S = 0.01
 _LINGER_S = 0.01  # a job that ends right after its report needs no script for it
 _IDLE_S = 5.0
 _EXIT_PATIENCE_S = 5.0
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(slots=True)
-class _Queue:
-    """Calls that the rules treat alike. Only the first need ask while it has to wait."""
-
-    calls: deque[PaidCall] = field(default_factory=deque)
-    due_at: float = 0.0
-    pause_s: float = 0.0  # 0 while its first call has not had to wait
-    awaits_ends: bool = False  # the end of another call may let it go
 
 
 @dataclass(slots=True)
@@ -76,7 +64,7 @@ class Admitter:
         self._revision: str | None = None
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
-        self._queues: dict[object, _Queue] = {}
+        self._queues = CallQueues()
         self._unanswered: set[str] = set()
         self._leased: set[str] = set()
         self._ended: dict[str, tuple[PaidCall, CallEnd]] = {}
@@ -87,16 +75,22 @@ class Admitter:
     def ask(self, call: PaidCall) -> None:
         """The answer comes through `call.granted`. Whatever it is, `end` must follow."""
         with self._changed:
-            self._queues.setdefault(_queue_of(call), _Queue()).calls.append(call)
+            self._queues.add(call)
             self._wake()
 
     def end(self, call: PaidCall, ended: CallEnd) -> None:
         """Also withdraws a call that still waits. It is held until Redis confirms it."""
         with self._changed:
-            self._leave_queue(call)
+            self._queues.remove(call)
             self._leased.discard(call.id)
             self._ended[call.id] = (call, ended)
             self._wake()
+
+    @property
+    def is_awaiting_ends(self) -> bool:
+        """Whether some call waits for money or tokens that another's end may give back."""
+        with self._changed:
+            return self._queues.any_awaits_ends
 
     def report(
         self, execution: str, totals: dict[str, Any], *, at_once: bool = False
@@ -159,7 +153,7 @@ class Admitter:
             ended = list(islice(self._ended.values(), _MOST_A_SCRIPT))
             reports = ((name, it) for name, it in self._reports.items() if it.due_at <= now)
             return _Round(
-                self._next_to_ask(now, after_ends=bool(ended)),
+                self._queues.next_to_ask(now, _MOST_A_SCRIPT, after_ends=bool(ended)),
                 ended,
                 dict(islice(reports, _MOST_A_SCRIPT)),
                 list(self._leased) if now >= self._renew_at else [],
@@ -168,20 +162,8 @@ class Admitter:
     def _due_at(self) -> float:
         if self._ended:
             return 0
-        times = [queue.due_at for queue in self._queues.values()]
-        times += [report.due_at for report in self._reports.values()]
-        return min(*times, self._renew_at if self._leased else math.inf, math.inf)
-
-    def _next_to_ask(self, now: float, *, after_ends: bool) -> list[PaidCall]:
-        """Queues are kept in the order in which they were last served, so each gets its turn."""
-        due: list[PaidCall] = []
-        early: list[PaidCall] = []
-        for queue in self._queues.values():
-            if queue.due_at <= now:
-                due += islice(queue.calls, 1 if queue.pause_s else _MOST_A_SCRIPT)
-            elif after_ends and queue.awaits_ends:
-                early.append(queue.calls[0])
-        return (early[: _MOST_A_SCRIPT // 4] + due)[:_MOST_A_SCRIPT]
+        times = [report.due_at for report in self._reports.values()]
+        return min(self._queues.due_at, self._renew_at if self._leased else math.inf, *times)
 
     def _exchange(self, due: _Round) -> None:
         calls: dict[str, Call] = {}
@@ -190,7 +172,7 @@ class Admitter:
             reports = [report.totals for report in due.reports.values()]
             calls["settle"] = _SETTLE, {"ended": ended, "reports": reports, "renewed": due.renewed}
         # Where no worker runs, a call that was lost would otherwise hold its money for ever.
-        is_held_up = any(not c.payer.job and self._awaits_ends(c) for c in due.asking)
+        is_held_up = any(not c.payer.job and self._queues.awaits_ends(c) for c in due.asking)
         if is_held_up and time.monotonic() >= self._sweep_at:
             calls["sweep"] = self._sweeper.call()
         if asking := self._describe_all(due.asking):
@@ -207,10 +189,6 @@ class Admitter:
                 self._sweep_at = time.monotonic() + self._sweeper.read(reply) / 2
             else:
                 self._read_answers(list(asking), reply)
-
-    def _awaits_ends(self, call: PaidCall) -> bool:
-        queue = self._queues.get(_queue_of(call))
-        return bool(queue and queue.awaits_ends)
 
     def _describe_all(self, asking: list[PaidCall]) -> dict[PaidCall, dict[str, Any]]:
         applied = self._refresh() if asking and self._revision is None else None
@@ -244,7 +222,7 @@ class Admitter:
         payer, policy = call.payer, self._policy
         described: dict[str, Any] = payer._asdict() | {
             "id": call.id,
-            "line": hash(_queue_of(call)) % 10**12,
+            "line": hash(queue_of(call)) % 10**12,
             "is_repeat": call.id in self._unanswered,
             "model": call.model,
             "tier": call.tier,
@@ -308,40 +286,19 @@ class Admitter:
         reason = min((explain(blocker, now_ms) for blocker in blockers), key=by_weight)
         call.waits_for = reason.detail
         with self._changed:
-            if queue := self._queues.get(_queue_of(call)):
-                queue.pause_s = min(max(2 * queue.pause_s, _FIRST_PAUSE_S), _RETRY_S)
-                queue.awaits_ends = all(b["code"] in ("budget", "tokens") for b in blockers)
-                known_s = max(blocker.get("wait_us", 0) for blocker in blockers) / 1e6
-                wait_s = queue.pause_s if queue.awaits_ends or not known_s else known_s
-                queue.due_at = time.monotonic() + min(wait_s, _LONGEST_PAUSE_S)
+            self._queues.put_off(call, blockers)
         if call.on_wait:
             call.on_wait(reason)
 
     def _answer(self, call: PaidCall, answer: Grant | LowtideError) -> None:
         with self._changed:
-            if self._leave_queue(call) and isinstance(answer, Grant) and not call.payer.job:
+            if self._queues.remove(call) and isinstance(answer, Grant) and not call.payer.job:
                 self._leased.add(call.id)
         with suppress(InvalidStateError):  # whoever asked has gone
             if isinstance(answer, Grant):
                 call.granted.set_result(answer)
             else:
                 call.granted.set_exception(answer)
-
-    def _leave_queue(self, call: PaidCall) -> bool:
-        queue = self._queues.get(name := _queue_of(call))
-        if not queue or call not in queue.calls:
-            return False
-        was_first = queue.calls[0] is call
-        queue.calls.remove(call)
-        if was_first:
-            del self._queues[name]
-            if queue.calls:
-                self._queues[name] = _Queue(queue.calls)
-        return True
-
-
-def _queue_of(call: PaidCall) -> object:
-    return call.payer, call.model
 
 
 def _is_long(blocker: Blocker, call: PaidCall) -> bool:

@@ -57,6 +57,7 @@ class Bill:
     """Any thread may use it. The first payer is the job's own provider, to which it reports."""
 
     paid = Paid()
+    ends_at_answer = False  # its job is over as soon as one call is billed
     _metered = Paid()  # what the meter counted itself, with the answers that it replayed
     _reported = NOT_REPORTED
     _earlier: Usage | None = None  # what was reported before the meter first priced a call
@@ -107,11 +108,17 @@ class Bill:
                 self.paid_at[provider] = self.paid_at.get(provider, Paid()).plus(ended)
             if ended.get("basis", "reported") != "reported":
                 self.count_metered(ended.get("tokens", 0), ended.get("cost", 0))
-            self._admitter.end(call, ended)
+            if not self._goes_with_outcome(ended):
+                self._admitter.end(call, ended)
             self._open.discard(call)
             if self._all_ended:
                 self._all_ended.notify_all()
         call.settled.add_done_callback(lambda _: self._unconfirmed.pop(call.id, None))
+
+    def _goes_with_outcome(self, ended: CallEnd) -> bool:
+        """An outcome carries the ends that Redis lacks, so the last needs no script of its own."""
+        is_last = self.ends_at_answer and bool(ended.get("calls"))
+        return is_last and not self._admitter.is_awaiting_ends
 
     def let_go(self, call: PaidCall) -> None:
         """Of one that is in a provider batch, and is charged by whoever collects that."""
@@ -162,6 +169,8 @@ class Bill:
                 self._all_ended.wait_for(lambda: not self._open, self.patience_s())
 
     def close(self) -> Statement:
+        with self._lock:
+            self.ends_at_answer = False  # A call that is still out misses the outcome.
         if self._reported is not NOT_REPORTED:
             self._admitter.take_back_report(str(self.payer.execution))
         unmetered = self._unmetered() if self.has_metered else None

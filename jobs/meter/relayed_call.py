@@ -89,16 +89,22 @@ class RelayedCall:
 
     async def admit(self, gone: asyncio.Future[Any]) -> Grant | None:
         """None if the sender goes first."""
-        granted = asyncio.wrap_future(self._paid.granted)
+        granted, woken, loop = self._paid.granted, asyncio.Event(), gone.get_loop()
+
+        def wake(_: object) -> None:
+            woken.set()
+
+        gone.add_done_callback(wake)
+        granted.add_done_callback(lambda _: loop.call_soon_threadsafe(woken.set))
         (self._meter or self._admitter).ask(self._paid)
         try:
-            await asyncio.wait([granted, gone], return_when=asyncio.FIRST_COMPLETED)
+            await woken.wait()
             self._grant = None if gone.done() else granted.result()
         except LowtideError as error:
             raise self._note_refusal(error) from None
         finally:
-            if not granted.cancel():
-                granted.exception()  # or asyncio would log an error that nobody has read
+            gone.remove_done_callback(wake)
+            granted.cancel()
         return self._grant
 
     async def send(

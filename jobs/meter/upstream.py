@@ -13,7 +13,7 @@ from lowtide.base.errors import UsageError
 from lowtide.jobs.meter import real_keys
 from lowtide.jobs.meter.wire.envelope import Envelope
 from lowtide.jobs.meter.wire.formats import FORMATS
-from lowtide.jobs.model.secrets import MASK
+from lowtide.jobs.model.secrets import MASK, SHORTEST_SECRET
 
 NOT_SENT = (
     aiohttp.ClientConnectorError,
@@ -37,7 +37,6 @@ _NOT_ANSWERED = {
     "location",
     "alt-svc",
 }
-_SHORTEST_KEY = 8  # masking a placeholder such as "none" would garble the model's words
 _SILENCE_S = 900  # DeepSeek may take ten minutes to begin
 # Servers commonly close an idle connection after five seconds. A call that is sent as that
 # happens would have to be charged an estimate, since nobody can tell whether it arrived.
@@ -64,7 +63,7 @@ class Route:
         self.headers["accept-encoding"] = "identity"
         if key := _key_of(api):
             self.headers[wire.key_header] = wire.show_key(key)
-        self._key = key if len(key) >= _SHORTEST_KEY else ""
+        self._key = key if len(key) >= SHORTEST_SECRET else ""
 
     def mask(self, data: bytes) -> bytes:
         """A provider's error may quote the key."""

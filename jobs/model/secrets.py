@@ -8,6 +8,8 @@ from functools import cached_property
 from typing import Any
 
 MASK = "***"
+# Other text holds a shorter value by chance, as it does a placeholder such as "none".
+SHORTEST_SECRET = 8
 _SECRET_NAME = re.compile("KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH", re.IGNORECASE)
 # These go by whole words, so that neither AUTHOR nor MAX_TOKENS is a secret.
 _SECRET_WORD = re.compile(
@@ -32,7 +34,7 @@ def _may_be_secret(name: str, value: str) -> bool:
     """Masking DEBUG=1 or a folder's name would only garble the output."""
     if os.path.isabs(value) and os.path.exists(value):
         return False
-    return len(value) >= (4 if _SECRET_NAME.search(name) else 8)
+    return len(value) >= (4 if _SECRET_NAME.search(name) else SHORTEST_SECRET)
 
 
 def _is_secret(name: str, value: str) -> bool:

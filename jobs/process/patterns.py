@@ -4,9 +4,8 @@ import os
 from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 
+from lowtide.jobs.model.secrets import SHORTEST_SECRET
 from lowtide.jobs.policy.handlers import Handler
-
-_SHORTEST_SECRET = 8  # Other values hold a shorter one by chance.
 
 
 def is_pattern(name: str) -> bool:
@@ -28,7 +27,7 @@ def matched_variables(
     for handler in handlers.values():
         withheld.update(handler.withheld)
     values = (present.get(name, "").strip() for name in withheld)
-    secrets = [value for value in values if len(value) >= _SHORTEST_SECRET]
+    secrets = [value for value in values if len(value) >= SHORTEST_SECRET]
     return {
         name: present[name]
         for name in matching(listed, present.keys() - withheld)

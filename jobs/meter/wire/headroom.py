@@ -11,6 +11,12 @@ from lowtide.base.units import parse_duration
 
 _KINDS = ("requests", "tokens", "input-tokens", "output-tokens")
 _NAMINGS = ("x-ratelimit-{part}-{kind}", "anthropic-ratelimit-{kind}-{part}")
+_HEADERS = [
+    (kind, *(naming.format(kind=kind, part=part) for part in ("limit", "remaining", "reset")))
+    for kind in _KINDS
+    for naming in _NAMINGS
+]
+_LIMIT_AND_REMAINING = re.compile(r"[1-9][0-9]{0,11} [0-9]{1,12}")  # Azure has sent -1 for both.
 _MINUTE_S, _SLACK_S = 60, 5
 
 
@@ -28,18 +34,14 @@ def stated_in(headers: Mapping[str, str]) -> dict[str, dict[str, int]]:
     job should sit that out in its slot, so it is met by a hold, which sends jobs back in line.
     """
     stated = {}
-    for kind in _KINDS:
-        for naming in _NAMINGS:
-            limit, remaining, reset = (
-                headers.get(naming.format(kind=kind, part=part), "")
-                for part in ("limit", "remaining", "reset")
-            )
-            # Azure has sent -1 for both.
-            if not re.fullmatch(r"[1-9][0-9]{0,11} [0-9]{1,12}", f"{limit} {remaining}"):
-                continue
-            if (reset_s := _seconds_until(reset, headers.get("date"))) <= _MINUTE_S + _SLACK_S:
-                counts = {"limit": int(limit), "remaining": int(remaining)}
-                stated[kind] = counts | {"reset_ms": max(0, round(reset_s * 1000))}
+    for kind, of_limit, of_remaining, of_reset in _HEADERS:
+        limit, remaining = headers.get(of_limit, ""), headers.get(of_remaining, "")
+        if not (limit and _LIMIT_AND_REMAINING.fullmatch(f"{limit} {remaining}")):
+            continue
+        reset_s = _seconds_until(headers.get(of_reset, ""), headers.get("date"))
+        if reset_s <= _MINUTE_S + _SLACK_S:
+            counts = {"limit": int(limit), "remaining": int(remaining)}
+            stated[kind] = counts | {"reset_ms": max(0, round(reset_s * 1000))}
     if "input-tokens" in stated:  # Anthropic's plain one only repeats the tightest of the others.
         stated.pop("tokens", None)
     return stated

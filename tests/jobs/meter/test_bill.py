@@ -12,7 +12,7 @@ from random import Random
 import pytest
 
 from lowtide import LowtideError
-from lowtide.jobs.meter import admitter
+from lowtide.jobs.meter import admitter, call_queues
 from lowtide.jobs.meter.call import Payer
 from lowtide.jobs.meter.relay import Relay
 from lowtide.jobs.meter.sender import Sender
@@ -78,7 +78,7 @@ class Doomed(admitter.Admitter):
 
     def end(self, call, ended):
         with self._changed:
-            self._leave_queue(call)
+            self._queues.remove(call)
             self._leased.discard(call.id)
 
 
@@ -153,7 +153,7 @@ def test_the_bill_passes_no_cap_and_is_never_more_than_was_booked(
     fleet, store, monkeypatch, seed, is_faulty
 ):
     monkeypatch.setenv("REAL_KEY", KEY)
-    monkeypatch.setattr(admitter, "_LONGEST_PAUSE_S", 0.01)
+    monkeypatch.setattr(call_queues, "_LONGEST_PAUSE_S", 0.01)
     with RandomProvider(is_faulty=is_faulty) as provider:
         fleet.apply(
             f"[providers.p]\napi = {provider.api}\nprice = {PRICE}\nbudget.monthly = {BUDGET}\n"

@@ -254,6 +254,8 @@ def test_an_llm_row_whose_worker_was_lost_does_not_pay_again(
         'schema = { type = "number" }'
     )
     provider.script = [Reply(status=400, error={"message": "No schemas."})] * refuses_schema
+    # Or else its answer would reach Redis together with its outcome.
+    monkeypatch.setattr("lowtide.jobs.meter.admitter.Admitter.is_awaiting_ends", True)
     fleet.add(target="h", args=["Hi"])
     with closing(Bench(store, tmp_path)) as bench:
         bench.perform(fleet.claim()[0])

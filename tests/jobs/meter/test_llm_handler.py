@@ -10,11 +10,13 @@ import pytest
 from lowtide.dispatcher.router.triage.llm import questions, read_answer
 from lowtide.dispatcher.router.triage.settings import LlmSettings
 from lowtide.jobs.meter import bill
+from lowtide.jobs.meter.admitter import Admitter
 from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.jobs.query.records import fetch_with_result
 from lowtide.jobs.submit.enqueue import NewBatch
 from lowtide.jobs.worker.settlement import settle_call
 from lowtide.service import Service
+from tests.jobs.meter.conftest import held, spent
 from tests.support import wait_until
 from tests.support.billing_provider import PRICE, Reply
 from tests.support.executions import Bench
@@ -122,6 +124,25 @@ def test_a_cancel_hangs_up(fleet, provider, apply, bench, perform, monkeypatch):
         bench.jobs[claim.job_id].stop()
         job, _ = performed.result()
     assert (job.state, job.receipt.cost_basis) == ("canceled", "estimate")
+
+
+def test_a_call_that_outlasts_its_timeout_is_charged_when_it_ends(
+    fleet, store, provider, apply, perform, monkeypatch
+):
+    monkeypatch.setattr(bill, "_LAST_CALLS_S", 0)
+    apply('timeout = "1s"')
+    provider.usual = Reply(gate=threading.Event())
+    job, _ = perform(claim_of(fleet))
+    assert (job.state, job.receipt.error) == ("failed", "timed out after 1s")
+    provider.usual.gate.set()
+    wait_until(lambda: spent(store) == provider.bill > 0, "the estimate to be corrected")
+
+
+def test_a_charge_takes_no_script_of_its_own(fleet, store, provider, apply, perform, monkeypatch):
+    apply()
+    monkeypatch.setattr(Admitter, "end", lambda *_: None)
+    job, _ = perform(claim_of(fleet))
+    assert (job.state, spent(store), held(store)) == ("succeeded", provider.bill, [])
 
 
 def test_the_triage_scorer_asks_through_it(fleet, store, provider, apply, perform):

@@ -13,7 +13,7 @@ import pytest
 from lowtide.admission.pause import pause
 from lowtide.admission.policy import Provider
 from lowtide.admission.scope import Scope
-from lowtide.jobs.meter import admitter
+from lowtide.jobs.meter import admitter, call_queues
 from lowtide.jobs.meter.notes import ModelNotes
 from lowtide.jobs.meter.pricing import quote
 from lowtide.jobs.meter.proxy.exchange import Exchange
@@ -57,7 +57,7 @@ class Guest:
 
 @pytest.fixture
 def start(serve, provider, store, monkeypatch):
-    monkeypatch.setattr(admitter, "_LONGEST_PAUSE_S", 0.02)
+    monkeypatch.setattr(call_queues, "_LONGEST_PAUSE_S", 0.02)
     guests = []
 
     def start(more="", price=PRICE, api=provider.api, token=""):
