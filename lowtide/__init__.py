@@ -11,10 +11,9 @@ if TYPE_CHECKING:
     from lowtide.base.errors import LowtideError as LowtideError
     from lowtide.base.errors import RedisUnavailable as RedisUnavailable
     from lowtide.base.errors import UsageError as UsageError
-    from lowtide.client import Batch as Batch
     from lowtide.client import Client as Client
-    from lowtide.client import Job as Job
-    from lowtide.client import JobFailed as JobFailed
+    from lowtide.handles import Batch as Batch
+    from lowtide.handles import Job as Job
     from lowtide.jobs.in_job.current import Then as Then
     from lowtide.jobs.in_job.current import current_job as current_job
     from lowtide.jobs.in_job.permit import CapReached as CapReached
@@ -26,19 +25,22 @@ if TYPE_CHECKING:
     from lowtide.rq_worker import SpawnWorker as SpawnWorker
     from lowtide.rq_worker import Worker as Worker
     from lowtide.service.tenants import NoSuchTenant as NoSuchTenant
+    from lowtide.service.waits import JobFailed as JobFailed
 else:  # A type checker that saw __getattr__ would accept any misspelt name.
     from importlib import import_module
 
     _NAMES_IN = {
         "lowtide.async_client": ["AsyncBatch", "AsyncClient", "AsyncJob"],
         "lowtide.base.errors": ["LowtideError", "RedisUnavailable", "UsageError"],
-        "lowtide.client": ["Batch", "Client", "Job", "JobFailed"],
+        "lowtide.client": ["Client"],
+        "lowtide.handles": ["Batch", "Job"],
         "lowtide.jobs.in_job.current": ["Then", "current_job"],
         "lowtide.jobs.in_job.permit": ["CapReached"],
         "lowtide.jobs.in_job.reporting": ["BadCredentials", "OutOfCredit", "RateLimited", "report"],
         "lowtide.jobs.in_job.typed": ["typed"],
         "lowtide.rq_worker": ["SpawnWorker", "Worker"],
         "lowtide.service.tenants": ["NoSuchTenant"],
+        "lowtide.service.waits": ["JobFailed"],
     }
     _MODULE_OF = {name: module for module, names in _NAMES_IN.items() for name in names}
     __all__ = sorted(_MODULE_OF)

@@ -21,7 +21,8 @@ from functools import partial, wraps
 from itertools import islice
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, Unpack, cast, overload
 
-from lowtide.client import Batch, Client, Job, Result, Target
+from lowtide.client import Client
+from lowtide.handles import Batch, Job, Result, Target
 from lowtide.jobs.in_job.current import Then
 from lowtide.jobs.model.receipt import Receipt
 from lowtide.jobs.model.request import Options

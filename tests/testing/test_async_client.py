@@ -7,17 +7,21 @@ import threading
 import pytest
 
 import lowtide.async_client
-import lowtide.client
-from lowtide import AsyncClient, Client, JobFailed, LowtideError, RedisUnavailable, UsageError
+from lowtide import (
+    AsyncClient,
+    Batch,
+    Client,
+    Job,
+    JobFailed,
+    LowtideError,
+    RedisUnavailable,
+    UsageError,
+)
 from lowtide.service import waits
 from lowtide.store import Store
 from tests.support import wait_until
 
-HANDLES = [
-    kind
-    for kind in vars(lowtide.client).values()
-    if inspect.isclass(kind) and kind.__module__ == "lowtide.client"
-]
+HANDLES = [Client, Job, Batch]
 WITHOUT_REDIS = {"permit", "as_completed", "results"}
 
 
