@@ -12,6 +12,7 @@ from pydantic_core import ErrorDetails
 
 from lowtide.base.errors import RedisUnavailable, UsageError, did_you_mean
 from lowtide.base.model import FilePath, Model
+from lowtide.dispatcher.router.settings import RouterSettings
 from lowtide.dispatcher.settings import DispatcherSettings, FileSettings
 from lowtide.host.fleets import how_to_reach
 from lowtide.host.given import (
@@ -133,6 +134,8 @@ def load_settings(path: Path | None = None, overrides: dict[str, Any] | None = N
     routed = _share(given, HostSettings) | {
         name: _share(given, model) for name, model in _LAYERS.items()
     }
+    for model in (FleetPolicy, RouterSettings):
+        model.model_rebuild()  # Each is also used alone, and so would be built twice.
     try:
         settings = Settings.model_validate(
             routed | {"path": file if found else None}, context={"base": file.parent}

@@ -22,7 +22,7 @@ def mcp(
     """Let an agent or an editor add and follow jobs, over MCP on stdin and stdout."""
     if not find_spec("mcp"):
         raise missing_extra("`lowtide mcp`", "mcp")
-    from lowtide.mcp.server import make_server  # slow to import, and `--help` loads this module
+    from lowtide.mcp.server import make_server  # It needs that extra.
 
     @cache
     def connect() -> Service:

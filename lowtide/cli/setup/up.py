@@ -29,6 +29,7 @@ from lowtide.jobs.model.receipt import Receipt
 from lowtide.service import Service
 from lowtide.service.applying import apply_policy
 from lowtide.store import Store
+from lowtide.web.server import WebServer
 
 logger = logging.getLogger(__name__)
 
@@ -39,8 +40,6 @@ def up(
     slots: Slots = DEFAULT_SLOTS, listen: Listen = None, isolation: Isolation = "process"
 ) -> None:
     """Run everything on this machine: server, policy, dispatcher, worker and web."""
-    from lowtide.web.server import WebServer  # slow to import, and `--help` loads this module
-
     settings = load_settings()
     make_home(settings.home)
     server = PrivateServer(settings.home)
