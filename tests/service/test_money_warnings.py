@@ -64,5 +64,6 @@ def test_apply_and_doctor_say_the_same_and_doctor_looks_for_the_key(project):
 
 
 def test_the_readmes_settings_measure_real_money():
-    settings = re.search(r"```toml\n(.*?)\[sources", (ROOT / "README.md").read_text(), re.S)[1]
-    assert "budget" in settings and warnings(settings) == []
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    sheet, night = re.findall(r"(?s)```toml\n(.*?)(?:\[sources|```)", readme)
+    assert "budget" in night and warnings(sheet) == warnings(night) == []
