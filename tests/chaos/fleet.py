@@ -123,6 +123,9 @@ class Fleet:
     def _read_settings(self) -> None:
         path = self.folder / "lowtide.toml"
         self.policy = load_settings(path).policy
+        # By default this follows maxmemory, which a fault sets to one byte.
+        most_bytes = self.policy.max_ended_bytes or 500_000_000
+        self.policy = self.policy.model_copy(update={"max_ended_bytes": most_bytes})
         for site in self.sites:
             # A list that only one dispatcher reads shows whether that one is at work.
             settings = path.read_text() + _OWN_SOURCE.format(name=site.name)
