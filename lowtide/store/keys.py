@@ -9,7 +9,7 @@ MIGRATION = "lowtide:migration"  # string: the token of an unfinished `lowtide m
 WAKE = "lowtide:wake"  # published when a waiting job may have become able to start
 IDLE = "lowtide:idle"  # hash: a worker with room -> its kind and alarm; it hears WAKE + ":" + name
 REPLICATED = "lowtide:replicated"  # published to give replicas something to confirm
-SETBACK = "lowtide:setback"  # hash: when data was last found lost, and runs booked since
+SETBACK = "lowtide:setback"  # hash: when data was last found lost, and forgotten runs booked
 DOUBTS = "lowtide:doubts"  # hash: how far the review of jobs that may have run before that has got
 
 # The policy, and the state of its rules.

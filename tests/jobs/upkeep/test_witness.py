@@ -130,6 +130,26 @@ def test_a_run_whose_worker_lived_on_is_booked_once(fleet, store, look, is_empti
     assert is_emptied or idempotent or fleet.job(job_id).state == "succeeded"
 
 
+@pytest.mark.parametrize("is_in_the_copy", [True, False])
+def test_a_second_loss_books_a_forgotten_run_only_if_it_took_the_booking(
+    fleet, store, look, is_in_the_copy
+):
+    """Its outcome stays on its host for a month, and each new worker there delivers it."""
+    fleet.apply()
+    go_back = take_snapshot(store)
+    fleet.add()
+    (claim,) = fleet.claim()
+    for _ in range(2):
+        look()
+        go_back()
+        assert look()
+        go_back = take_snapshot(store)
+        fleet.settle(claim, cost="0.5")
+        go_back = take_snapshot(store) if is_in_the_copy else go_back
+        fleet.add()
+    assert fleet.provider().used.cost == Decimal("0.5")
+
+
 def test_a_restart_lost_upkeep_and_dropped_events_are_no_setback(fleet, store, server, look):
     fleet.apply()
     fleet.add_many(3)

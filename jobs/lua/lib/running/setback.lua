@@ -63,7 +63,7 @@ do
   function setback.declare(by, cause)
     -- Whatever gets a place in line from here on is then known to be later.
     local at_us = waiting.next_seq(latest("at_us") + 1)
-    call("DEL", KEY.SETBACK, KEY.DOUBTS)
+    call("DEL", KEY.DOUBTS)
     call("HSET", KEY.SETBACK, "at_us", digits(at_us))
     call("HSET", KEY.DOUBTS, "cursor", "0", "has_stock", "1")
     local advice = ", so jobs, pauses and spending may be missing. See the runbook's 'Lost data'."
@@ -201,7 +201,8 @@ do
     end
   end
 
-  -- Books what a run has cost that Redis has forgotten, and that can settle no job.
+  -- Books what a run has cost that Redis has forgotten, and that can settle no job. Its host keeps
+  -- the outcome and delivers it again, also after a later setback, so the note of it stays.
   function setback.book(outcome)
     if not outcome.payer or now_ms - latest("at_us") / 1000 > BOOKING_MS then return end
     if call("HSETNX", KEY.SETBACK, "booked " .. outcome.execution, 1) == 0 then return end
