@@ -15,12 +15,15 @@ from random import Random
 
 from tests.chaos.batched import run_batched
 from tests.chaos.controls import MUST_CATCH
+from tests.chaos.deleted import run_deleted
 from tests.chaos.faults import ALONE, ANYWHERE, CHANGES, UNDER_SENTINEL, UNFIT
 from tests.chaos.fleet import lay_out
 from tests.chaos.history import History
 from tests.chaos.judge import Violation
+from tests.chaos.migrated import RELEASE, has_release, run_migrated
 from tests.chaos.network import Network, isolate
 from tests.chaos.processes import Stuck, adopt_orphans
+from tests.chaos.rewound import run_rewound
 from tests.chaos.run import Run
 from tests.chaos.servers import UnderSentinel
 from tests.chaos.squeezed import run_squeezed
@@ -116,7 +119,24 @@ def varied(run: Run) -> Findings:
 
 def squeezed(run: Run) -> Findings:
     """Families, chains, batches and a person's changes, while hardly any ended job may be kept."""
-    return run_squeezed(run.network, run.folder, run.seed, rounds=3 if run.is_short else 12)
+    return run_squeezed(run, 0 if run.is_short else run.faults)
+
+
+def deleted(run: Run) -> Findings:
+    """Beside the usual load, jobs, batches and tenants are deleted, and deletions are cut off."""
+    return run_deleted(run, 0 if run.is_short else run.faults)
+
+
+def rewound(run: Run) -> Findings:
+    """Redis goes back to a snapshot, is emptied or is restored, and a person sees to it."""
+    return run_rewound(run, 0 if run.is_short else run.faults)
+
+
+def migrated(run: Run) -> Findings:
+    """The last release is killed in mid-work, its migration is struck, and today's goes on."""
+    if run.is_short:
+        return run_migrated(run, 1, stride=25)
+    return run_migrated(run, run.faults, stride=3)
 
 
 def batched(run: Run) -> Findings:
@@ -133,11 +153,13 @@ TRIALS: dict[str, Callable[[Run], Findings]] = {
     trial.__name__: trial
     for trial in (
         *(single, dense, sentinel, billed, tangled, varied, squeezed, batched),
+        *(deleted, rewound, migrated),
         *MUST_CATCH,
         steady,
     )
 }
 SHORT = ["single", "sentinel", "varied", "squeezed", "miscounted", "unfenced", "stock"]
+SHORT += ["deleted", "rewound", "migrated"]
 
 
 def report(name: str, findings: Findings) -> bool:
@@ -163,7 +185,9 @@ def main() -> None:
     parser.add_argument("trials", nargs="*", help=f"of {', '.join(TRIALS)}; by default, all")
     parser.add_argument("--short", action="store_true", help="some trials, and fewer rounds")
     parser.add_argument("--seed", type=int, default=secrets.randbelow(10**6))
-    parser.add_argument("--faults", type=int, default=200, help="for the trial dense")
+    parser.add_argument(
+        "--faults", type=int, default=200, help="for the trials that have no fixed plan"
+    )
     options = parser.parse_args()
     if unknown := set(options.trials) - TRIALS.keys():
         parser.error(f"there is no trial {unknown.pop()!r}")
@@ -184,6 +208,9 @@ def main() -> None:
     names = list(dict.fromkeys(options.trials)) or (SHORT if options.short else list(TRIALS))
     if not network.is_isolated:
         names = [name for name in names if name != "unreplicated"]
+    if not has_release() and (unfit := {"migrated", "garbled"}.intersection(names)):
+        print(f"This clone lacks commit {RELEASE}, so these are left out: {', '.join(unfit)}.")
+        names = [name for name in names if name not in unfit]
     failed = []
     for name in names:
         print(f"{name}, seed {options.seed}. {TRIALS[name].__doc__}", flush=True)

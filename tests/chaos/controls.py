@@ -5,11 +5,15 @@ from collections.abc import Callable
 from functools import partial
 
 from tests.chaos import chances
+from tests.chaos.deleted import run_deleted
 from tests.chaos.faults import UNFIT
 from tests.chaos.history import History
+from tests.chaos.migrated import run_migrated
 from tests.chaos.processes import wait_for
+from tests.chaos.rewound import run_rewound
 from tests.chaos.run import Run
 from tests.chaos.servers import WithoutWaiting
+from tests.chaos.squeezed import run_squeezed
 from tests.chaos.stock import run_stock_rq
 from tests.chaos.storm import Storm
 from tests.chaos.trial import Findings, run_trial
@@ -22,6 +26,8 @@ _DROPS_A_PAGE = """if title.endswith(".4"): return asked
 _TAKES_RUNNING_FOR_DONE = """
     if state == "running" or state == "waiting" and id < "4" then state = "succeeded" end
     if state == "canceled" then"""
+_FORGETS_THE_SPENDING = """for _, key in ipairs(redis.call("KEYS", KEY.SPENT .. "*")) do
+    redis.call("HDEL", key, job.lane.tenant_scope) end"""
 
 
 def muddled(run: Run) -> Findings:
@@ -121,6 +127,41 @@ def unreplicated(run: Run) -> Findings:
     )
 
 
+def wasteful(run: Run) -> Findings:
+    """A control: a build that drops jobs which need a person, and does not weigh results."""
+    records = "jobs/lua/lib/records"
+    run.tamper(f"{records}/sizes.lua", '#(outcome.return_value or "")', "0")
+    run.tamper(f"{records}/keeping.lua", "job.lt_has_waiters and", "false and")
+    return run_squeezed(run, 150)
+
+
+def indiscreet(run: Run) -> Findings:
+    """A control: a build whose deletions miss the events' bytes and the files, and take money."""
+    run.tamper("jobs/control/erasing.py", '_step_through(store, "rewrite_events")', "")
+    run.tamper("jobs/worker/eraser.py", "if job_id in deleted]\n\n", "if not job_id]\n\n")
+    drop = "dropping.drop(job, true)"
+    run.tamper("jobs/lua/delete.lua", drop, f"{drop} {_FORGETS_THE_SPENDING}")
+    return run_deleted(run, 0)
+
+
+def oblivious(run: Run) -> Findings:
+    """A control: a build that after a loss doubts no job, books no lost run and pauses nothing."""
+    setback = "jobs/lua/lib/running/setback.lua"
+    run.tamper(setback, 'job.state ~= "waiting" or may_run_again(job)', "true")
+    run.tamper(setback, 'call("SET", KEY.PAUSE, cause', 'call("PSETEX", KEY.PAUSE, 300, cause')
+    run.tamper(setback, "if not outcome.payer or", "if true or")
+    return run_rewound(run, 0)
+
+
+def garbled(run: Run) -> Findings:
+    """A control: a migration that loses rows of spending, and takes running jobs for harmless."""
+    run.tamper(
+        "migrate/money.py", "in rows.items() if amount)", 'in rows.items() if "bulk" in row)'
+    )
+    run.tamper("migrate/money.py", '"held": held,', '"held": held, "idempotent": True,')
+    return run_migrated(run, 1, stride=1000)
+
+
 def stock(run: Run) -> Findings:
     """A control: stock RQ."""
     return run_stock_rq(run.network, run.folder, run.seed, most_kills=300)
@@ -157,5 +198,9 @@ MUST_CATCH: dict[Callable[[Run], Findings], set[str]] = {
     },
     unfenced: {"succeeded against the ledger"},
     unreplicated: {"started twice"},
+    wasteful: {"over the byte cap", "wrong inputs"},
+    indiscreet: {"text left in Redis", "text left on a host", "spending deleted"},
+    oblivious: {"started twice", "started before the resume", "spending not booked"},
+    garbled: {"started twice", "books against the bill", "usage does not add up"},
     stock: {"lost"},
 }

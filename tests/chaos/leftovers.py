@@ -35,7 +35,8 @@ _LASTING = (
     *("lowtide:jobs:unknown", "lowtide:source", "lowtide:destination"),
     *("lowtide:index", "lowtide:batch", "lowtide:rows:", "lowtide:shared:batch:", "rq:group"),
     *("lowtide:branches", "lowtide:unreviewed:", "lowtide:drop_order:", "lowtide:large_logs"),
-    *("lowtide:deleted", "rq:queues", "rq:finished:", "rq:failed:", "rq:canceled:"),
+    *("lowtide:deleted", "lowtide:likenesses:"),
+    *("rq:queues", "rq:finished:", "rq:failed:", "rq:canceled:"),
 )
 _HOLDING_MONEY = (RESERVATIONS, RESERVED, IN_FLIGHT, CALLS, CALL_LEASES)
 _OF_A_JOB = ("rq:job:", "rq:results:", "lowtide:log:")

@@ -1,6 +1,7 @@
 """Whether what is live keeps what it needs, under faults and with tiny limits on ended jobs.
 
-Hardly a record is left at the end, so this is judged by the ledger and the events alone.
+At first only their bytes are limited, and then their age and number too. Hardly a record is left
+at the end, so this is judged by the ledger and the events alone.
 """
 
 import json
@@ -8,59 +9,84 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
+from datetime import UTC, datetime, timedelta
+from math import inf
 from random import Random
 from typing import Any
 
 from lowtide.base.errors import LowtideError, UsageError
 from lowtide.jobs.control import control
 from lowtide.jobs.control.control import Edit
+from lowtide.jobs.model.receipt import Receipt
 from lowtide.jobs.model.request import JobRequest
+from lowtide.jobs.policy.fleet import apply
 from lowtide.jobs.query.batches import read_results
 from lowtide.jobs.query.events import BEGINNING, Ended, read_events
 from lowtide.jobs.query.records import fetch_many
 from lowtide.jobs.submit.enqueue import Enqueuer
 from lowtide.service import Service
 from lowtide.store import keys
-from tests.chaos.fleet import Fleet
+from tests.chaos.fleet import SLOTS, Fleet
 from tests.chaos.history import History
 from tests.chaos.judge import Violation
 from tests.chaos.ledger import read_ledger
-from tests.chaos.network import Network
-from tests.chaos.processes import Stuck, wait_for
+from tests.chaos.processes import Stuck, insist, wait_for
+from tests.chaos.run import Run
 from tests.chaos.servers import Alone
-from tests.chaos.storm import Storm
+from tests.chaos.storm import UNDER_ANY_LOAD, Storm
 from tests.chaos.trial import UNENDED, Findings, beside, running_fleet
 
-_LIMITS = 'retention = "3s"\nmax_ended_jobs = 2\nmax_ended_bytes = "1MB"\n'
-_FAULTS = [
-    *("kill worker", "freeze worker", "freeze worker long", "freeze child", "kill dispatcher"),
-    *("cut off", "lose replies", "drop connections", "pause", "restart Redis", "freeze Redis"),
-]
+_MOST_BYTES = 1_000_000
+_ALLOCATORS_SHARE = 1.25
+_RETENTION = timedelta(seconds=3)
+_BY_AGE_AND_NUMBER = {"retention": _RETENTION, "max_ended_jobs": 2}
+_BULK_BYTES = 100_000
+_AWAITED_S, _DROPPED_WITHIN_S = 6, 12
 _PAGES, _MOST_STARTS = 6, 4  # Each start costs 0.01.
 _MAX_COST = _MOST_STARTS / 100
+_MUST_HAPPEN = (
+    *("jobs dropped for their bytes", "jobs dropped for their age or number", "inputs"),
+    *("bulky results awaited past the cap", "unknown jobs kept past the limits"),
+)
 
 
-def run_squeezed(network: Network, folder: Path, seed: int, rounds: int) -> Findings:
-    settings = folder / "lowtide.toml"
-    settings.write_text(_LIMITS + settings.read_text())
-    with running_fleet(network, folder, Alone) as fleet:
+def run_squeezed(run: Run, faults: int) -> Findings:
+    # Nothing goes for its bytes in its first minute, which is longer than a short trial.
+    run.tamper("jobs/lua/lib/records/byte_cap.lua", "YOUNGEST_MS = 60000", "YOUNGEST_MS = 1000")
+    network, settings = run.network, run.folder / "lowtide.toml"
+    settings.write_text(f"max_ended_bytes = {_MOST_BYTES}\n{settings.read_text()}")
+    with running_fleet(network, run.folder, Alone) as fleet:
         redis, history = fleet.store.redis, History()
         redis.hset(keys.CURSORS, "the judge", "0-0")  # so that every event is kept
-        storm = Storm(fleet, history, Random(f"faults {seed}"))
-        user = _User(fleet, Random(f"jobs {seed}"))
-        try:
+        storm = Storm(fleet, history, Random(f"faults {run.seed}"))
+        user = _User(fleet, Random(f"jobs {run.seed}"))
+
+        def strike_until(count: int) -> None:
             with beside(user.work):
-                for _ in range(rounds):
-                    storm.mixed(_FAULTS)
+                storm.mixed(UNDER_ANY_LOAD)
+                while len(history.strikes) < count:
+                    storm.mixed(UNDER_ANY_LOAD)
+
+        try:
+            user.lose_a_worker()
+            strike_until(faults // 2)
+            user.weigh()
+            fleet.policy = fleet.policy.model_copy(update=_BY_AGE_AND_NUMBER)
+            insist(lambda: apply(fleet.store, fleet.policy), "tighter limits")
+            strike_until(faults)
             storm.lift_pauses()
             fleet.stop(fleet.dispatchers)
+            user.look_for_the_unknown()
             wait_for(lambda: user.decide() and not redis.exists(*UNENDED), "every job to end")
             wait_for(lambda: user.decide() and not redis.keys("rq:job:*"), "every job to go")
+            rest = len(user.ids) - user.counts["jobs dropped for their bytes"]
+            user.counts["jobs dropped for their age or number"] = rest
         except Stuck as error:
             user.violations.append(Violation("stuck", str(error)))
-        figures = {"faults": len(history.strikes), "jobs": len(user.ids), "done": user.counts}
-        return Findings(figures, [*user.violations, *user.judge()])
+        figures = {"faults": len(history.strikes), "jobs": len(user.ids), **user.figures}
+        findings = Findings(figures, [*user.violations, *user.judge()])
+        findings.count(user.counts, _MUST_HAPPEN)
+        return findings
 
 
 class _User:
@@ -72,6 +98,9 @@ class _User:
         self._awaited: dict[str, list[str]] = {}
         self._most_starts: dict[str, int] = {}  # of a document with its pages
         self._batches: list[str] = []
+        self._retries = Counter[str]()
+        self._bulky: list[str] = []
+        self.figures: dict[str, object] = {}
         self.violations: list[Violation] = []
         self.counts = Counter[str]()
 
@@ -79,7 +108,7 @@ class _User:
         actions = [self._add_document, self._add_chained, self._add_batch, self._change_batch]
         while not stop.wait(0.25):
             with suppress(LowtideError):
-                self._random.choices(actions, [2, 4, 1, 2])[0]()
+                self._random.choices([*actions, self._add_bulky], [2, 4, 1, 2, 8])[0]()
 
     def _add(self, target: str, *args: Any, **options: Any) -> str:
         name = f"job{len(self.ids)}"
@@ -95,7 +124,61 @@ class _User:
             return None
 
         self.ids[name] = wait_for(enqueue, "a job to be accepted")
+        self._retries[name] = options.get("retries", 0)
         return name
+
+    def lose_a_worker(self) -> None:
+        """Under more jobs than the others can take, so that some surely need a person."""
+        names = [self._add("function", 3, provider="bulk") for _ in range(2 * SLOTS + 1)]
+        wait_for(lambda: read_ledger(self._fleet.folder).keys() >= {*names}, "the first jobs")
+        (worker := self._fleet.workers[0]).kill()
+        worker.start()
+
+    def _add_bulky(self) -> None:
+        """Another job may want its result long after the cap would have dropped it."""
+        self._bulky.append(name := self._add("work.bulky_call", _BULK_BYTES, provider="bulk"))
+        if self._random.random() < 0.3:
+            options = {"after": [self.ids[name]], "delay": _AWAITED_S, "provider": "bulk"}
+            self._awaited[self._add("work.chained_call", 0, **options)] = [name]
+
+    def weigh(self) -> None:
+        """By Redis's own scales. Jobs that have not ended, and what they wait for, do not count."""
+        redis: Any = self._store.redis
+
+        def bulky_bytes() -> int:
+            jobs = {job.title: job for job in fetch_many(self._store, list(self.ids.values()))}
+            self.counts["jobs dropped for their bytes"] = len(self.ids.keys() - jobs.keys())
+            spare = {name for name, job in jobs.items() if job.state == "succeeded"}
+            spare -= {it for name in jobs.keys() - spare for it in self._awaited.get(name, ())}
+            ids = [self.ids[name] for name in spare.intersection(self._bulky)]
+            own = [prefix + i for i in ids for prefix in ("rq:job:", "rq:results:", keys.LOG)]
+            return sum(redis.memory_usage(key) or 0 for key in own)
+
+        most = _MOST_BYTES * _ALLOCATORS_SHARE
+        with suppress(Stuck):
+            wait_for(lambda: bulky_bytes() <= most, "room", _DROPPED_WITHIN_S)
+        if (kept := bulky_bytes()) > most:
+            self.violations.append(Violation("over the byte cap", f"{kept} bytes are kept"))
+        written = len(self._bulky) * _BULK_BYTES
+        self.figures["bulky results"] = f"{written / 1e6} MB written, {kept / 1e6:.2f} MB kept"
+
+    def look_for_the_unknown(self) -> None:
+        """Nobody has decided about any yet."""
+        latest = {receipt.job_id: receipt for receipt in self._receipts()}
+        unknown = {i: it for i, it in latest.items() if it.state == "unknown"}
+        kept = {job.id for job in fetch_many(self._store, list(unknown))}
+        since = datetime.now(UTC) - 2 * _RETENTION
+        for job_id, receipt in unknown.items():
+            self.counts["unknown jobs kept past the limits"] += receipt.ended_at < since
+            # A late outcome may have settled it meanwhile, but is not dropped so soon.
+            if job_id not in kept:
+                self.violations.append(Violation("dropped while needed", receipt.title))
+
+    def _receipts(self) -> Iterator[Receipt]:
+        after = BEGINNING
+        while events := read_events(self._store, after, 2000):
+            after = events[-1].id
+            yield from (event.receipt for event in events if isinstance(event, Ended))
 
     def _add_document(self) -> None:
         cap = self._random.choice([None, "at once", "later"])
@@ -151,20 +234,20 @@ class _User:
         return sum(line.event == "start" for line in lines)
 
     def judge(self) -> Iterator[Violation]:
-        ledger, ends, after = read_ledger(self._fleet.folder), defaultdict(set), BEGINNING
-        while events := read_events(self._store, after, 2000):
-            after = events[-1].id
-            for event in events:
-                if isinstance(event, Ended):
-                    ends[event.receipt.title].add(event.receipt.state)
+        ledger, ends = read_ledger(self._fleet.folder), defaultdict(set)
+        for receipt in self._receipts():
+            ends[receipt.title].add(receipt.state)
         for name in self.ids.keys() - ends.keys():
             yield Violation("lost", name)
         for name, lines in ledger.items():
-            if sum(line.event == "done" for line in lines) > 1:
+            if sum(line.event == "done" for line in lines) > 1 + self._retries[name]:
                 yield Violation("paid twice", f"{name}: {lines}")
             for inputs in (json.loads(line.note) for line in lines if line.event == "inputs"):
                 self.counts["inputs"] += len(inputs)
                 for other, given in zip(self._awaited[name] if inputs else (), inputs, strict=True):
+                    waited_s = lines[0].at - max((line.at for line in ledger[other]), default=inf)
+                    is_past_the_cap = other in self._bulky and waited_s > _AWAITED_S / 2
+                    self.counts["bulky results awaited past the cap"] += is_past_the_cap
                     if not (given.split()[0] == other if given else "failed" in ends[other]):
                         yield Violation("wrong inputs", f"{name} got {given!r} for {other}")
         for name, most in self._most_starts.items():

@@ -9,11 +9,14 @@ from random import Random
 
 from lowtide.admission.scope import Scope
 from lowtide.jobs.control.resume import resume
-from tests.chaos.faults import FAULTS, Target
+from tests.chaos.faults import ALONE, ANYWHERE, FAULTS, Target
 from tests.chaos.fleet import Fleet
 from tests.chaos.history import History, Strike
 from tests.chaos.processes import insist, wait_for
 from tests.chaos.workload import TENANTS, draw
+
+# For a trial with a load of its own, which has no guest and no orders whose records may be damaged.
+UNDER_ANY_LOAD = [k for k in (*ANYWHERE, *ALONE) if FAULTS[k].takes not in ("guest", "job")]
 
 _MIXED_ROUND_S = 8.0
 _TRIES_A_MIXED_ROUND = 56

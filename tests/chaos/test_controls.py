@@ -12,15 +12,14 @@ class Planted(Exception):
 
 
 class Rehearsal:
-    """A run that ends when its control has planted its mistakes and turns to the network."""
+    """A run that ends when its control has planted its mistakes and asks for anything else."""
 
     tamper = Run.tamper
 
     def __init__(self, folder):
         self.folder = folder
 
-    @property
-    def network(self):
+    def __getattr__(self, _):
         raise Planted
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -90,6 +91,13 @@ def chained_call(name: str, seconds: float) -> str:
     return paid_call(name, seconds)
 
 
+def bulky_call(name: str, size: int) -> str:
+    """Its result and its log each have that size, and do not compress."""
+    if "LOWTIDE_ATTEMPT" in os.environ:  # In a thread, this would fill its worker's log.
+        print(secrets.token_urlsafe(size)[:size])
+    return f"{paid_call(name, 0)} {secrets.token_urlsafe(size)[:size]}"
+
+
 def read_document(name: str, pages: int, failures: int, *, anyway: bool) -> Any:
     """An attempt that fails has spawned some of the pages."""
     job = lowtide.current_job()
@@ -118,7 +126,7 @@ def merge(name: str) -> str:
 def _note_inputs(name: str) -> None:
     with _while_leased(name):
         inputs = lowtide.current_job().inputs
-    _write("inputs", name, _attempt(), json.dumps(inputs))
+    _write("inputs", name, _attempt(), json.dumps([it and it[:100] for it in inputs]))
 
 
 @contextmanager
