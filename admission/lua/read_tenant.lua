@@ -3,4 +3,4 @@
 -- Request  name
 -- include admission/policy
 
-return reply(function() return policy.limits("tenant:" .. request.name) end)
+return reply(function() return policy.limits["tenant:" .. request.name] end)

@@ -40,11 +40,11 @@ local function hand_over(id, execution, is_new)
     shared, scope = shares.left(record.demand(job).shares)
   end
   local is_shared = shared and shared < (allowance or math.huge)
-  local by_ms = tonumber(job.lt_by or nil)
-  local of_tenant = job.lane and policy.limits(job.lane.tenant_scope) or {}
+  local by_ms = job.lt_by and tonumber(job.lt_by)
+  local of_tenant = job.lane and policy.limits[job.lane.tenant_scope] or {}
   taken[#taken + 1] = { id, execution }
   bytes_left = bytes_left - #(job.data or "")
-  table.insert(answer.claims, {
+  answer.claims[#taken] = {
     execution = execution,
     job = record.export(job),
     allowance = is_shared and shared or allowance,
@@ -53,11 +53,11 @@ local function hand_over(id, execution, is_new)
     waited_s = job.lt_entered and (now_ms - job.lt_entered) / 1000,
     by_in_ms = by_ms and math.min(by_ms, job.lt_deadline or by_ms) - now_ms,
     log_size = not is_new and tonumber(redis.pcall("STRLEN", KEY.LOG .. id)) or 0,
-  })
+  }
   payloads[#payloads + 1] = is_stock and call("HGETALL", rq.key("job", id)) or job.data or ""
 end
 
-local function next_execution() return request.execution .. "-" .. #taken end
+local function next_execution() return request.execution .. "-" .. DIGITS[#taken] end
 
 -- When a poll that this worker cannot make should be offered again; nil if it can. A job that is
 -- being stopped is never kept waiting for a handler that is gone.
@@ -101,7 +101,8 @@ local function claim_jobs(asked)
   while #taken < request.slots do
     if bytes_left <= 0 then return candidates.look_again_in(0) end
     local best
-    for _, provider in ipairs(asked) do
+    for i = 1, #asked do
+      local provider = asked[i]
       if best and request.in_order and best.job.lane.is_stock then break end
       if not is_empty[provider] then
         local found

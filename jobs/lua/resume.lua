@@ -96,9 +96,7 @@ return reply(function()
     answer.still_held = answer.still_held + held
     if count > 0 then
       answer.released[provider] = count
-      if not policy.limits("provider:" .. provider).qps then
-        table.insert(answer.unlimited, provider)
-      end
+      if not policy.of_provider[provider].qps then table.insert(answer.unlimited, provider) end
     end
   end
   return answer

@@ -51,7 +51,7 @@ local function describe_provider(provider)
   local blockers = describe_all(rules.check_provider({}, provider))
   local peak_blockers = {}
   peak.check(peak_blockers, provider)
-  local limits, first = policy.limits(scope), front.job(provider)
+  local limits, first = policy.limits[scope], front.job(provider)
   return {
     name = provider,
     blockers = blockers,
@@ -119,7 +119,7 @@ local function tenant_spending()
   scopes["tenant:default"] = scopes["tenant:default"] or has_default or nil
 
   for scope in pairs(scopes) do
-    local limits, tenant = policy.limits(scope), { scope = scope, share = 0 }
+    local limits, tenant = policy.limits[scope], { scope = scope, share = 0 }
     for _, period in ipairs((limits.daily or limits.monthly) and spending(scope) or {}) do
       if period.limit then
         table.insert(tenant, period)

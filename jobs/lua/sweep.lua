@@ -181,7 +181,7 @@ end
 -- No claim comes by the jobs of a member that cannot work. Its oldest go first. If those stay,
 -- others may still move for reasons of their own, so a cursor goes round the rest.
 local function move_pooled_jobs(pool)
-  for _, member in ipairs(policy.limits("handler:" .. pool).members or {}) do
+  for _, member in ipairs(policy.limits["handler:" .. pool].members or {}) do
     local has_moved, after = move_page(pool, member, "0")
     if after and not has_moved then
       local cursor = "movable " .. pool .. " " .. member

@@ -133,7 +133,7 @@ local function earliest_ms(job, blockers, ahead)
     if not job.lt_peak_from then return opening_ms end
     return math.min(opening_ms or math.huge, math.max(from_ms, job.lt_peak_from))
   end
-  local limits = policy.limits(job.lane.provider_scope)
+  local limits = policy.limits[job.lane.provider_scope]
   at_ms = open_from(at_ms)
   if at_ms and limits.qps and ahead >= limits.burst then
     at_ms = open_from(at_ms + math.floor((ahead + 1 - limits.burst) / limits.qps * 1000))

@@ -133,8 +133,8 @@ def test_no_library_keeps_what_a_run_has_learnt():
                 is_library = f"function {name}." in text
                 if not is_library and not re.search(rf"\b{name}\b", resets):
                     lasting.add(f"{path.stem}: {name}")
-    # Each of these is a function, or a list that is written over before it is read.
-    assert lasting == {"calendar: floor", "events: fields", "record: written", "record: deleted"}
+    written_over = {"events: fields", "gathered: spare", "record: written", "record: deleted"}
+    assert lasting - written_over == {"calendar: floor", "indexes: last_of"}  # These read nothing.
 
 
 def test_storing_a_job_does_not_pay_for_the_code_that_ends_one():

@@ -5,11 +5,11 @@
 
 local breaker = {}
 do
-  local function settings_of(provider) return policy.limits("provider:" .. provider).breaker end
+  local function settings_of(provider) return policy.of_provider[provider].breaker end
   local function closes_by_hand(provider) return settings_of(provider).closes == "by_hand" end
 
   -- {recent = "..x." with x for a failure} while closed; {until_ms, probe = job id} while open.
-  local state_of, states = once(
+  local states = per_run(
     function(provider) return cjson.decode(call("HGET", KEY.BREAKERS, provider) or "{}") end
   )
 
@@ -23,14 +23,15 @@ do
   -- "closed", "open" or "half_open"; nil if the provider has no breaker.
   function breaker.position(provider)
     if not settings_of(provider) then return nil end
-    local until_ms = state_of(provider).until_ms
+    local until_ms = states[provider].until_ms
     if not until_ms then return "closed" end
     return (until_ms > now_ms or closes_by_hand(provider)) and "open" or "half_open"
   end
 
   function breaker.check(blockers, provider)
     local position = breaker.position(provider)
-    local state = position and state_of(provider)
+    if not position or position == "closed" then return end
+    local state = states[provider]
     if position == "open" or (position == "half_open" and state.probe) then
       local needs_person = closes_by_hand(provider) or nil
       local is_timed = position == "open" and not needs_person
@@ -46,13 +47,13 @@ do
 
   function breaker.admit(provider, job_id)
     if breaker.position(provider) ~= "half_open" then return end
-    save(provider, { until_ms = state_of(provider).until_ms, probe = job_id })
+    save(provider, { until_ms = states[provider].until_ms, probe = job_id })
     audit("breaker_probing", "provider:" .. provider, "lowtide", "job " .. job_id)
   end
 
   -- `verdict` is "succeeded", "failed", or anything else for an end that tells nothing.
   function breaker.observe(provider, job_id, verdict, took_ms)
-    local settings, state = settings_of(provider), state_of(provider)
+    local settings, state = settings_of(provider), states[provider]
     local slow_ms = settings and settings.slow_ms
     if verdict == "succeeded" and slow_ms and (took_ms or 0) > slow_ms then verdict = "failed" end
     if state.probe == job_id then
@@ -68,6 +69,7 @@ do
       local recent = ((state.recent or "") .. (verdict == "failed" and "x" or ".")):sub(
         -settings.window
       )
+      if verdict == "succeeded" and recent == state.recent then return end
       local _, failures = recent:gsub("x", "")
       if #recent >= settings.min_jobs and failures / #recent >= settings.failure_rate then
         local what = slow_ms and " jobs failed or were slow" or " jobs failed"
@@ -84,7 +86,7 @@ do
   end
 
   function breaker.close(provider, by, reason)
-    if not state_of(provider).until_ms then return false end
+    if not states[provider].until_ms then return false end
     save(provider, {})
     audit("breaker_closed", "provider:" .. provider, by, reason)
     wake_workers()

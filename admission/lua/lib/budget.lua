@@ -4,6 +4,7 @@
 -- include store/calendar
 -- include store/counts
 -- include admission/policy
+-- include admission/scopes
 
 local budget = { PERIODS = { "daily", "monthly" }, KEPT_MS = 400 * calendar.DAY_MS }
 do
@@ -33,18 +34,18 @@ do
 
   function budget.today() return today.name end
 
-  -- The least that a budget of the scope has left, before reservations; nil without a budget.
-  local function least_left(scope)
-    local limits = policy.limits(scope)
+  -- The least that a budget of the scope has left, before reservations; false without a budget.
+  local least_left = per_run(function(scope)
+    local limits = policy.limits[scope]
     local daily = limits.daily and limits.daily - counts.get(today.spent.daily, scope)
     if not limits.monthly then return daily end
     local monthly = limits.monthly - counts.get(today.spent.monthly, scope)
     return daily and daily < monthly and daily or monthly
-  end
+  end)
 
   -- Most jobs fit, and then neither half of the check has anything to add.
   function budget.has_room(scope, estimate)
-    local left = least_left(scope)
+    local left = least_left[scope]
     return not left or (estimate and counts.get(KEY.RESERVED, scope) + estimate <= left)
   end
 
@@ -64,8 +65,8 @@ do
   budget.check_spent, budget.check_reserved = check_only(false), check_only(true)
 
   function budget.reserve(provider, tenant, amount)
-    counts.add(KEY.RESERVED, "provider:" .. provider, amount)
-    counts.add(KEY.RESERVED, "tenant:" .. tenant, amount)
+    counts.add(KEY.RESERVED, PROVIDER_SCOPE[provider], amount)
+    counts.add(KEY.RESERVED, TENANT_SCOPE[tenant], amount)
   end
 
   -- Tenants are kept in the order of how much of their budgets they have spent, so that `status`
@@ -77,7 +78,7 @@ do
   function budget.rank(scope, may_have_lost_budget)
     if scope == "tenant:default" then return end
     for _, period in ipairs(budget.PERIODS) do
-      local limit, key = policy.limits(scope)[period], budget.ranking(period)
+      local limit, key = policy.limits[scope][period], budget.ranking(period)
       local spent = limit and counts.get(today.spent[period], scope)
       if spent and spent > 0 then
         local is_new = call("ZADD", key, spent / math.max(limit, 1), scope) == 1
@@ -88,15 +89,29 @@ do
     end
   end
 
+  local charged_tenants = per_run()
+
+  local function rank_charged()
+    for scope in pairs(charged_tenants) do
+      budget.rank(scope)
+    end
+  end
+
+  local function add_spent(key, provider, tenant, amount)
+    counts.keep_sums(key, budget.KEPT_MS)
+    counts.add(key, provider, amount)
+    counts.add(key, tenant, amount)
+  end
+
   -- Only for charges.put, which writes the row that this is a total of.
   function budget.charge(who, amount, day)
     if amount == 0 then return end
-    local provider, tenant = "provider:" .. who.provider, "tenant:" .. who.tenant
-    for _, key in pairs(day == today.name and today.spent or spent_keys(day)) do
-      counts.add_to_sum(key, provider, amount, budget.KEPT_MS)
-      counts.add_to_sum(key, tenant, amount, budget.KEPT_MS)
-    end
-    budget.rank(tenant)
+    local provider, tenant = PROVIDER_SCOPE[who.provider], TENANT_SCOPE[who.tenant]
+    local keys = day == today.name and today.spent or spent_keys(day)
+    add_spent(keys.daily, provider, tenant, amount)
+    add_spent(keys.monthly, provider, tenant, amount)
+    least_left[provider], least_left[tenant] = nil, nil
+    charged_tenants[tenant], at_end.ranking = true, rank_charged
   end
 
   -- Near a change of offset, midnight has two readings. The day starts at the first that is in
@@ -122,7 +137,7 @@ do
       code = "budget",
       scope = scope,
       period = period,
-      limit = policy.limits(scope)[period],
+      limit = policy.limits[scope][period],
       spent = counts.get(budget.spent_key(period), scope),
       reserved = counts.get(KEY.RESERVED, scope),
     }
@@ -134,7 +149,7 @@ do
   end
 
   function budget.check(blockers, scope, estimate)
-    local limits = policy.limits(scope)
+    local limits = policy.limits[scope]
     for _, period in ipairs(budget.PERIODS) do
       if limits[period] and not fits(scope, period, estimate, limits[period]) then
         local found = budget.describe(scope, period)

@@ -25,7 +25,7 @@ do
       -- A job's estimate is held at its own provider, so it makes no room at another.
       local has_estimate = job and (scope == who.tenant_scope or who.provider == job.provider)
       for _, period in ipairs(budget.PERIODS) do
-        if policy.limits(scope)[period] then
+        if policy.limits[scope][period] then
           local cap = budget.describe(scope, period)
           cap.room = cap.limit - cap.spent - cap.reserved + (has_estimate and job.unspent or 0)
           cap.in_flight = counts.get(KEY.IN_FLIGHT, scope)

@@ -13,13 +13,17 @@ do
 
   function concurrency.reviewed_handler(scope) return scope:match("^lock:review:(.*)") end
 
-  local is_lock = once(function(scope) return scope:find("^lock:") end)
+  -- A review lock has none, since a job that ends may leave a branch before the next is claimed.
+  local fixed_limits = per_run(function(scope)
+    if not scope:find("^lock:") then return policy.limits[scope].concurrency or math.huge end
+    return not concurrency.reviewed_handler(scope) and 1
+  end)
 
-  -- It is not remembered, since a job that ends may leave a branch before the next one is claimed.
+  -- Nil without one.
   function concurrency.limit(scope)
-    if not is_lock(scope) then return policy.limits(scope).concurrency end
+    local limit = fixed_limits[scope]
+    if limit then return limit < math.huge and limit or nil end
     local handler = concurrency.reviewed_handler(scope)
-    if not handler then return 1 end
     local most = (policy.entry("handler:" .. handler) or {}).max_unreviewed
     return most and most - call("SCARD", KEY.UNREVIEWED .. handler)
   end
@@ -56,11 +60,11 @@ do
 
   function concurrency.take(scope) counts.add(KEY.ACTIVE, scope, 1) end
 
-  local may_have_idle_workers = once(look_for)
+  local exists = per_run(look_for)
 
   -- With nobody to wake, the limit need not be read.
   function concurrency.release(scope)
-    if may_have_idle_workers(KEY.IDLE) and concurrency.is_full(scope) then wake_workers() end
+    if exists[KEY.IDLE] and concurrency.is_full(scope) then wake_workers() end
     counts.add(KEY.ACTIVE, scope, -1)
   end
 end

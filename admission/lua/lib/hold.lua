@@ -16,10 +16,13 @@ do
     return held
   end
 
-  local find, found = once(read)
+  local found = per_run(read)
+  local function find(scope) return found[scope] end
   hold.find = find
 
-  function hold.check(blockers, scope) blockers[#blockers + 1] = find(scope) or nil end
+  function hold.check(blockers, scope)
+    if found[scope] then blockers[#blockers + 1] = found[scope] end
+  end
 
   -- A hold only lengthens. Returns whether it did.
   function hold.place(scope, cause, duration_ms, by, reason)

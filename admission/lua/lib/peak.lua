@@ -6,7 +6,7 @@ do
   local MINUTE_MS = 60000
   local MOST_PEAKS_SKIPPED = 200
 
-  peak.applies = once(function(provider) return policy.limits("provider:" .. provider).peak end)
+  function peak.applies(provider) return policy.of_provider[provider].peak end
 
   -- The first minute in a range whose bit has this value, or nil.
   local function find(table_, bit, first, last)
@@ -27,8 +27,8 @@ do
       and at_ms + table_.margin_ms < (table_.first + table_.minutes) * MINUTE_MS
   end
 
-  local table_of = once(function(provider)
-    local described = policy.limits("provider:" .. provider).peak
+  local table_of = per_run(function(provider)
+    local described = policy.of_provider[provider].peak
     if not described then return nil end
     local table_ = {
       key = KEY.PEAK_TABLE .. provider,
@@ -47,7 +47,7 @@ do
 
   -- A provider's dear hours may be known although nobody has asked that jobs wait for them.
   local function table_to_obey(provider)
-    local table_ = table_of(provider)
+    local table_ = table_of[provider]
     return table_ and not table_.is_for_prices and table_ or nil
   end
 
@@ -67,12 +67,12 @@ do
 
   -- Whether any minute from then until now has had the peak price, whatever the margin.
   function peak.was_since(provider, since_ms)
-    local table_ = table_of(provider)
+    local table_ = table_of[provider]
     if not table_ or table_.problem then return false end
-    local first = math.max(table_.first, math.floor(since_ms / MINUTE_MS))
-    if table_.asked_from ~= first then -- Jobs that start together have mostly come together.
-      table_.asked_from = first
-      table_.has_been = find(table_, 1, first, math.floor(now_ms / MINUTE_MS)) ~= nil
+    local minute = (since_ms - since_ms % MINUTE_MS) / MINUTE_MS
+    if table_.asked_from ~= minute then -- Jobs that start together have mostly come together.
+      local first, last = math.max(table_.first, minute), math.floor(now_ms / MINUTE_MS)
+      table_.asked_from, table_.has_been = minute, find(table_, 1, first, last) ~= nil
     end
     return table_.has_been
   end
@@ -89,7 +89,7 @@ do
   end
 
   function peak.check_table(blockers, provider)
-    local table_ = table_of(provider)
+    local table_ = table_of[provider]
     if table_ and table_.problem then
       blockers[#blockers + 1] = {
         code = "no_policy",
@@ -100,7 +100,7 @@ do
     end
   end
 
-  local blocker_of = once(function(provider)
+  local blocker_of = per_run(function(provider)
     local table_ = table_to_obey(provider)
     if not table_ or table_.problem or not next_peak_within_margin(table_, now_ms) then
       return nil
@@ -114,5 +114,7 @@ do
     }
   end)
 
-  function peak.check(blockers, provider) blockers[#blockers + 1] = blocker_of(provider) or nil end
+  function peak.check(blockers, provider)
+    if blocker_of[provider] then blockers[#blockers + 1] = blocker_of[provider] end
+  end
 end

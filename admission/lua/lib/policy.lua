@@ -70,16 +70,16 @@ do
   end
 
   -- The limits of a scope. An account or tenant that is not listed has those of "*".
-  policy.limits = once(
-    function(scope)
-      return policy.entry(scope) or policy.entry((scope:gsub("[^:]+$", "*"))) or NO_LIMITS
-    end
+  local wildcard_of = cached(function(scope) return (scope:gsub("[^:]+$", "*")) end)
+  policy.limits = per_run(
+    function(scope) return policy.entry(scope) or policy.entry(wildcard_of[scope]) or NO_LIMITS end
   )
+  policy.of_provider = per_run(function(name) return policy.limits["provider:" .. name] end)
 
   function policy.check(blockers, scope)
     local problem = policy.problem
-    if policy.limits(scope).damaged then
-      problem = policy.limits(scope).damaged
+    if policy.limits[scope].damaged then
+      problem = policy.limits[scope].damaged
     elseif not problem and scope:find("^provider:") and not policy.entry(scope) then
       problem = "unknown_provider"
     end

@@ -9,15 +9,18 @@ do
   local changed = per_run()
 
   local function write()
+    local fields = {}
     for name, bucket in pairs(changed) do
-      call("HSET", KEY.BUCKETS, name, string.format("%.17g %.0f", bucket.level, bucket.at_us))
+      local level = bucket.level % 1 == 0 and DIGITS[bucket.level]
+        or string.format("%.17g", bucket.level)
+      add_pair(fields, name, level .. " " .. DIGITS[bucket.at_us])
     end
+    call("HSET", KEY.BUCKETS, unpack(fields))
   end
 
-  -- A bucket by a name such as "tokens deepseek"; false if nothing limits it.
-  local find = once(function(name)
-    local kind, provider = name:match("(%S+) (%S+)")
-    local limits = policy.limits("provider:" .. provider)
+  -- Nil if nothing limits it.
+  local function read(kind, provider)
+    local name, limits = kind .. " " .. provider, policy.of_provider[provider]
     local per_second, size = limits.qps, limits.burst
     if kind == "tokens" then
       size = limits.tokens_per_minute
@@ -36,19 +39,26 @@ do
     local latest_us = math.max(now_us, at_us)
     level = math.min(full, level + (latest_us - at_us) * per_second)
     return {
+      name = name,
       level = level,
       at_us = latest_us,
       full = full,
       lowest = lowest,
       per_second = per_second,
     }
-  end)
+  end
+
+  local function of_kind(kind)
+    return per_run(function(provider) return read(kind, provider) end)
+  end
+  local BUCKETS = { rate = of_kind("rate"), tokens = of_kind("tokens"), polls = of_kind("polls") }
 
   -- A job that is bigger than the bucket waits for a full one, and leaves a debt.
   function rate.check(blockers, kind, provider, amount)
-    local bucket = find(kind .. " " .. provider)
-    local lacking = bucket and math.min(amount * UNIT, bucket.full) - bucket.level
-    if lacking and lacking > 0 then
+    local bucket = BUCKETS[kind][provider]
+    if not bucket or amount * UNIT <= bucket.level then return end
+    local lacking = math.min(amount * UNIT, bucket.full) - bucket.level
+    if lacking > 0 then
       blockers[#blockers + 1] = {
         code = kind,
         scope = "provider:" .. provider,
@@ -62,17 +72,16 @@ do
 
   -- A negative amount gives back what an estimate took too much.
   function rate.spend(kind, provider, amount)
-    local name = kind .. " " .. provider
-    local bucket = amount ~= 0 and find(name)
+    local bucket = amount ~= 0 and BUCKETS[kind][provider]
     if not bucket then return end
     bucket.level = math.max(bucket.lowest, math.min(bucket.full, bucket.level - amount * UNIT))
-    changed[name], at_end.buckets = bucket, write
+    changed[bucket.name], at_end.buckets = bucket, write
     if amount < 0 then wake_workers() end
   end
 
   -- Returns whether there was a debt.
   function rate.forgive_tokens(provider)
-    local bucket = find("tokens " .. provider)
+    local bucket = BUCKETS.tokens[provider]
     if not bucket or bucket.level >= 0 then return false end
     rate.spend("tokens", provider, (bucket.level - bucket.full) / UNIT)
     return true

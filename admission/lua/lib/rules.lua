@@ -19,12 +19,11 @@
 local rules = {}
 do
   -- No job's start changes a pause or the policy, so a claim asks about those once for a scope.
-  local is_clear = once(
-    function(scope) return not (pause.find(scope) or policy.problem or policy.limits(scope).damaged) end
+  local is_clear = per_run(
+    function(scope) return not (pause.find(scope) or policy.problem or policy.limits[scope].damaged) end
   )
 
   local function check_standing(blockers, scope)
-    if is_clear(scope) then return end
     pause.check(blockers, scope)
     if not policy.problem then policy.check(blockers, scope) end
   end
@@ -33,23 +32,27 @@ do
     pause.check(blockers, "global")
     pause.check(blockers, "provider:" .. provider)
     policy.check(blockers, "provider:" .. provider)
-    if peak.applies(provider) then peak.check_table(blockers, provider) end
+    peak.check_table(blockers, provider)
     return blockers
   end
 
-  local is_provider_clear = once(
+  local is_provider_clear = per_run(
     function(name) return not check_standing_of_provider({}, name)[1] end
   )
 
+  local is_read = per_run()
+
   -- Reads in two commands what the checks of a job would read in eight.
   function rules.read_ahead(who, handler)
+    if is_read[who] then return end
+    is_read[who] = true
     policy.fetch(who, handler)
     pause.look_for(who.account_scope, who.tenant_scope)
   end
 
   function rules.check_provider(blockers, provider)
-    local scope = "provider:" .. provider
-    if not is_provider_clear(provider) then check_standing_of_provider(blockers, provider) end
+    local scope = PROVIDER_SCOPE[provider]
+    if not is_provider_clear[provider] then check_standing_of_provider(blockers, provider) end
     hold.check(blockers, scope)
     breaker.check(blockers, provider)
     concurrency.check(blockers, scope)
@@ -58,16 +61,16 @@ do
   end
 
   function rules.check_account(blockers, who)
-    check_standing(blockers, who.account_scope)
+    if not is_clear[who.account_scope] then check_standing(blockers, who.account_scope) end
     hold.check(blockers, who.account_scope)
-    if not who.allow_peak and peak.applies(who.provider) then peak.check(blockers, who.provider) end
+    if not who.allow_peak then peak.check(blockers, who.provider) end
     concurrency.check(blockers, who.account_scope)
     return blockers
   end
 
   -- Money that is only reserved may come back at any moment, so it is asked for apart.
   function rules.check_tenant(blockers, who, demand)
-    check_standing(blockers, who.tenant_scope)
+    if not is_clear[who.tenant_scope] then check_standing(blockers, who.tenant_scope) end
     local has_room = budget.has_room(who.tenant_scope, demand.cost)
     if not has_room then budget.check_spent(blockers, who.tenant_scope, demand.cost) end
     budget.check_spent(blockers, who.provider_scope, demand.cost)
@@ -106,8 +109,8 @@ do
         needs_person = true,
       }
     end
-    for _, lock in ipairs(demand.locks) do
-      concurrency.check(blockers, lock)
+    for i = 1, #demand.locks do
+      concurrency.check(blockers, demand.locks[i])
     end
     if demand.shares then shares.check(blockers, demand.shares, demand.cost) end
     return blockers

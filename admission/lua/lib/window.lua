@@ -12,7 +12,7 @@ do
 
   at_start(function() window.second = math.floor(now_ms / 1000) end)
 
-  local function limit_of(kind, scope) return policy.limits(scope)[SETTING[kind]] end
+  local function limit_of(kind, scope) return policy.limits[scope][SETTING[kind]] end
 
   local read = once(function(key)
     local found, flat = { total = 0, seconds = {} }, call("HGETALL", key)

@@ -164,7 +164,7 @@ do
     return reservation.has_waited
       and not paid.grant.in_peak
       and paid.provider == record.lane(reservation.lane).provider
-      and (paid.peak_ratio or policy.limits("provider:" .. paid.provider).peak_ratio)
+      and (paid.peak_ratio or policy.of_provider[paid.provider].peak_ratio)
   end
 
   -- Gives back the call's bound, and returns the row that it is charged.

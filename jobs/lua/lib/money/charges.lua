@@ -18,13 +18,7 @@
 local charges = { STANDARD = "standard" } -- the tier of a row that names none
 do
   local MEASURES = { "cost", "estimated", "saved", "tokens", "calls" }
-  local FIELD_OF = {
-    cost = "lt_spent",
-    estimated = "lt_estimated",
-    saved = "lt_saved",
-    tokens = "lt_used_tokens",
-    calls = "lt_calls",
-  }
+  local FIELDS = { "lt_spent", "lt_estimated", "lt_saved", "lt_used_tokens", "lt_calls" } -- of a job
 
   -- The day that a charge falls on. Without a policy, the zone is unknown.
   function charges.day(since) return policy.problem and since.day or budget.today() end
@@ -70,17 +64,29 @@ do
 
   -- The model comes last, since only its name may hold a space.
   local function names_of(row)
-    local payer = row.provider .. " " .. row.account .. " " .. row.tenant
     local handler, tier, model = row.handler or "", row.tier or charges.STANDARD, row.model or ""
-    return payer .. " " .. handler .. " " .. tier .. " " .. model
+    -- stylua: ignore
+    return row.provider .. " " .. row.account .. " " .. row.tenant .. " " .. handler .. " " .. tier
+      .. " " .. model
   end
 
   local function add_amounts(sum, amounts)
     for i = 1, #MEASURES do
       local measure = MEASURES[i]
-      if amounts[measure] then sum[measure] = (sum[measure] or 0) + amounts[measure] end
+      local amount = amounts[measure]
+      if amount then sum[measure] = (sum[measure] or 0) + amount end
     end
     return sum
+  end
+
+  local function amounts_of(row)
+    return {
+      cost = row.cost,
+      estimated = row.estimated,
+      saved = row.saved,
+      tokens = row.tokens,
+      calls = row.calls,
+    }
   end
 
   -- A job's amounts, by the day and names of their rows.
@@ -98,7 +104,7 @@ do
   end
 
   local function kept_with(job, added)
-    local kept, entries = added, {}
+    local kept, text = added, nil
     if job.lt_charges then
       kept = read_kept(job)
       for name, amounts in pairs(added) do
@@ -106,20 +112,21 @@ do
       end
     end
     for name, amounts in pairs(kept) do
-      local figures = {}
-      for i, measure in ipairs(MEASURES) do
-        figures[i] = digits(amounts[measure] or 0)
-      end
-      entries[#entries + 1] = name .. "\t" .. table.concat(figures, " ")
+      -- stylua: ignore
+      local line = name .. "\t" .. DIGITS[amounts.cost or 0] .. " " .. DIGITS[amounts.estimated or 0]
+        .. " " .. DIGITS[amounts.saved or 0] .. " " .. DIGITS[amounts.tokens or 0]
+        .. " " .. DIGITS[amounts.calls or 0]
+      text = text and text .. "\n" .. line or line
     end
-    return table.concat(entries, "\n")
+    return text or ""
   end
 
   -- The totals in a job's record, as they are with these amounts added.
   function charges.totals_with(job, used)
     local fields = { lt_basis = job.lt_basis ~= "metered" and used.basis or nil }
-    for measure, field in pairs(FIELD_OF) do
-      if used[measure] then fields[field] = (job[field] or 0) + used[measure] end
+    for i = 1, #MEASURES do
+      local amount, field = used[MEASURES[i]], FIELDS[i]
+      if amount then fields[field] = (job[field] or 0) + amount end
     end
     return fields
   end
@@ -132,14 +139,14 @@ do
   end
 
   local function add_to_reservation(reservation, row, name)
-    local used = add_amounts(reservation.used or {}, row)
+    local used = reservation.used and add_amounts(reservation.used, row) or amounts_of(row)
     if row.cost and (not used.basis or (row.cost > 0 and used.basis ~= "metered")) then
       used.basis = row.basis or used.basis
     end
     reservation.used = used
     if not name then return end
     local kept = reservation.charges or {}
-    kept[name] = add_amounts(kept[name] or {}, row)
+    kept[name] = kept[name] and add_amounts(kept[name], row) or amounts_of(row)
     reservation.charges = kept
   end
 
@@ -165,26 +172,30 @@ do
 
   -- Returns the row's day and names; nil if all its amounts are zero.
   local function add_to_day(row)
-    local key, names = KEY.CHARGES .. row.day, nil
+    local key, stats_key, names = KEY.CHARGES .. row.day, stats.key(row.provider), nil
     for i = 1, #MEASURES do
       local measure = MEASURES[i]
-      local amount = row[measure] or 0
-      if amount ~= 0 then
+      local amount = row[measure]
+      if amount and amount ~= 0 then
         names = names or names_of(row)
-        counts.add_to_sum(key, measure .. " " .. names, amount, budget.KEPT_MS)
-      end
-      -- The metrics' counters never go down, so what is taken back has counters of its own.
-      if amount ~= 0 then
-        local counter = (amount > 0 and "used:" or "refunded:") .. measure
-        counts.add(stats.key(row.provider), counter, math.abs(amount))
+        counts.add(key, measure .. " " .. names, amount)
+        -- The metrics' counters never go down, so what is taken back has counters of its own.
+        if amount > 0 then
+          counts.add(stats_key, "used:" .. measure, amount)
+        else
+          counts.add(stats_key, "refunded:" .. measure, -amount)
+        end
       end
     end
     if not names then return nil end
-    for kind, tokens in pairs(row.kinds or {}) do
-      counts.add_to_sum(key, kind .. " " .. names, tokens, budget.KEPT_MS)
+    counts.keep_sums(key, budget.KEPT_MS)
+    if row.kinds then
+      for kind, tokens in pairs(row.kinds) do
+        counts.add(key, kind .. " " .. names, tokens)
+      end
     end
     if (row.tier or charges.STANDARD) ~= charges.STANDARD and (row.cost or 0) > 0 then
-      counts.add(stats.key(row.provider), "tier:" .. row.tier, row.cost)
+      counts.add(stats_key, "tier:" .. row.tier, row.cost)
     end
     return row.day .. " " .. names
   end

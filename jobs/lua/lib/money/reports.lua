@@ -52,7 +52,7 @@ do
     local basis = reservation.is_metered and totals.cost == 0 and "metered" or "reported"
     local peak_ratio = reservation.has_waited
       and not peak.is_now(payer.provider)
-      and policy.limits("provider:" .. payer.provider).peak_ratio
+      and policy.of_provider[payer.provider].peak_ratio
     reservation.reported = reservation.reported or {}
     charge_news(reservation.reported, totals, function(news)
       news.basis = basis

@@ -13,7 +13,8 @@ do
 
   local function in_flight(reservation)
     local total = 0
-    for _, open in pairs(reservation.calls or NONE) do
+    if not reservation.calls then return total end
+    for _, open in pairs(reservation.calls) do
       total = total + open.bound
     end
     return total
@@ -22,7 +23,8 @@ do
   -- What is left of the launch estimate, after what the execution has been charged.
   function reserving.estimate_left(reservation)
     local spent = (reservation.used or NONE).cost or 0
-    return math.max(0, (reservation.demand.cost or 0) - spent - in_flight(reservation))
+    local left = (reservation.demand.cost or 0) - spent - in_flight(reservation)
+    return left > 0 and left or 0
   end
 
   -- `spent` is all that counts against its max_cost, if it has one.
@@ -37,27 +39,37 @@ do
     }
   end
 
-  local function add(reservation, sign)
-    local tenant, shared = record.lane(reservation.lane).tenant, reservation.demand.shares
-    for provider, amount in pairs(reservation.held) do
-      budget.reserve(provider, tenant, sign * amount)
-      if shared then shares.add(shared, "reserved", sign * amount) end
-    end
+  local function add(reservation, provider, amount)
+    local shared = reservation.demand.shares
+    budget.reserve(provider, record.lane(reservation.lane).tenant, amount)
+    if shared then shares.add(shared, "reserved", amount) end
+  end
+
+  local function take(reservation, provider, amount)
+    reservation.held[provider] = (reservation.held[provider] or 0) + amount
+    add(reservation, provider, amount)
   end
 
   function reserving.release(reservation)
-    add(reservation, -1)
-    reservation.held = {}
+    for provider, amount in pairs(reservation.held) do
+      reservation.held[provider] = nil
+      add(reservation, provider, -amount)
+    end
   end
 
-  -- Follows the start of an execution, and any change of its charges or calls.
+  -- For a reservation that holds nothing.
+  function reserving.begin(reservation)
+    local unspent = reserving.estimate_left(reservation)
+    if unspent > 0 then take(reservation, record.lane(reservation.lane).provider, unspent) end
+    if not reservation.calls then return end
+    for _, open in pairs(reservation.calls) do
+      take(reservation, open.provider, open.bound)
+    end
+  end
+
+  -- Follows any change of an execution's charges or calls.
   function reserving.renew(reservation)
     reserving.release(reservation)
-    local held, unspent = reservation.held, reserving.estimate_left(reservation)
-    if unspent > 0 then held[record.lane(reservation.lane).provider] = unspent end
-    for _, open in pairs(reservation.calls or NONE) do
-      held[open.provider] = (held[open.provider] or 0) + open.bound
-    end
-    add(reservation, 1)
+    reserving.begin(reservation)
   end
 end

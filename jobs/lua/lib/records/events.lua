@@ -46,12 +46,13 @@ do
 
   function events.publish(kind, job)
     local names, count = FIELDS_OF[kind], 6
-    fields[2], fields[4], fields[6] = kind, digits(now_ms), job.id
+    fields[2], fields[4], fields[6] = kind, DIGITS[now_ms], job.id
     for i = 1, #names do
-      local value = job[names[i]]
+      local name = names[i]
+      local value = job[name]
       if value then
         count = count + 2
-        fields[count - 1], fields[count] = names[i], as_argument(value)
+        fields[count - 1], fields[count] = name, record.IS_NUMBER[name] and DIGITS[value] or value
       end
     end
     if job.batch and batches.notifies_once(job) then

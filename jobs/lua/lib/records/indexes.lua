@@ -44,18 +44,19 @@ do
     return facets
   end
 
-  -- The jobs that one script moves are mostly alike, so the keys of the last are kept.
-  local last_of = per_run()
+  -- The jobs that move one after another are mostly alike, so the keys of the last are kept.
+  local last_of = {}
+  local is_registered = per_run()
 
-  local function keys_of(state, lane, handler, batch)
-    local keys = last_of[state]
+  local function keys_of(job, state, lane, handler)
+    local keys, batch = last_of[state], job.lt_borrowers and indexes.batches_of(job) or job.batch
     if keys and keys.lane == lane and keys.handler == handler and keys.batch == batch then
       return keys
     end
-    local facets = facets_of(state, lane, handler, batch)
-    keys = { lane = lane, handler = handler, batch = batch, unregistered = facets }
-    for i = 1, #facets do
-      keys[i] = indexes.key(state, facets[i])
+    keys = { lane = lane, handler = handler, batch = batch, registering = {} }
+    for i, facet in ipairs(facets_of(state, lane, handler, batch)) do
+      keys[i] = indexes.key(state, facet)
+      add_pair(keys.registering, "0", facet)
     end
     last_of[state] = keys
     return keys
@@ -68,17 +69,17 @@ do
 
   function indexes.add(job, state, score)
     indexes.note(job)
-    local keys = keys_of(state, job.lane, job.lt_handler, indexes.batches_of(job))
+    local keys = keys_of(job, state, job.lane, job.lt_handler)
     for i = 1, #keys do
       gathered.write("ZADD", keys[i], score, job.id)
-      if keys.unregistered then call("ZADD", KEY.INDEXES, "0", keys.unregistered[i]) end
     end
-    keys.unregistered = nil
+    if keys[1] and not is_registered[keys] then
+      is_registered[keys] = call("ZADD", KEY.INDEXES, unpack(keys.registering))
+    end
   end
 
   function indexes.remove(job, state)
-    local lane = job.indexed_lane or job.lane
-    local keys = keys_of(state, lane, job.indexed_handler, indexes.batches_of(job))
+    local keys = keys_of(job, state, job.indexed_lane or job.lane, job.indexed_handler)
     for i = 1, #keys do
       gathered.write("ZREM", keys[i], job.id)
     end

@@ -13,7 +13,7 @@
 local keeping = {}
 do
   function keeping.note_end(job)
-    gathered.write("ZADD", KEY.DROP_ORDER .. job.state, digits(now_us), job.id)
+    gathered.write("ZADD", KEY.DROP_ORDER .. job.state, DIGITS[now_us], job.id)
   end
 
   local MOST_STALE = 20

@@ -43,13 +43,15 @@ do
     lt_stage_from = true,
     lt_stage_to = true,
   }
+  record.IS_NUMBER = IS_NUMBER
+  local JOB = rq.key("job", "")
   local IS_STOP = { canceled = true, expired = true }
   local IS_ACTIVE = { running = true, tracking = true }
   local IS_OPEN = { waiting = true, running = true, tracking = true }
 
   -- A lane is PROVIDER.ACCOUNT.TENANT.PRIORITY, with ".peak" if its jobs may start in a peak.
   -- The queue named just PROVIDER is the lane of stock RQ producers.
-  record.lane = once(function(name)
+  local lane_named = cached(function(name)
     local provider, account, tenant, priority, rest =
       name:match("^([%w_-]+)%.([%w_-]+)%.([%w_-]+)%.(-?%d+)(.*)$")
     local lane = scopes_of(provider or name, account or "default", tenant or "default")
@@ -64,9 +66,11 @@ do
     return lane
   end)
 
+  function record.lane(name) return lane_named[name] end
+
   -- Whether the queue named after a provider is ours to serve. RQ's own queue "default" is left
   -- alone unless the policy or the worker names it.
-  function record.has_stock(provider) return policy.limits("provider:" .. provider).is_listed end
+  function record.has_stock(provider) return policy.of_provider[provider].is_listed end
 
   -- These two drop the values that would make a script or a reader fail, and note that there were
   -- some.
@@ -110,11 +114,11 @@ do
   end
 
   -- A job by its id; false if its hash is gone or is no job.
-  local load, loaded = once(function(id)
-    local flat = redis.pcall("HGETALL", rq.key("job", id))
+  local loaded = per_run(function(id)
+    local flat = redis.pcall("HGETALL", JOB .. id)
     local job = flat[1] and parse(flat)
     if not job or not job.origin then return nil end
-    job.id, job.lane = id, record.lane(job.origin)
+    job.id, job.lane = id, lane_named[job.origin]
     screen(job)
     note_batch(job)
     indexes.note(job)
@@ -125,13 +129,14 @@ do
     end
     return job
   end)
-  record.load = load
+
+  function record.load(id) return loaded[id] end
 
   function record.forget(id) loaded[id] = nil end
 
   function record.reload(id)
     loaded[id] = nil
-    return load(id)
+    return loaded[id]
   end
 
   -- Growing a list takes longer than filling it, so these serve every write.
@@ -143,17 +148,29 @@ do
     for field, value in pairs(fields) do
       if value then
         writes = writes + 2
-        written[writes - 1], written[writes], job[field] = field, value, value
-        if type(value) == "number" then written[writes] = as_argument(value) end
+        written[writes - 1], job[field] = field, value
+        written[writes] = IS_NUMBER[field] and value % 1 == 0 and DIGITS[value] or value
       elseif job[field] then
         deletions = deletions + 1
         deleted[deletions], job[field] = field, nil
       end
     end
     if job.is_deleted then return end
-    local key = rq.key("job", job.id)
+    local key = JOB .. job.id
     if writes > 0 then call("HSET", key, unpack(written, 1, writes)) end
     if deletions > 0 then call("HDEL", key, unpack(deleted, 1, deletions)) end
+  end
+
+  -- Deletes those of a list of fields that the job has. As a rule it has none.
+  function record.clear(job, names)
+    local fields
+    for i = 1, #names do
+      if job[names[i]] then
+        fields = fields or {}
+        fields[names[i]] = false
+      end
+    end
+    if fields then record.set(job, fields) end
   end
 
   function record.create(id, lane_name)
@@ -165,7 +182,7 @@ do
   -- For a job that we know to be in a lane and a state. If its record was deleted or overwritten,
   -- a stand-in takes its place, so that the job can still end with a receipt.
   function record.load_or_replace(id, lane_name, state)
-    local found = load(id) or {}
+    local found = loaded[id] or {}
     -- A producer may enqueue a running stock job again, on another queue.
     local is_moved = found.lane and found.lane.is_stock and record.lane(lane_name).is_stock
     if is_moved then found.lane = record.lane(lane_name) end
@@ -218,19 +235,21 @@ do
     return job
   end
 
-  function record.index(state) return KEY.JOBS .. state end
+  local index_of = cached(function(state) return KEY.JOBS .. state end)
+  function record.index(state) return index_of[state] end
 
   -- Changes the state, here and for RQ, and writes further fields in the same step.
   function record.move(job, state, fields)
     if job.lt_state then
-      gathered.write("ZREM", record.index(job.lt_state), job.id)
+      gathered.write("ZREM", index_of[job.lt_state], job.id)
       indexes.remove(job, job.lt_state)
     end
     if job.lt_pool or fields.lt_pool then
       local change = (IS_OPEN[state] and 1 or 0) - (IS_OPEN[job.lt_state or ""] and 1 or 0)
       counts.add(KEY.POOLED, job.lt_handler or fields.lt_handler, change)
     end
-    local by_ms = tonumber(fields.lt_by or job.lt_by or nil)
+    local by_ms = fields.lt_by or job.lt_by
+    by_ms = by_ms and tonumber(by_ms)
     if (by_ms or job.lt_damaged) and not IS_OPEN[state] then
       at_risk.forget(job.id)
     elseif by_ms and not IS_OPEN[job.lt_state or ""] then
@@ -242,8 +261,8 @@ do
     job.state = state
     -- Waiting stock jobs come and go unseen, so they are listed from their queue instead.
     if state ~= "waiting" or not job.lane.is_stock then
-      local since_us = digits(state == "waiting" and fields.lt_seq or now_us)
-      gathered.write("ZADD", record.index(state), since_us, job.id)
+      local since_us = DIGITS[state == "waiting" and fields.lt_seq or now_us]
+      gathered.write("ZADD", index_of[state], since_us, job.id)
       indexes.add(job, state, since_us)
     end
   end
@@ -270,7 +289,7 @@ do
 
   -- What the job asks of the rules. The handler's part is the one in force now.
   function record.demand(job)
-    local handler, provider = record.handler(job), policy.limits(job.lane.provider_scope)
+    local handler, provider = record.handler(job), policy.limits[job.lane.provider_scope]
     local demand = {
       cost = job.lt_cost or handler.cost or provider.default_cost,
       tokens = job.lt_tokens or handler.tokens or 0,
@@ -304,7 +323,7 @@ do
   end
 
   local IS_FOR_SCRIPTS = { lt_seq = true, lt_history = true, lt_charges = true }
-  local is_exported, exported = once(
+  local is_exported = cached(
     function(field) return field:sub(1, 3) == "lt_" and not IS_FOR_SCRIPTS[field] end
   )
 
@@ -322,8 +341,7 @@ do
       dependency_ids = job.dependency_ids,
     }
     for field, value in pairs(job) do
-      if exported[field] == nil then is_exported(field) end
-      if exported[field] then fields[field] = value end
+      if is_exported[field] then fields[field] = value end
     end
     return fields
   end

@@ -25,22 +25,27 @@ local stats = {
   },
 }
 do
-  stats.label = once(tostring)
+  local key_of = cached(function(provider) return KEY.STATS .. provider end)
+  function stats.key(provider) return key_of[provider] end
 
-  stats.key = once(function(provider) return KEY.STATS .. provider end)
+  function stats.count(provider, name) counts.add(key_of[provider], name, 1) end
 
-  function stats.count(provider, name) counts.add(stats.key(provider), name, 1) end
+  -- A histogram's fields: one for each bucket, and its sum.
+  local fields_of = cached(function(name)
+    local fields = { sum = name .. ":sum_ms" }
+    for i, bound in ipairs(stats.BOUNDS_S) do
+      fields[i] = name .. ":" .. bound
+    end
+    fields[#fields + 1] = name .. ":+Inf"
+    return fields
+  end)
 
   function stats.time(provider, name, duration_ms)
-    local bucket, bounds = "+Inf", stats.BOUNDS_S
-    for i = 1, #bounds do
-      if duration_ms <= bounds[i] * 1000 then
-        bucket = stats.label(bounds[i])
-        break
-      end
+    local key, fields, bounds, bucket = key_of[provider], fields_of[name], stats.BOUNDS_S, 1
+    while bounds[bucket] and duration_ms > bounds[bucket] * 1000 do
+      bucket = bucket + 1
     end
-    local key = stats.key(provider)
-    counts.add(key, name .. ":" .. bucket, 1)
-    counts.add(key, name .. ":sum_ms", math.max(0, math.floor(duration_ms)))
+    counts.add(key, fields[bucket], 1)
+    if duration_ms >= 1 then counts.add(key, fields.sum, duration_ms - duration_ms % 1) end
   end
 end

@@ -60,7 +60,7 @@ end
 -- Whether the policy, or a tenant's budget, is no longer what the jobs were checked against.
 local function is_stale()
   for tenant, assumed in pairs(request.budgets) do
-    local limits = policy.limits("tenant:" .. tenant)
+    local limits = policy.limits["tenant:" .. tenant]
     local daily, monthly = limits.daily or limits.monthly, limits.monthly or limits.daily
     if assumed ~= (daily and math.min(daily, monthly) or -1) then return true end
   end

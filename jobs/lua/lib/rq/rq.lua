@@ -27,7 +27,19 @@ do
     canceled = "canceled",
   }
 
-  function rq.key(kind, name) return PREFIX .. kind .. ":" .. name end
+  local prefix_of = cached(function(kind) return PREFIX .. kind .. ":" end)
+  function rq.key(kind, name) return prefix_of[kind] .. name end
+
+  -- The same, for the names that many jobs share: rq.keys[queue].wip
+  rq.keys = cached(function(name)
+    return setmetatable({}, {
+      __index = function(keys, kind)
+        keys[kind] = rq.key(kind, name)
+        return keys[kind]
+      end,
+    })
+  end)
+
   function rq.status_of(state) return STATUS_OF[state] end
   function rq.state_of(status) return STATE_OF[status] or "waiting" end
 
@@ -48,32 +60,23 @@ do
     end
   end
 
-  local now_text
-  at_start(function() now_text = nil end)
+  local date_of = cached(
+    function(day) return string.format("%04d-%02d-%02dT", calendar.date(day)) end
+  )
+  local text_of = per_run(function(at_us)
+    local seconds = math.floor(at_us / 1000000)
+    local hour, minute, second = seconds / 3600 % 24, seconds / 60 % 60, seconds % 60
+    local time = string.format("%02d:%02d:%02d.%06dZ", hour, minute, second, at_us % 1000000)
+    return date_of[math.floor(seconds / 86400)] .. time
+  end)
 
-  function rq.now()
-    if not now_text then
-      local year, month, day = calendar.date(math.floor(now_ms / calendar.DAY_MS))
-      local seconds = math.floor(now_ms % calendar.DAY_MS / 1000)
-      now_text = string.format(
-        "%04d-%02d-%02dT%02d:%02d:%02d.%06dZ",
-        year,
-        month,
-        day,
-        seconds / 3600,
-        seconds / 60 % 60,
-        seconds % 60,
-        now_us % 1000000
-      )
-    end
-    return now_text
-  end
+  function rq.now() return text_of[now_us] end
 
-  function rq.head(queue) return call("LINDEX", rq.key("queue", queue), "0") end
-  function rq.pop(queue) return call("LPOP", rq.key("queue", queue)) end
+  function rq.head(queue) return call("LINDEX", rq.keys[queue].queue, "0") end
+  function rq.pop(queue) return call("LPOP", rq.keys[queue].queue) end
 
   function rq.push(queue, id, at_head)
-    call(at_head and "LPUSH" or "RPUSH", rq.key("queue", queue), id)
+    call(at_head and "LPUSH" or "RPUSH", rq.keys[queue].queue, id)
   end
 
   -- The job is nearly always the first.
@@ -81,10 +84,10 @@ do
     local first = rq.pop(queue)
     if not first or first == id then return end
     rq.push(queue, first, true)
-    if rq.position(queue, id) then call("LREM", rq.key("queue", queue), "1", id) end
+    if rq.position(queue, id) then call("LREM", rq.keys[queue].queue, "1", id) end
   end
 
-  function rq.has_dependents(id) return call("EXISTS", rq.key("job", id .. ":dependents")) == 1 end
+  function rq.has_dependents(id) return call("EXISTS", prefix_of.job .. id .. ":dependents") == 1 end
 
   function rq.add_dependency(id, other) call("SADD", rq.dependencies_key(id), other) end
 
@@ -99,23 +102,23 @@ do
     return math.floor((days * 86400 + hour * 3600 + minute * 60) * 1000000 + second * 1000000 + 0.5)
   end
 
-  function rq.add_queue(queue) call("SADD", PREFIX .. "queues", rq.key("queue", queue)) end
+  function rq.add_queue(queue) call("SADD", PREFIX .. "queues", rq.keys[queue].queue) end
 
   function rq.remove_queue(queue)
-    call("SREM", PREFIX .. "queues", rq.key("queue", queue))
+    call("SREM", PREFIX .. "queues", rq.keys[queue].queue)
     for _, kind in ipairs({ "queue", "finished", "failed", "canceled" }) do
       call("UNLINK", rq.key(kind, queue))
     end
   end
 
-  function rq.length(queue) return call("LLEN", rq.key("queue", queue)) end
+  function rq.length(queue) return call("LLEN", rq.keys[queue].queue) end
 
   function rq.position(queue, id)
-    return call("LPOS", rq.key("queue", queue), id, "MAXLEN", MOST_SEARCHED)
+    return call("LPOS", rq.keys[queue].queue, id, "MAXLEN", MOST_SEARCHED)
   end
 
   -- It searches the whole queue, so it is for rare cases.
-  function rq.is_listed(queue, id) return call("LPOS", rq.key("queue", queue), id, "RANK", -1) end
+  function rq.is_listed(queue, id) return call("LPOS", rq.keys[queue].queue, id, "RANK", -1) end
 
   function rq.schedule(queue, id, due_ms)
     call("ZADD", rq.key("scheduled", queue), math.floor(due_ms / 1000), id)
@@ -141,7 +144,7 @@ do
 
   -- A page of a queue's queued, scheduled and deferred jobs, and whether it is the last.
   function rq.waiting_ids(queue, skipped, count)
-    local ids = call("LRANGE", rq.key("queue", queue), -skipped - count, -skipped - 1)
+    local ids = call("LRANGE", rq.keys[queue].queue, -skipped - count, -skipped - 1)
     local is_last = #ids < count
     for _, registry in ipairs({ "scheduled", "deferred" }) do
       local page = call("ZRANGE", rq.key(registry, queue), skipped, skipped + count - 1)

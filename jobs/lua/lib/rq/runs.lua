@@ -13,42 +13,53 @@ do
     canceled = "canceled",
     expired = "canceled",
   }
-  local seconds = once(function(ms) return string.format("%.3f", ms / 1000) end)
+  local SECONDS = per_run(function(ms)
+    local text = DIGITS[ms]
+    return text:sub(1, -4) .. "." .. text:sub(-3)
+  end)
+  local executions_of = cached(
+    function(worker) return rq.key("worker", worker .. ":executions") end
+  )
+  local EXECUTIONS, EXECUTION, RESULTS =
+    rq.key("executions", ""), rq.key("execution", ""), rq.key("results", "")
 
   -- The scores are infinite so that RQ's reaper, which `rq info` runs, never takes our executions.
   function rq.begin_execution(queue, id, execution, worker)
-    local name = id .. ":" .. execution
-    gathered.write("ZADD", rq.key("wip", queue), "+inf", name)
-    rq.write_over("ZADD", rq.key("executions", id), "+inf", execution)
-    local at = seconds(now_ms)
+    local name, at = id .. ":" .. execution, SECONDS[now_ms]
+    gathered.write("ZADD", rq.keys[queue].wip, "+inf", name)
+    rq.write_over("ZADD", EXECUTIONS .. id, "+inf", execution)
     -- stylua: ignore
-    call("HSET", rq.key("execution", name), "id", execution, "job_id", id, "worker_name", worker,
+    call("HSET", EXECUTION .. name, "id", execution, "job_id", id, "worker_name", worker,
       "created_at", at, "last_heartbeat", at)
-    gathered.write("SADD", rq.key("worker", worker .. ":executions"), name)
+    gathered.write("SADD", executions_of[worker], name)
   end
 
   function rq.end_execution(queue, id, execution, worker)
     local name = id .. ":" .. execution
-    gathered.write("ZREM", rq.key("wip", queue), name)
-    call("DEL", rq.key("executions", id), rq.key("execution", name))
-    gathered.write("SREM", rq.key("worker", worker .. ":executions"), name)
+    gathered.write("ZREM", rq.keys[queue].wip, name)
+    call("DEL", EXECUTIONS .. id, EXECUTION .. name)
+    gathered.write("SREM", executions_of[worker], name)
+  end
+
+  -- Those of these fields that have a value, each before it.
+  local function present(field, value, ...)
+    if not field then return end
+    if not value then return present(...) end
+    return field, value, present(...)
   end
 
   -- `encoded` has the return value and the traceback as RQ stores them.
   function rq.add_result(job, kind, encoded)
-    local key = rq.key("results", job.id)
-    local fields =
-      { "type", digits(RESULT_TYPE[kind] or STOPPED), "execution_ended_at", seconds(now_ms) }
-    for name, value in pairs({
-      worker_name = job.worker_name,
-      execution_id = job.lt_execution,
-      execution_started_at = job.lt_started and seconds(job.lt_started),
-      return_value = encoded.return_value,
-      exc_string = not IS_RETURNED[kind] and encoded.exc_string or nil,
-    }) do
-      add_pair(fields, name, value)
-    end
-    rq.write_over("XADD", key, "MAXLEN", "10", "*", unpack(fields))
+    local key = RESULTS .. job.id
+    -- stylua: ignore
+    rq.write_over("XADD", key, "MAXLEN", "10", "*",
+      "type", DIGITS[RESULT_TYPE[kind] or STOPPED], "execution_ended_at", SECONDS[now_ms],
+      present(
+        "exc_string", not IS_RETURNED[kind] and encoded.exc_string,
+        "return_value", encoded.return_value,
+        "worker_name", job.worker_name,
+        "execution_id", job.lt_execution,
+        "execution_started_at", job.lt_started and SECONDS[job.lt_started]))
     if #(encoded.return_value or "") < 4096 then rq.shrink(key) end
   end
 
@@ -69,8 +80,8 @@ do
   -- Without `kept_ms`, the job is kept for ever.
   function rq.register(queue, id, state, kept_ms)
     if not REGISTRY_OF[state] then return end
-    local score = kept_ms and digits(math.floor((now_ms + kept_ms) / 1000)) or "+inf"
-    gathered.write("ZADD", rq.key(REGISTRY_OF[state], queue), score, id)
+    local score = kept_ms and DIGITS[math.floor((now_ms + kept_ms) / 1000)] or "+inf"
+    gathered.write("ZADD", rq.keys[queue][REGISTRY_OF[state]], score, id)
   end
 
   function rq.unregister(queue, id)

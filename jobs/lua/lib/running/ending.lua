@@ -16,6 +16,12 @@
 
 local ending = {}
 do
+  -- What a job's end deletes, or writes anew.
+  -- stylua: ignore
+  local OF_AN_OPEN_JOB = {
+    "lt_due", "lt_batch", "lt_parked",
+    "lt_summary", "lt_error", "lt_details", "lt_needs_person", "lt_corrects",
+  }
   local STOCK_TTL_S = { succeeded = 500, failed = 31536000 }
 
   -- How long an ended job is kept; nil is for ever, or until a person has seen to it.
@@ -59,19 +65,17 @@ do
     local needs_person, batch = state == "unknown" or outcome.needs_person, job.lt_batch
     local runs_again = state ~= "unknown" and rq.is_enqueued_again(job)
     local was_canceled = job.status == "canceled" -- through RQ, which lets a running job finish
+    record.clear(job, OF_AN_OPEN_JOB)
     record.move(job, state, {
       ended_at = outcome.ended_at or rq.now(),
-      lt_ended = outcome.ended_ms or now_ms,
+      lt_ended = outcome.ended_ms or DIGITS[now_ms],
       lt_resolved = outcome.resolved_by and now_ms,
       lt_resolved_by = outcome.resolved_by,
-      lt_summary = outcome.summary or false,
-      lt_error = outcome.error or false,
-      lt_details = outcome.details or false,
-      lt_needs_person = needs_person and 1 or false,
-      lt_corrects = outcome.corrects or false,
-      lt_due = false,
-      lt_batch = false,
-      lt_parked = false,
+      lt_summary = outcome.summary,
+      lt_error = outcome.error,
+      lt_details = outcome.details,
+      lt_needs_person = needs_person and 1 or nil,
+      lt_corrects = outcome.corrects,
       status = outcome.rq_status,
     })
     -- A late outcome may yet put an unknown job back, and must find that it was canceled.
@@ -89,8 +93,10 @@ do
     if job.lt_resumes then sessions.unwatch(job.id) end
     -- Those that wait for a job that was answered hear of the reply's end.
     if job.lt_has_waiters then chores.add("tell", job.id) end
-    for _, earlier in ipairs(job.lt_replies_to and sessions.earlier(job) or {}) do
-      if earlier.lt_has_waiters then chores.add("tell", earlier.id) end
+    if job.lt_replies_to then
+      for _, earlier in ipairs(sessions.earlier(job)) do
+        if earlier.lt_has_waiters then chores.add("tell", earlier.id) end
+      end
     end
     if job.lt_children and state == "canceled" then chores.add("cancel", job.id) end
 

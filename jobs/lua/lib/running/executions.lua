@@ -8,6 +8,8 @@
 
 local executions = {}
 do
+  local OF_AN_EARLIER_RUN = { "lt_lost", "lt_heard", "lt_peak_price", "lt_needs", "lt_parked" }
+
   local function reserve_for(job, demand, execution, worker)
     local handler, max_cost = record.handler(job), record.max_cost(job)
     local reservation = {
@@ -22,7 +24,7 @@ do
       parks = handler.parks,
       max_cost = max_cost,
       spent_before = max_cost and record.spent_since_asked(job),
-      is_metered = policy.limits(job.lane.provider_scope).is_metered
+      is_metered = policy.limits[job.lane.provider_scope].is_metered
           and not (job.lane.is_stock or handler.is_remote)
         or nil,
       is_model_call = handler.is_model_call,
@@ -30,7 +32,7 @@ do
         or (not job.lt_idempotent and handler.idempotent)
         or nil,
     }
-    if demand.cost then reserving.renew(reservation) end
+    if demand.cost then reserving.begin(reservation) end
     rq.begin_execution(job.lane.name, job.id, execution, worker)
     return reservation
   end
@@ -43,7 +45,7 @@ do
     local has_waited = has_peaks
       and not is_peak
       and not lane.allow_peak
-      and peak.was_since(lane.provider, now_ms - math.max(0, waited_ms))
+      and peak.was_since(lane.provider, waited_ms > 0 and now_ms - waited_ms or now_ms)
     turns.send_to_back(lane)
     waiting.leave(job)
     -- Stock RQ has had the job: as its producer, or as a worker that found it in our lane.
@@ -55,21 +57,26 @@ do
     reservation.has_waited = has_waited or nil
     reservations.save(job.id, reservation)
     reservations.lease(job.id)
+    record.clear(job, OF_AN_EARLIER_RUN)
     record.move(job, "running", {
       started_at = rq.now(),
       worker_name = worker,
       lt_started = now_ms,
       lt_execution = execution,
       lt_attempts = (job.lt_attempts or 0) + 1,
-      lt_lost = false,
-      lt_heard = false,
-      lt_peak_price = is_peak and 1,
-      lt_needs = false,
-      lt_parked = false,
+      lt_peak_price = is_peak and 1 or nil,
     })
     stats.count(lane.provider, "launched")
     stats.time(lane.provider, "wait", waited_ms)
     events.publish("started", job)
+  end
+
+  local function leave_calls(job, reservation)
+    local left = {}
+    for id in pairs(reservation.calls) do
+      calls.leave(id, reservation, left)
+    end
+    if left[1] then record.set(job, { lt_left_calls = table.concat(left, " ") }) end
   end
 
   -- Gives back all that the job held and charges what it used, or else its estimate.
@@ -77,11 +84,7 @@ do
   function executions.release(job, reservation, used, verdict)
     local lane, demand = job.lane, reservation.demand
     policy.fetch(lane, job.lt_handler)
-    local left = {}
-    for id in pairs(reservation.calls or {}) do
-      calls.leave(id, reservation, left)
-    end
-    if left[1] then record.set(job, { lt_left_calls = table.concat(left, " ") }) end
+    if reservation.calls then leave_calls(job, reservation) end
     if reservation.batched then batched.release(job, reservation) end
     local charged = reports.close(job, reservation, used)
     reservations.delete(job.id)

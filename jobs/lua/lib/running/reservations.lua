@@ -7,18 +7,19 @@
 
 local reservations = {}
 do
-  local json_of, known = once(function(id) return call("HGET", KEY.RESERVATIONS, id) end)
+  local known = per_run(function(id) return call("HGET", KEY.RESERVATIONS, id) end)
 
   -- Reads in one command those that are about to be asked for.
   function reservations.read_ahead(ids)
     gathered.flush()
-    for i, json in ipairs(call("HMGET", KEY.RESERVATIONS, unpack(ids))) do
-      known[ids[i]] = json
+    local found = call("HMGET", KEY.RESERVATIONS, unpack(ids))
+    for i = 1, #ids do
+      known[ids[i]] = found[i]
     end
   end
 
   function reservations.find(id)
-    local json = json_of(id)
+    local json = known[id]
     return json and cjson.decode(json)
   end
 
@@ -28,7 +29,7 @@ do
   end
 
   function reservations.lease(id)
-    gathered.write("ZADD", KEY.LEASES, digits(now_ms + policy.lease_ms), id)
+    gathered.write("ZADD", KEY.LEASES, DIGITS[now_ms + policy.lease_ms], id)
   end
 
   function reservations.end_lease(id) gathered.write("ZREM", KEY.LEASES, id) end

@@ -105,9 +105,10 @@ do
   function settling.record(outcomes, with_costs)
     local states = {}
     if outcomes[2] then prepare_for_several(outcomes) end
-    for i, outcome in ipairs(outcomes) do
-      for _, ended in ipairs(outcome.calls or {}) do
-        calls.settle(ended)
+    for i = 1, #outcomes do
+      local outcome = outcomes[i]
+      for j = 1, outcome.calls and #outcome.calls or 0 do
+        calls.settle(outcome.calls[j])
       end
       local reservation = reservations.find(outcome.job)
       local is_in_time = reservation and reservation.fence == outcome.execution

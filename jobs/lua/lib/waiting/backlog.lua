@@ -31,7 +31,8 @@ do
   end
 
   function backlog.note_runnable(lane, since_us)
-    runnable[lane], at_end.runnable = math.max(since_us, runnable[lane] or 0), write_runnable
+    if since_us <= (runnable[lane] or -1) then return end
+    runnable[lane], at_end.runnable = since_us, write_runnable
   end
 
   function backlog.note_not_runnable(lane)

@@ -8,7 +8,6 @@ do
   -- Bounds the clearing that one claim does. What is left makes the worker ask again at once.
   local MOST_CLEARINGS = 20
   local MOST_OPEN_LINES = "64"
-  local NONE = {}
 
   local clearings_left
   -- With clearing left undone, jobs of up to this priority may yet be hidden at these providers.
@@ -59,7 +58,8 @@ do
       local scope = "host:" .. redis.sha1hex(job.lt_host or ""):sub(1, 8)
       return { code = "host", scope = scope, is_for_this_worker = true }
     end
-    for _, provider in ipairs(demand.others or NONE) do
+    for i = 1, demand.others and #demand.others or 0 do
+      local provider = demand.others[i]
       if hold.find(workers.scope(request.worker, provider)) then
         return { code = "no_worker", scope = "unable:" .. provider, is_for_this_worker = true }
       end
@@ -182,7 +182,8 @@ do
       local name, seq = lines.first(prefix, lines.READY.scope)
       if not name then return candidates.look_again_in(lines.next_opening_us(prefix)) end
       local lane = record.lane(name)
-      if select(2, lanes.head(lane)) == seq then
+      local _, head_seq = lanes.head(lane)
+      if head_seq == seq then
         local candidate = judge_head(lane)
         if candidate then return candidate end
       else
@@ -220,32 +221,34 @@ do
   end
 
   -- While a claim fills its slots no job arrives, so what was empty stays so.
-  local had_stock_jobs = once(
+  local had_stock_jobs = per_run(
     function(provider)
       return not absent[rq.key("queue", provider)]
         and (request.providers or record.has_stock(provider))
         and rq.head(provider)
     end
   )
-  local had_jobs = once(lines.exist_at)
+  -- The prefixes of a provider's lines, each only if it has any.
+  local prefixes_in_use = per_run(function(provider)
+    local plain, exempt = lines.prefixes(provider)
+    return { plain = lines.exist_at(plain) and plain, exempt = lines.exist_at(exempt) and exempt }
+  end)
 
-  local is_in_peak = once(function(provider)
+  local is_in_peak = per_run(function(provider)
     local found = {}
-    if peak.applies(provider) then peak.check(found, provider) end
+    peak.check(found, provider)
     return must_wait(found)
   end)
 
   -- Its second answer is true if the provider has no jobs, so that it need not be asked again.
   function candidates.best(provider)
-    local stock = had_stock_jobs(provider) and rq.head(provider) and record.lane(provider)
-    local plain, exempt = lines.prefixes(provider)
-    if not (stock or had_jobs(plain) or had_jobs(exempt)) then return nil, true end
+    local stock = had_stock_jobs[provider] and rq.head(provider) and record.lane(provider)
+    local plain, exempt = prefixes_in_use[provider].plain, prefixes_in_use[provider].exempt
+    if not (stock or plain or exempt) then return nil, true end
     if must_wait(rules.check_provider({}, provider)) then return nil end
 
-    local best = had_jobs(exempt) and best_at(exempt) or nil
-    if had_jobs(plain) then
-      if not is_in_peak(provider) then best = candidates.better(best, best_at(plain)) end
-    end
+    local best = exempt and best_at(exempt) or nil
+    if plain and not is_in_peak[provider] then best = candidates.better(best, best_at(plain)) end
     if stock and not must_wait(rules.check_account({}, stock)) then
       best = candidates.better(best, best_of_stock(stock))
     end

@@ -9,7 +9,13 @@
 
 local lanes = {}
 do
-  local function key_of(lane) return KEY.LANE .. lane.name end
+  local keys = cached(function(lane) return KEY.LANE .. lane.name end)
+
+  -- For any command but the gathered removal of a head.
+  local function key_of(lane)
+    gathered.flush_key(keys[lane])
+    return keys[lane]
+  end
 
   -- Lane -> ids and places in turn, from the index `at` on; it `is_whole` if the lane has no more.
   local fronts = per_run()
@@ -23,21 +29,24 @@ do
       front = call("ZRANGE", key_of(lane), "0", digits(count - 1), "WITHSCORES")
       fronts[lane], front.at, front.is_whole = front, 1, #front < 2 * count
     end
-    local seq = tonumber(front[front.at + 1])
-    front[front.at + 1] = seq -- Reading 16 digits is slow, and a claim asks several times.
-    return front[front.at], seq
+    local at = front.at
+    -- Reading 16 digits is slow, and a claim asks several times.
+    if front.read ~= at then
+      front.read, front.seq = at, tonumber(front[at + 1])
+    end
+    return front[at], front.seq
   end
 
   function lanes.size(lane) return call("ZCARD", key_of(lane)) end
   function lanes.position(lane, id) return call("ZRANK", key_of(lane), id) end
 
-  local saver_of, savers = once(function(tenant) return call("HGET", KEY.SAVING, tenant) end)
+  local savers = per_run(function(tenant) return call("HGET", KEY.SAVING, tenant) end)
 
   -- A job that waits only for money that its tenant has reserved keeps its turn. This gives its
   -- blocker, if it goes before `job`.
   function lanes.saver_ahead(job)
-    local limits = policy.limits(job.lane.tenant_scope)
-    local name = (limits.daily or limits.monthly) and saver_of(job.lane.tenant)
+    local limits = policy.limits[job.lane.tenant_scope]
+    local name = (limits.daily or limits.monthly) and savers[job.lane.tenant]
     local id = name and name ~= job.lane.name and lanes.head(record.lane(name))
     local saver = id and record.load(id)
     if not saver or not turns.goes_before(saver, job) then return nil end
@@ -58,7 +67,7 @@ do
     if is_saving then
       savers[lane.tenant] = lane.name
       call("HSET", KEY.SAVING, lane.tenant, lane.name)
-    elseif before.code == "budget" and saver_of(lane.tenant) == lane.name then
+    elseif before.code == "budget" and savers[lane.tenant] == lane.name then
       savers[lane.tenant] = false
       call("HDEL", KEY.SAVING, lane.tenant)
       lines.open(lane.tenant_scope)
@@ -156,22 +165,29 @@ do
     end
   end
 
+  local function remove_head(lane, id)
+    local place = places.of(lane.name)
+    gathered.write("ZREM", keys[lane], id)
+    backlog.count(lane, backlog_code(lane, place), -1)
+    fronts[lane].at = fronts[lane].at + 2
+    if place ~= lines.READY then return lanes.review(lane) end
+    -- A ready lane is judged when its turn comes.
+    local _, seq = lanes.head(lane)
+    if not seq then return lanes.stand(lane, lines.READY) end
+    lines.move_ready(lane, seq)
+    backlog.note_runnable(lane, seq)
+  end
+
   -- Returns whether the job was in its lane.
   function lanes.remove(job)
     local lane = job.lane
-    local was_head = lanes.head(lane) == job.id
-    if call("ZREM", key_of(lane), job.id) == 0 then return false end
-    backlog.count(lane, lanes.code(lane), -1)
-    if not was_head then
-      fronts[lane] = nil
+    if lanes.head(lane) == job.id then
+      remove_head(lane, job.id)
       return true
     end
-    fronts[lane].at = fronts[lane].at + 2
-    if places.of(lane.name) == lines.READY then
-      lanes.stand(lane, lines.READY) -- It is judged when its turn comes.
-    else
-      lanes.review(lane)
-    end
+    if call("ZREM", key_of(lane), job.id) == 0 then return false end
+    backlog.count(lane, lanes.code(lane), -1)
+    fronts[lane] = nil
     return true
   end
 

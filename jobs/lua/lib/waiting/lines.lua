@@ -27,13 +27,12 @@ local lines = {
 -- The scopes that this script has opened, or found to have no lines.
 local opened_scopes = per_run()
 
+local function are_opened(scope, ...) return not scope or opened_scopes[scope] and are_opened(...) end
+
 -- Says that these scopes may have room.
 function lines.open(...)
-  local scopes, keys, is_news = { ... }, { ... }, false
-  for i = 1, #scopes do
-    is_news = is_news or not opened_scopes[scopes[i]]
-  end
-  if not is_news then return end
+  if are_opened(...) then return end
+  local scopes, keys = { ... }, { ... }
   for i = 1, #scopes do
     opened_scopes[scopes[i]], keys[i] = true, KEY.SCOPE_LINES .. scopes[i]
   end
@@ -49,8 +48,13 @@ do
   local READY = lines.READY.scope
   -- For what can end without anyone opening the line.
   local RECHECK_US = 10000000
+  local NONE = {}
 
-  local function key_of(prefix, scope) return KEY.LINE .. prefix .. " " .. scope end
+  local ready_keys = cached(function(prefix) return KEY.LINE .. prefix .. " " .. READY end)
+  local function key_of(prefix, scope)
+    return scope == READY and ready_keys[prefix] or KEY.LINE .. prefix .. " " .. scope
+  end
+
   -- A group is named like a lane, so that it can be ranked like one.
   local function group_of(lane) return lane.provider .. ".-." .. lane.tenant .. "." .. lane.priority end
 
@@ -66,7 +70,7 @@ do
   -- A claim comes by for every job that it takes, and mostly there is nothing but one ready lane.
   -- So these remember whether a prefix may have other lines, and the member that is alone in a
   -- line.
-  local may_have_scopes, has_scopes = once(
+  local may_have_scopes = per_run(
     function(prefix) return not absent[KEY.LINES .. prefix] and look_for(KEY.LINES .. prefix) end
   )
   local alone_in = per_run()
@@ -102,7 +106,7 @@ do
     call("ZADD", key, "NX", digits(turns.rank(lane)), group)
     providers.note_in_use(lane.provider)
     if scope == READY then return end
-    has_scopes[prefix], opened_scopes[scope], absent[KEY.LINES .. prefix] = true, nil, nil
+    may_have_scopes[prefix], opened_scopes[scope], absent[KEY.LINES .. prefix] = true, nil, nil
     call("ZADD", KEY.LINES .. prefix, "NX", "0", scope)
     call("SADD", KEY.SCOPE_LINES .. scope, prefix)
     if member ~= lane.name then call("SADD", KEY.ASIDES, scope) end
@@ -176,7 +180,7 @@ do
 
   -- A lane that was sent ahead has had its turn, or has lost it.
   local function open_behind(lane)
-    if not may_have_scopes(lane.line_prefix) then return end
+    if not may_have_scopes[lane.line_prefix] then return end
     local key = KEY.LINES .. lane.line_prefix
     call("ZADD", key, "XX", "0", lane.account_scope, "0", lane.tenant_scope)
   end
@@ -201,6 +205,11 @@ do
     end
   end
 
+  -- As `put`, for a ready lane that stays so under a new head.
+  function lines.move_ready(lane, seq)
+    if add(READY, lane, lane.name, seq) then open_behind(lane) end
+  end
+
   function lines.exist_at(prefix)
     local ready, others = key_of(prefix, READY), KEY.LINES .. prefix
     return not (absent[ready] and absent[others]) and look_for(ready, others)
@@ -214,13 +223,13 @@ do
 
   -- The scopes whose lines are open.
   function lines.open_at(prefix, most)
-    if not may_have_scopes(prefix) then return {} end
+    if not may_have_scopes[prefix] then return NONE end
     return call("ZRANGE", KEY.LINES .. prefix, "0", digits(now_us), "BYSCORE", "LIMIT", "0", most)
   end
 
   -- How long until a closed line opens by itself; nil if none does.
   function lines.next_opening_us(prefix)
-    if not may_have_scopes(prefix) then return nil end
+    if not may_have_scopes[prefix] then return nil end
     local key, after = KEY.LINES .. prefix, "(" .. digits(now_us)
     local at_us = call("ZRANGE", key, after, "(inf", "BYSCORE", "LIMIT", "0", "1", "WITHSCORES")[2]
     return at_us and at_us - now_us

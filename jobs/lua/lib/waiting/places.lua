@@ -9,13 +9,14 @@ do
   -- Jobs have a hash to themselves, so that going through the lanes never means a million jobs.
   local function hash_of(member) return member:find(" ", 1, true) and KEY.PLACED_JOBS or KEY.PLACED end
 
-  local find, known = once(function(member)
+  local known = per_run(function(member)
     local stored = call("HGET", hash_of(member), member)
     if not stored then return places.READY end
     local code, scope = stored:match("(%S+) (.+)")
     return code and { code = code, scope = scope } or places.READY
   end)
-  places.of = find
+
+  function places.of(member) return known[member] end
 
   function places.save(member, blocker)
     if blocker.scope == places.READY.scope then

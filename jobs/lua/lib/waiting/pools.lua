@@ -70,7 +70,7 @@ do
   local function lacks_budget(job, name)
     local member = entry_of(name)
     local scope = "provider:" .. member.provider
-    local cost = job.lt_cost or member.cost or policy.limits(scope).default_cost
+    local cost = job.lt_cost or member.cost or policy.limits[scope].default_cost
     local needs = name == job.lt_handler and job.lt_needs or tonumber(job["lt_needs:" .. name])
     local blockers = budget.check_spent({}, scope, cost)
     if needs then budget.check_spent(blockers, job["lt_needs_at:" .. name] or scope, needs) end

@@ -7,14 +7,14 @@ do
   local PRIORITY_WEIGHT = 2 ^ 42
 
   -- The tenant that a provider served longest ago goes next; a new one joins at the back.
-  local function field_of(lane) return lane.provider .. ":" .. lane.tenant end
-  local turn_of, known = once(function(field) return tonumber(call("HGET", KEY.TURNS, field)) end)
+  local fields = cached(function(lane) return lane.provider .. ":" .. lane.tenant end)
+  local known = per_run(function(field) return tonumber(call("HGET", KEY.TURNS, field)) end)
 
   local latest
   at_start(function() latest = nil end)
 
   function turns.send_to_back(lane)
-    local field = field_of(lane)
+    local field = fields[lane]
     if not latest then
       local stored = call("HMGET", KEY.TURNS, "latest", field)
       latest, known[field] = tonumber(stored[1]) or 0, tonumber(stored[2]) or false
@@ -26,15 +26,15 @@ do
   end
 
   function turns.join(lane)
-    if not turn_of(field_of(lane)) then turns.send_to_back(lane) end
+    if not known[fields[lane]] then turns.send_to_back(lane) end
   end
 
   function turns.forget(lane)
-    call("HDEL", KEY.TURNS, field_of(lane))
-    known[field_of(lane)] = false
+    call("HDEL", KEY.TURNS, fields[lane])
+    known[fields[lane]] = false
   end
 
-  function turns.rank(lane) return (turn_of(field_of(lane)) or 0) - lane.priority * PRIORITY_WEIGHT end
+  function turns.rank(lane) return (known[fields[lane]] or 0) - lane.priority * PRIORITY_WEIGHT end
 
   function turns.goes_before(job, other)
     local a, b = job.lane, other.lane

@@ -20,24 +20,32 @@ do
   local MOST_CACHED = 5000
   local tables, preparations, caches, cached_count = {}, {}, {}, 0
 
-  -- A table that is empty at the start of each run.
-  function per_run()
-    tables[#tables + 1] = {}
+  -- Asked for a key that it lacks, such a table works the value out and keeps it.
+  local function self_filling(compute)
+    local function fill(answers, key)
+      local answer = compute(key) or false
+      answers[key] = answer
+      return answer
+    end
+    return setmetatable({}, { __index = fill })
+  end
+
+  -- A table that is empty at the start of each run. With `compute`, it fills itself.
+  function per_run(compute)
+    tables[#tables + 1] = compute and self_filling(compute) or {}
     return tables[#tables]
   end
 
   -- They run in the order in which they were given.
   function at_start(prepare) preparations[#preparations + 1] = prepare end
 
-  -- The answers of a function that reads nothing but its argument, as a table that fills itself.
-  -- They outlast the run, so nobody may change them.
+  -- A table that fills itself, for a `compute` that reads nothing but its argument. Its values
+  -- outlast the run, so nobody may change them.
   function cached(compute)
-    local function fill(answers, argument)
-      local answer = compute(argument)
-      answers[argument], cached_count = answer, cached_count + 1
-      return answer
-    end
-    caches[#caches + 1] = setmetatable({}, { __index = fill })
+    caches[#caches + 1] = self_filling(function(key)
+      cached_count = cached_count + 1
+      return compute(key)
+    end)
     return caches[#caches]
   end
 
@@ -111,10 +119,21 @@ end
 
 -- Lua prints only 14 digits of a number, and a time in microseconds has 16. Printing one is also
 -- slower than most commands, so a number that is passed for every job goes through here.
-local digits = once(function(number) return string.format("%.0f", number) end)
+local DIGITS
+do
+  -- "%d" is three times as fast, but a 32-bit Redis cuts it short.
+  local MOST_EXACT = string.format("%d", 2 ^ 53) == "9007199254740992" and 2 ^ 53 or 2 ^ 31
+  DIGITS = per_run(function(number)
+    number = tonumber(number)
+    local is_exact = number % 1 == 0 and -MOST_EXACT < number and number < MOST_EXACT
+    return string.format(is_exact and "%d" or "%.0f", number)
+  end)
+end
+
+local function digits(number) return DIGITS[number] end
 
 local function as_argument(value)
-  return type(value) == "number" and value % 1 == 0 and digits(value) or value
+  return type(value) == "number" and value % 1 == 0 and DIGITS[value] or value
 end
 
 -- Adds a field and its value to a command's arguments.
@@ -129,7 +148,8 @@ local function due(key, most)
   return call("ZRANGE", key, "-inf", digits(now_ms), "BYSCORE", "LIMIT", "0", digits(most))
 end
 
--- Writes that are put off until the body has run, by any name. They run in no particular order.
+-- Writes that are put off until the body has run, by any name. They run in no particular order, and
+-- may put off others.
 local at_end = per_run()
 
 local function wake_everyone() redis.pcall("PUBLISH", KEY.WAKE, "") end
@@ -162,11 +182,14 @@ end
 -- each of those happens even if the body or another of them fails.
 local function reply(body)
   local ok, answer, raw = xpcall(body, with_line)
-  for _, write in pairs(at_end) do
+  local name, write = next(at_end)
+  while name do
+    at_end[name] = nil
     local is_written, problem = xpcall(write, with_line)
     if ok and not is_written then
       ok, answer = false, problem
     end
+    name, write = next(at_end)
   end
   if not ok then error(answer, 0) end
   if not raw then return cjson.encode(answer) end

@@ -5,11 +5,6 @@ local counts = {}
 do
   local stored, changes, is_whole, sums_kept_ms = per_run(), per_run(), per_run(), per_run()
 
-  local function begin(tables, key)
-    tables[key] = {}
-    return tables[key]
-  end
-
   local function is_gone(key, count) return count == 0 or (count < 0 and not sums_kept_ms[key]) end
 
   -- These two return whether a field may be new.
@@ -17,7 +12,7 @@ do
     local may_be_new = false
     for i = 1, #names do
       local field = names[i]
-      local count = call("HINCRBY", key, field, digits(fields[field]))
+      local count = call("HINCRBY", key, field, DIGITS[fields[field]])
       if is_gone(key, count) then call("HDEL", key, field) end
       may_be_new = may_be_new or count == fields[field]
     end
@@ -25,15 +20,15 @@ do
   end
 
   local function write_together(key, names, fields)
-    local may_be_new, kept = false, {}
-    for i, before in ipairs(call("HMGET", key, unpack(names))) do
-      local count = (tonumber(before) or 0) + fields[names[i]]
+    local may_be_new, kept, before = false, {}, call("HMGET", key, unpack(names))
+    for i = 1, #names do
+      local count = (before[i] and tonumber(before[i]) or 0) + fields[names[i]]
       if is_gone(key, count) then
         call("HDEL", key, names[i])
       else
         add_pair(kept, names[i], count)
       end
-      may_be_new = may_be_new or not before
+      may_be_new = may_be_new or not before[i]
     end
     if kept[1] then call("HSET", key, unpack(kept)) end
     return may_be_new
@@ -41,22 +36,33 @@ do
 
   local function write()
     for key, fields in pairs(changes) do
-      local names = {}
+      local names, known = {}, stored[key]
+      changes[key], is_whole[key] = nil, nil
       for field, change in pairs(fields) do
         if change ~= 0 then names[#names + 1] = field end
+        if known and known[field] then known[field] = known[field] + change end
       end
       -- Two commands serve any number of fields, as long as Lua can pass them.
       local write_fields = #names > 2 and #names < 1000 and write_together or write_each
       if write_fields(key, names, fields) and sums_kept_ms[key] then
-        call("PEXPIRE", key, digits(sums_kept_ms[key]), "NX")
+        call("PEXPIRE", key, DIGITS[sums_kept_ms[key]], "NX")
       end
     end
   end
 
+  local function begin(tables, key)
+    tables[key] = {}
+    return tables[key]
+  end
+
   function counts.get(key, field)
     local known, changed = stored[key] or begin(stored, key), changes[key]
-    if not known[field] then known[field] = tonumber(call("HGET", key, field)) or 0 end
-    return known[field] + (changed and changed[field] or 0)
+    local count = known[field]
+    if not count then
+      count = tonumber(call("HGET", key, field)) or 0
+      known[field] = count
+    end
+    return count + (changed and changed[field] or 0)
   end
 
   function counts.add(key, field, change)
@@ -67,11 +73,9 @@ do
     fields[field] = (fields[field] or 0) + change
   end
 
-  -- Unlike a counter, a sum may fall below zero. Its hash expires `kept_ms` after it was begun.
-  function counts.add_to_sum(key, field, change, kept_ms)
-    sums_kept_ms[key] = kept_ms
-    counts.add(key, field, change)
-  end
+  -- Makes the fields of a hash sums. Unlike a counter, a sum may fall below zero. Its hash expires
+  -- `kept_ms` after it was begun.
+  function counts.keep_sums(key, kept_ms) sums_kept_ms[key] = kept_ms end
 
   -- Every counter above zero. Only for hashes that stay small.
   function counts.all(key)

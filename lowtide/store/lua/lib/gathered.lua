@@ -8,37 +8,55 @@ local gathered = {}
 do
   -- Lua cannot pass many thousands of arguments.
   local MOST_ARGUMENTS = 1000
-  local pending -- key -> its command and arguments, once gathering has begun
-  at_start(function() pending = nil end)
+  local MOST_SPARE = 30
+  local is_gathering
+  -- Key -> a command and its arguments, which end at the index `last`.
+  local pending = per_run()
+  -- Growing a list takes longer than filling it, so those that were sent are used again.
+  local spare = {}
+  at_start(function() is_gathering = false end)
+
+  local function take(key)
+    local command = pending[key]
+    pending[key], spare[#spare + 1] = nil, #spare < MOST_SPARE and command or nil
+    return unpack(command, 1, command.last)
+  end
 
   -- A key that was overwritten with something else must not cost the others their writes.
   function gathered.flush()
     local failed
-    for key, command in pairs(pending or {}) do
-      pending[key] = nil
-      if type(redis.pcall(unpack(command))) == "table" then failed = command end
+    for key, command in pairs(pending) do
+      if type(redis.pcall(take(key))) == "table" then failed = command end
     end
-    if failed then call(unpack(failed)) end
+    if failed then call(unpack(failed, 1, failed.last)) end
   end
 
-  function gathered.begin()
-    pending, at_end.gathered = pending or {}, gathered.flush
+  function gathered.flush_key(key)
+    if pending[key] then call(take(key)) end
   end
+
+  function gathered.begin() is_gathering = true end
 
   -- For a command that takes any number of members, or of pairs such as a score and a member.
   function gathered.write(name, key, first, second)
-    if not pending then
-      if second then return call(name, key, first, second) end
-      return call(name, key, first)
-    end
     local command = pending[key]
-    local count = command and #command
-    if command and command[1] == name and count < MOST_ARGUMENTS then
-      command[count + 1] = first
-      if second then command[count + 2] = second end
-      return
+    if command and command[1] == name and command.last < MOST_ARGUMENTS then
+      local last = command.last + 1
+      command[last] = first
+      if second then
+        last = last + 1
+        command[last] = second
+      end
+      command.last = last
+    elseif is_gathering then
+      if command then call(take(key)) end
+      command = table.remove(spare) or {}
+      command[1], command[2], command[3], command[4] = name, key, first, second or false
+      pending[key], command.last, at_end.gathered = command, second and 4 or 3, gathered.flush
+    elseif second then
+      call(name, key, first, second)
+    else
+      call(name, key, first)
     end
-    pending[key] = second and { name, key, first, second } or { name, key, first }
-    if command then call(unpack(command)) end
   end
 end
