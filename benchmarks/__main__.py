@@ -17,14 +17,14 @@ from benchmarks.rows.migration import migration
 from benchmarks.rows.producers import latency, startup, submit
 from benchmarks.rows.provider_batches import provider_batches
 from benchmarks.rows.rate import rate
-from benchmarks.rows.scale import backlog, blocked, selectors, table
+from benchmarks.rows.scale import backlog, overtaking, selectors, table
 from benchmarks.rows.scripts import relatives, scripts
 from benchmarks.rows.throughput import capacity, commands, processes, threads
 
 USUAL = (
     *(threads, processes, commands, submit, rate, latency),
     *(accounts, providers, tracked, herd, ended, conversation),
-    *(backlog, blocked, scripts, relatives, capacity, awaiting),
+    *(backlog, overtaking, scripts, relatives, capacity, awaiting),
     *(idle, schedules, memory, startup),
 )
 # Each takes minutes, so it runs only when named.

@@ -7,7 +7,7 @@ import psutil
 
 from benchmarks.figures import Figure, Finding, Target
 from benchmarks.rig import BIN, JOB, Rig, cpu_s, family, running, wait_until
-from benchmarks.rows.scale import block_tenants
+from benchmarks.rows.scale import pause_tenants
 from lowtide import Client
 from lowtide.dispatcher.schedules.state import SEEN_EVERY
 from lowtide.jobs.upkeep.sweep import Sweeper
@@ -22,7 +22,7 @@ def idle(rig: Rig) -> Iterator[Finding]:
     yield from _watch(rig, "idle, 4 slots", slots=4)
 
     rig.fill(20_000)
-    block_tenants(rig.store, rig.url, 10_000)
+    pause_tenants(rig.store, rig.url, 10_000)
     Client().pause()
     Sweeper(rig.store).catch_up()
     yield from _watch(rig, "paused, 1,000 slots, 10,000 tenants", slots=1000)

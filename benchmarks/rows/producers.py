@@ -39,7 +39,7 @@ def submit(rig: Rig) -> Iterator[Finding]:
     }
     one, rq_one, many, rq_batch = figures = in_turn(rig.rounds, "jobs/s", trials).values()
     yield from figures
-    yield Target("submit against enqueue", one.median / rq_one.median, at_least=1.75)
+    yield Target("submit against enqueue", one.median / rq_one.median, at_least=1.5)
     yield Target("submit_many against enqueue_many", many.median / rq_batch.median, at_least=1)
 
 

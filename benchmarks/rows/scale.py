@@ -1,4 +1,4 @@
-"""What a long backlog, a long job file and many blocked tenants cost."""
+"""What a long backlog, a long job file and many paused tenants cost."""
 
 import os
 import subprocess
@@ -53,13 +53,13 @@ class _Backlog:
 
 
 def backlog(rig: Rig) -> Iterator[Finding]:
-    """With 1,000,000 waiting jobs, or 10,000 blocked tenants, against 1,000 jobs of 10 tenants"""
+    """With 1,000,000 waiting jobs, or 10,000 paused tenants, against 1,000 jobs of 10 tenants"""
     rig.reset()
     small, long, crowded = _Backlog(rig, 1, 1000), _Backlog(rig, 2, 10**6), _Backlog(rig, 3, 1000)
-    block_tenants(crowded.store, crowded.url, 10_000)
+    pause_tenants(crowded.store, crowded.url, 10_000)
     Sweeper(crowded.store).catch_up()
     cases = [(name, long, "1,000,000 jobs") for name in ("claim", "status", "why", "scrape")]
-    for name, large, size in [*cases, ("claim", crowded, "10,000 blocked tenants")]:
+    for name, large, size in [*cases, ("claim", crowded, "10,000 paused tenants")]:
         trials = {
             f"{name}, 1,000 jobs": getattr(small, name),
             f"{name}, {size}": getattr(large, name),
@@ -111,7 +111,7 @@ def table(rig: Rig) -> Iterator[Finding]:
     yield Target("its peak memory", peak_bytes / 1e6, "MB", at_most=300)
 
 
-def blocked(rig: Rig) -> Iterator[Finding]:
+def overtaking(rig: Rig) -> Iterator[Finding]:
     """From submit to start, behind jobs of other tenants that were paused while they waited"""
     for name, jobs, tenants in [("100,000 jobs", 100_000, 0), ("10,000 tenants", 0, 10_000)]:
         rig.reset()
@@ -122,15 +122,15 @@ def blocked(rig: Rig) -> Iterator[Finding]:
             tide.pause()
             rig.fill(jobs)
             tide.pause(tenant="acme")
-            block_tenants(rig.store, rig.url, tenants)
+            pause_tenants(rig.store, rig.url, tenants)
             tide.resume()
             yield from in_turn(1, "ms", {f"behind {name}, at the resume": start}).values()
             yield from in_turn(10 * rig.rounds, "ms", {f"behind {name}, later": start}).values()
 
 
-def block_tenants(store: Store, url: str, count: int) -> None:
+def pause_tenants(store: Store, url: str, count: int) -> None:
     """Give each a job, then pause it as redis-cli would."""
-    tenants = [f"blocked{number}" for number in range(count)]
+    tenants = [f"paused{number}" for number in range(count)]
     with Client(url) as tide:
         tide.submit_many([{"tenant": tenant} for tenant in tenants], **JOB)
     with store.redis.pipeline(transaction=False) as pipeline:

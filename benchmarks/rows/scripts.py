@@ -11,7 +11,7 @@ from typing import Any
 import lowtide
 from benchmarks.figures import Figure, Finding, Target
 from benchmarks.rig import Rig, wait_until
-from benchmarks.rows.scale import block_tenants
+from benchmarks.rows.scale import pause_tenants
 from lowtide.jobs.upkeep.sweep import Sweeper
 from lowtide.store import Script
 
@@ -34,7 +34,7 @@ provider = "paid"
 def scripts(rig: Rig) -> Iterator[Finding]:
     """The longest script"""
     return _longest(
-        rig, _expire_together, _fall_due_together, _run_on_many_slots, _block_many_tenants
+        rig, _expire_together, _fall_due_together, _run_on_many_slots, _pause_many_tenants
     )
 
 
@@ -82,9 +82,9 @@ def _run_on_many_slots(rig: Rig) -> None:
         wait_until(lambda: rig.count("succeeded") == 10_000, "the jobs to run")
 
 
-def _block_many_tenants(rig: Rig) -> None:
+def _pause_many_tenants(rig: Rig) -> None:
     """10,000 tenants pause and resume"""
-    block_tenants(rig.store, rig.url, 10_000)
+    pause_tenants(rig.store, rig.url, 10_000)
     with rig.workers("--isolation", "thread"):
         Sweeper(rig.store).catch_up()
         for key in rig.redis.scan_iter("lowtide:pause:tenant:*", count=100):

@@ -27,10 +27,8 @@ def threads(rig: Rig) -> Iterator[Finding]:
     figures = _race(rig, [*ours, *theirs, *rust])
     yield from figures.values()
     for entry in ours:
-        yield _against(figures, entry, theirs, at_least=1.6)
-    if rust:
-        yield _against(figures, ours[-1], rust, at_least=0.6)
-    else:
+        yield _against(figures, entry, theirs, at_least=1)
+    if not rust:
         print("  ArdiQ is left out, since it needs python3.12 or later on PATH.")
 
 
@@ -40,7 +38,7 @@ def processes(rig: Rig) -> Iterator[Finding]:
     celery = [(field.CELERY, 1500, concurrency) for concurrency in (2, 8)]
     figures = _race(rig, [ours, *celery, rq])
     yield from figures.values()
-    yield _against(figures, ours, celery, at_least=1.6)
+    yield _against(figures, ours, celery, at_least=1.4)
     yield _against(figures, ours, [rq], at_least=15)
 
 

@@ -48,7 +48,7 @@ LIMITS = "qps = 1000\nburst = 1000\ndefault_cost = 0.01\nbudget.daily = 100"
 
 
 @pytest.mark.parametrize(
-    ("limits", "slots", "most"), [("", 1, 72), ("", 8, 27), (LIMITS, 1, 84), (LIMITS, 8, 30)]
+    ("limits", "slots", "most"), [("", 1, 71), ("", 8, 24), (LIMITS, 1, 83), (LIMITS, 8, 27)]
 )
 def test_settling_a_job_and_claiming_the_next_takes_few_commands(fleet, limits, slots, most):
     handler = '[handlers.h]\nkind = "command"\nargv = ["x"]\nprovider = "p"'
