@@ -11,7 +11,9 @@ from pathlib import Path
 
 from lowtide.base.errors import LowtideError, RedisUnavailable
 from lowtide.dispatcher.intake import CheckSource, Intake, Loop
+from lowtide.dispatcher.lookout import Lookout
 from lowtide.dispatcher.receipts.delivery import Delivery, Destination, position_before
+from lowtide.dispatcher.receipts.digest import Digest
 from lowtide.dispatcher.receipts.notify import notify_destinations
 from lowtide.dispatcher.receipts.webhook import WebhookDestination
 from lowtide.dispatcher.router.channels import check_can_reply, open_hook
@@ -57,6 +59,7 @@ class Dispatcher:
         self._store = store
         self._check_source = check_source
         self._outage = _Outage()
+        self._lookout = Lookout(store)
         self._enqueuer = Enqueuer(store, local_policy)
         self._sweeper = Sweeper(store)
         name = f"a dispatcher on {socket.gethostname()}"
@@ -80,11 +83,13 @@ class Dispatcher:
             self._add_routers(settings.router, judge, obey)
 
     def add_destination(self, destination: Destination) -> None:
-        self.add_delivery(Delivery(self._store, destination))
+        self._deliveries.append(delivery := Delivery(self._store, destination))
+        self.add_loop(delivery.name, self._lookout.minding(delivery))
 
-    def add_delivery(self, delivery: Delivery) -> None:
-        self._deliveries.append(delivery)
-        self.add_loop(delivery.name, delivery.step)
+    def add_digest(self, digest: Digest) -> None:
+        """It goes by the clock, so the lookout cannot tell when it has work."""
+        self._deliveries.append(digest)
+        self.add_loop(digest.name, digest.step)
 
     def add_loop(self, name: str, step: Callable[[], float]) -> None:
         """Have `run` repeat `step`. If it raises, that is logged and it is called again later."""
@@ -150,7 +155,7 @@ class Dispatcher:
                 store, self._enqueuer, judge, name, channel, settings.proactive, commander
             )
             self._routers.append(router)
-            self.add_loop(f"route:{name}", router.step)
+            self.add_loop(f"route:{name}", self._lookout.minding(router))
             if isinstance(channel, MailSettings):
                 self._mailboxes.append(mail := Mail(store, name, channel, settings.keep))
                 interval_s = channel.interval.total_seconds()

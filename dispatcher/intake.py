@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from lowtide.base.zones import host_zone
+from lowtide.dispatcher.lookout import Lookout
 from lowtide.dispatcher.receipts.delivery import GIVE_UP_AFTER, Delivery
 from lowtide.dispatcher.schedules.scheduler import Scheduler
 from lowtide.dispatcher.settings import DispatcherSettings, SourceSettings, zone_of
@@ -51,10 +52,10 @@ class Intake:
 
     @property
     def loops(self) -> list[Loop]:
-        pollers = [poller for poller, _ in self.pollers]
+        pollers, lookout = [poller for poller, _ in self.pollers], Lookout(self._store)
         return [
             *(Loop(f"poll:{p.name}", p.step, p.settings.interval.total_seconds()) for p in pollers),
-            *(Loop(delivery.name, delivery.step) for delivery in self.deliveries),
+            *(Loop(it.name, lookout.minding(it)) for it in self.deliveries),
             *([Loop("schedules", self.scheduler.step)] if self.scheduler else []),
         ]
 

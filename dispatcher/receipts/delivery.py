@@ -80,13 +80,16 @@ class Delivery:
         self._looks_back = looks_back
         self._keys = destination_keys(destination.name)
         self._failures_in_a_row = 0
+        self.queue, self.is_idle = self._keys["due"], False
 
     def step(self) -> float:
         """Collect new events and try what is next. Returns the seconds until the next step."""
+        self.is_idle = False
         if not self._destination.ready():
             return _LONGEST_REST_S / 2
         is_behind = self._collect()
         if (is_behind and self._at_once > 1) or not self._try_next():
+            self.is_idle = not is_behind
             return 0 if is_behind else _IDLE_S
         return min(self._failures_in_a_row * _IDLE_S, _LONGEST_REST_S)
 

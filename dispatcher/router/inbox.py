@@ -42,14 +42,14 @@ def _message_key(message_id: str) -> str:
     return f"{ROUTER}message:{message_id}"  # hash: message, state, revision, received_ms, keep_ms
 
 
-def _due_key(channel: str) -> str:
+def due_key(channel: str) -> str:
     return f"{ROUTER}due:{channel}"  # sorted set: the ids that the router is not done with
 
 
 def _keys(message: Message) -> dict[str, str]:
     return _SHARED_KEYS | {
         "message": _message_key(message.id),
-        "due": _due_key(message.channel),
+        "due": due_key(message.channel),
         # sorted set: the ids that have a job or may get one, in order
         "thread": f"{ROUTER}thread:{digest(message.channel, message.thread)}",
     }
@@ -165,7 +165,7 @@ class Inbox:
         """Some of the open entries whose time has come, new ones first and in order."""
         now_ms = to_ms(self._store.now())
         with self._store.errors():
-            ids = self._store.redis.zrangebyscore(_due_key(channel), "-inf", now_ms, 0, _PAGE)
+            ids = self._store.redis.zrangebyscore(due_key(channel), "-inf", now_ms, 0, _PAGE)
         return self._read(cast(list[bytes], ids))
 
     def before(self, message: Message, most: int = MOST_EARLIER_TURNS) -> list[Entry]:
@@ -227,7 +227,7 @@ def read_waiting(store: Store) -> list[WaitingMessages]:
     """For every channel that has ever had a message."""
     channels = list(read_funnel(store))
     with store.errors(), store.redis.pipeline(transaction=False) as pipeline:
-        for key in map(_due_key, channels):
+        for key in map(due_key, channels):
             pipeline.zcard(key)
             pipeline.zrange(key, 0, _REASONS_SAMPLED - 1)
         replies = pipeline.execute()

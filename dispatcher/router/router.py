@@ -14,7 +14,7 @@ from lowtide.base.names import DEFAULT
 from lowtide.base.text import one_line
 from lowtide.dispatcher.router.commander import Commander
 from lowtide.dispatcher.router.commands import command_in
-from lowtide.dispatcher.router.inbox import EARLIER_IN_THREAD, Entry, Inbox, State
+from lowtide.dispatcher.router.inbox import EARLIER_IN_THREAD, Entry, Inbox, State, due_key
 from lowtide.dispatcher.router.judge import Judge
 from lowtide.dispatcher.router.message import Message
 from lowtide.dispatcher.router.routing import Turn, job_for
@@ -49,11 +49,13 @@ class Router:
 
     def __post_init__(self) -> None:
         self._inbox = Inbox(self.store)
+        self.queue, self.is_idle = due_key(self.name), False
         self.proactive = self.channel.proactive or self.proactive
 
     def step(self) -> float:
         """Returns the seconds until the next step."""
         entries = self._inbox.due(self.name)
+        self.is_idle = not entries
         for entry in entries:
             self._advance(entry)
         return 0 if entries else _IDLE_S

@@ -49,5 +49,5 @@ def make_dispatcher(
         assert write_digest, "nothing writes the digest"
         zone = settings.policy.timezone or host_zone()
         for destination in notify_destinations(settings.dispatcher.receipts):
-            dispatcher.add_delivery(Digest(store, destination, cron, zone, write_digest))
+            dispatcher.add_digest(Digest(store, destination, cron, zone, write_digest))
     return dispatcher
