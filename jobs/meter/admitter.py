@@ -21,7 +21,8 @@ from lowtide.base.errors import LowtideError, UsageError, did_you_mean
 from lowtide.base.units import to_ms
 from lowtide.jobs.meter.call import CallEnd, Grant, PaidCall, Refused
 from lowtide.jobs.meter.call_queues import CallQueues, queue_of
-from lowtide.jobs.policy.fleet import Applied, FleetPolicy, parse_document, read_applied
+from lowtide.jobs.policy.applied import Applied, read_applied
+from lowtide.jobs.policy.fleet import FleetPolicy, parse_document
 from lowtide.jobs.upkeep.sweep import Sweeper
 from lowtide.store import Call, Script, Store, present
 

@@ -15,8 +15,7 @@ from lowtide.base.errors import UsageError, did_you_mean
 from lowtide.base.model import Name, PositiveDuration, Size
 from lowtide.base.names import DEFAULT, current_user
 from lowtide.base.units import to_micros, to_ms
-from lowtide.jobs.policy.applied import Applied as Applied
-from lowtide.jobs.policy.applied import read_applied as read_applied
+from lowtide.jobs.policy.applied import read_applied
 from lowtide.jobs.policy.handler_changes import describe_touched, follow, note_places
 from lowtide.jobs.policy.handlers import Handler
 from lowtide.jobs.policy.stray_keys import stray_keys
