@@ -242,6 +242,18 @@ class Policy(Model):
         """The listed providers, and the one for jobs that name none."""
         return list(dict.fromkeys([*self.providers, DEFAULT]))
 
+    # A worker asks for these two at each job.
+    @cached_property
+    def metered(self) -> frozenset[str]:
+        """The providers whose calls pass the meter."""
+        return frozenset(name for name, limits in self.providers.items() if limits.api)
+
+    @cached_property
+    def key_variables(self) -> dict[str, str]:
+        """Those that hold a metered provider's key, each with that provider's name."""
+        apis = {name: limits.api for name, limits in self.providers.items()}
+        return {api.key_env: name for name, api in apis.items() if api and api.key_env}
+
     def provider(self, name: str) -> Provider:
         return self.providers.get(name) or _unlisted()
 

@@ -57,8 +57,7 @@ def _run_command(argv: Sequence[str], host: Host, launch: Launch) -> Happened:
         **job_variables(job),
         REPORT_VARIABLE: workspace.scratch,
     }
-    reports = job.open_reports(launch.secrets)
-    report_file = _ReportFile(workspace.scratch, reports, job)
+    report_file = _ReportFile(launch)
     with Process(
         host.supervisors, argv, environment, workspace.path, stdin=job_input(job)
     ) as process:
@@ -83,9 +82,15 @@ def _run_command(argv: Sequence[str], host: Host, launch: Launch) -> Happened:
 class _ReportFile:
     """One JSON object, or several in a row. The command may append to it or write it anew."""
 
-    def __init__(self, path: str, reports: Reports, job: RunningJob) -> None:
-        self._path, self._reports, self._job = path, reports, job
+    def __init__(self, launch: Launch) -> None:
+        self._path, self._job, self._secrets = launch.workspace.scratch, launch.job, launch.secrets
         self._seen: tuple[int, int] | None = None
+        self._opened: Reports | None = None
+
+    @property
+    def _reports(self) -> Reports:
+        self._opened = self._opened or self._job.open_reports(self._secrets)
+        return self._opened
 
     def look(self) -> None:
         """Count the use that it shows so far. Its last object may be half written."""

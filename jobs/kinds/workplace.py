@@ -3,7 +3,7 @@
 import errno
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 from lowtide.admission.usage import NOTHING_USED
 from lowtide.base.errors import UsageError
@@ -12,7 +12,7 @@ from lowtide.jobs.kinds.host import Host
 from lowtide.jobs.kinds.project import Project
 from lowtide.jobs.meter import real_keys
 from lowtide.jobs.model.outcome import Happened, not_started
-from lowtide.jobs.model.secrets import NO_SECRETS, Secrets
+from lowtide.jobs.model.secrets import Secrets
 from lowtide.jobs.policy.handlers import LocalHandler
 from lowtide.jobs.process.environment import read_variables, through_meter
 from lowtide.jobs.process.launch import Launch
@@ -51,7 +51,12 @@ def with_matches(variables: Mapping[str, str], host: Host, job: RunningJob) -> M
 
 def secrets_among(variables: Mapping[str, str], job: RunningJob) -> Secrets:
     keys = real_keys.of(job.claim.policy).values()
-    return Secrets(variables, keys) if variables or keys else NO_SECRETS
+    return Secrets(variables, keys) if variables else _only_keys(*keys)
+
+
+@lru_cache(maxsize=1)
+def _only_keys(*keys: str) -> Secrets:
+    return Secrets({}, keys)
 
 
 def lacks_workplace(handler: LocalHandler, host: Host) -> str | None:
@@ -68,7 +73,6 @@ def in_workplace(
     lifeline: Lifeline | None = None,
 ) -> Happened:
     """Give `work` its environment and its workspace, and add that to what happened."""
-    job.open_meter()
     if not host.worktrees.is_for(handler, job):
         return _in_folder(handler, host, job, variables, work)
     if lack := _lacks_for_branch(handler, host):

@@ -48,10 +48,9 @@ class Job(Protocol):
 
 
 class Entrance(NamedTuple):
-    """Where a worker listens for its jobs, and the tokens that are good there at present."""
+    """Where a worker's proxy listens, and the tokens that are good there at present."""
 
     tokens: dict[str, "JobMeter"]
-    link_port: int
     proxy_url: str | None
 
 
@@ -90,17 +89,13 @@ class JobMeter:
 
     @property
     def token(self) -> str:
-        """Made on demand, since a job in a thread seldom needs one."""
+        """Its key at the proxy. Made on demand, since a job in a thread seldom needs one."""
         with self._lock:
             if not self._token:
                 self._token = new_token()
                 if not self._is_closed:
                     self._entrance.tokens[self._token] = self
             return self._token
-
-    @property
-    def link(self) -> str:
-        return f"{self._entrance.link_port}:{self.token}"
 
     @property
     def addresses(self) -> dict[str, str]:

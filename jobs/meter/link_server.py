@@ -8,14 +8,14 @@ import json
 import select
 import socket
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
 from lowtide.base.errors import LowtideError, RedisUnavailable, UsageError
 from lowtide.jobs.in_job.permit import PermitEnd, Wanted
-from lowtide.jobs.meter.job_meter import JobMeter
+from lowtide.jobs.meter.job_meter import JobMeter, new_token
 from lowtide.jobs.meter.permit_call import PermitCall
 
 _LONGEST_LINE = 8 * 1024 * 1024  # room for the largest arguments, with their text escaped
@@ -24,11 +24,19 @@ _TELL_EVERY_S = 0.05
 
 
 class LinkServer:
-    def __init__(self, tokens: Mapping[str, JobMeter]) -> None:
-        self._tokens = tokens
+    def __init__(self) -> None:
+        self._open_meters: dict[str, Callable[[], JobMeter | None]] = {}  # by token
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
         self.port: int = self._listener.getsockname()[1]
         threading.Thread(target=self._accept, name="lowtide-link", daemon=True).start()
+
+    def admit(self, open_meter: Callable[[], JobMeter | None]) -> str:
+        """Returns a job's address. Its meter is opened only if it asks for anything."""
+        self._open_meters[token := new_token()] = open_meter
+        return f"{self.port}:{token}"
+
+    def dismiss(self, address: str) -> None:
+        del self._open_meters[address.partition(":")[2]]
 
     def close(self) -> None:
         with suppress(OSError):
@@ -50,7 +58,8 @@ class LinkServer:
             request = json.loads(lines.readline(_LONGEST_LINE))
             connection.settimeout(None)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-            if not (meter := self._tokens.get(request["token"])):
+            open_meter = self._open_meters.get(request["token"])
+            if not (open_meter and (meter := open_meter())):
                 _send_error(connection, LowtideError("The job is over."))
             elif request["ask"] == "job":
                 _send(connection, {"value": describe(meter)})

@@ -27,17 +27,17 @@ class Meter:
         self._link: LinkServer | None = None
         self.proxy: ProxyServer | None = None
 
-    def listen(self, *, with_proxy: bool) -> int:
-        """Returns the port of the link. Raises OSError if this host has none to spare."""
+    def listen(self, *, with_proxy: bool) -> LinkServer:
+        """Raises OSError if this host has no port to spare."""
         if self._link and (self.proxy or not with_proxy):
-            return self._link.port
+            return self._link
         with self._starting:
-            self._link = self._link or LinkServer(self._tokens)
+            self._link = self._link or LinkServer()
             if with_proxy and not self.proxy:
                 from lowtide.jobs.meter.proxy.server import ProxyServer  # It is slow to import.
 
                 self.proxy = ProxyServer(self._admitter, self._tokens)
-            return self._link.port
+            return self._link
 
     def open(
         self,
@@ -53,8 +53,8 @@ class Meter:
         apis = {p.provider: api for p in payers if (api := policy.provider(p.provider).api)}
         own = policy.provider(payers[0].provider)
         bill = Bill(self._admitter, payers, own, in_peak=in_peak, allowance=allowance)
-        link_port = self.listen(with_proxy=bool(apis))
-        entrance = Entrance(self._tokens, link_port, self.proxy.url if self.proxy else None)
+        self.listen(with_proxy=bool(apis))
+        entrance = Entrance(self._tokens, self.proxy.url if self.proxy else None)
         return JobMeter(job, bill, apis, entrance, cap=cap)
 
     def close(self) -> None:

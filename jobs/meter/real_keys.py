@@ -5,7 +5,6 @@ import threading
 from collections.abc import Mapping
 
 from lowtide.admission.policy import Policy
-from lowtide.jobs.policy.stray_keys import key_variables
 
 _hidden: dict[str, str] = {}
 _hidden_for: Policy | None = None
@@ -20,11 +19,13 @@ def read(name: str) -> str | None:
 
 def of(policy: Policy) -> dict[str, str]:
     """By the names of their variables."""
-    return {name: (read(name) or "").strip() for name in key_variables(policy)}
+    return {name: (read(name) or "").strip() for name in policy.key_variables}
 
 
 def without(variables: Mapping[str, str], policy: Policy) -> dict[str, str]:
     """It goes by the values, since a key may stand under a second name, or in a header."""
+    if not variables:
+        return {}
     keys = [key for key in of(policy).values() if key]
     return {
         name: value for name, value in variables.items() if not any(_holds(value, k) for k in keys)

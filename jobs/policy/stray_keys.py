@@ -7,15 +7,9 @@ from lowtide.admission.presets import APIS
 from lowtide.jobs.policy.handlers import Handler
 
 
-def key_variables(policy: Policy) -> dict[str, str]:
-    """Those that hold a metered provider's key, each with that provider's name."""
-    apis = {name: limits.api for name, limits in policy.providers.items()}
-    return {api.key_env: name for name, api in apis.items() if api and api.key_env}
-
-
 def stray_keys(policy: Policy, handlers: Mapping[str, Handler]) -> Iterator[tuple[str, str, str]]:
     """Each such handler's name, what is wrong with it, and what to do."""
-    owners = key_variables(policy)
+    owners = policy.key_variables
     for name, handler in handlers.items():
         api = None if handler.is_remote else policy.provider(handler.provider).api
         # The meter stands in for the key of the handler's own provider.

@@ -69,7 +69,7 @@ class Children:
     ) -> Happened:
         job, secrets = launch.job, launch.secrets
         stdout, stderr = Stream(job.log.write, secrets), Stream(job.log.write, secrets)
-        reports, workspace = job.open_reports(secrets), launch.workspace
+        reports, workspace = None, launch.workspace
         environment = frozenset(launch.environment.items())
         kind = _Kind(environment, job.claim.job.lane.tenant, most_jobs or MOST_JOBS)
         child = self._take(kind)
@@ -77,13 +77,14 @@ class Children:
         answer, reusable = None, False
 
         def listen() -> bool:
-            nonlocal answer, reusable
+            nonlocal answer, reusable, reports
             match supervisor.receive(child.link):
                 case ("answer", fields, reusable, is_set_aside):
                     answer, workspace.is_set_aside = Answer(*fields), is_set_aside
                 case ("ready",):
                     child.is_ready = True
                 case ("report", dict(entry), bool(awaits_answer)):
+                    reports = reports or job.open_reports(secrets)
                     reports.add(entry)
                     if awaits_answer and not job.is_past_cap:
                         with suppress(ConnectionError):
@@ -98,7 +99,7 @@ class Children:
             with job.meter.lent_to(child.token) if job.meter and job.is_metered else nullcontext():
                 with suppress(ConnectionError):  # following it tells why it died
                     supervisor.send(child.link, request)
-                ending = child.process.follow(job, stdout, stderr, (child.link, listen))
+                ending = child.process.follow(job, stdout, stderr, listen)
         finally:
             if reusable and not child.process.stopped and child.jobs < kind.most_jobs:
                 child.idle_since = time.monotonic()
@@ -154,7 +155,12 @@ class Children:
             argv = [sys.executable, "-P", "-X", "utf8", "-c", _START, *filter(None, sys.path)]
             try:
                 process = Process(
-                    self._supervisors, argv, dict(kind.environment), self._directory, link=theirs
+                    self._supervisors,
+                    argv,
+                    dict(kind.environment),
+                    self._directory,
+                    link=theirs,
+                    answers_on=ours,
                 )
             except BaseException:
                 ours.close()

@@ -31,7 +31,7 @@ def job_variables(job: RunningJob, token: str | None = None) -> dict[str, str]:
     variables = {
         "LOWTIDE_JOB_ID": job.id,
         "LOWTIDE_ATTEMPT": str(job.claim.job.attempt),
-        "LOWTIDE_LINK": meter.link if meter else "",
+        "LOWTIDE_LINK": job.link,
     }
     for header, value in job.trace.items():
         variables[header.upper()] = value

@@ -194,6 +194,7 @@ class Process:
         *,
         stdin: bytes = b"",
         link: socket.socket | None = None,  # becomes its descriptor 3
+        answers_on: socket.socket | None = None,  # our end of that, for `follow`
     ) -> None:
         self.ending: Ending | None = None
         self._supervisors = supervisors
@@ -221,7 +222,12 @@ class Process:
             for fd in theirs:
                 os.close(fd)
         self._stdin, self._stdout, self._stderr = self._ours
-        for fd in (self._stdout, self._stderr, self._supervisor.fileno()):
+        self._ending_fd = self._supervisor.fileno()
+        self._answer_fd = answers_on.fileno() if answers_on else -1
+        # A poll looks in this order, so one that shows an answer shows what was printed before it.
+        if answers_on:
+            self._poll.register(answers_on, select.POLLIN)
+        for fd in (self._stdout, self._stderr, self._ending_fd):
             self._poll.register(fd, select.POLLIN)
         self._unfed = memoryview(stdin)
         self._poll.register(self._stdin, select.POLLOUT)
@@ -240,40 +246,38 @@ class Process:
         job: Watched,
         stdout: Stream,
         stderr: Stream,
-        answers: tuple[socket.socket, Callable[[], bool]] | None = None,
+        listen: Callable[[], bool] | None = None,
         meanwhile: Callable[[], None] | None = None,
     ) -> Ending | None:
         """Pass on the output until the program ends, stopping it on a timeout or a cancel.
 
-        With `answers`, the function is called whenever the socket can be read, and once it returns
-        true so does this, with None: the program lives on. `meanwhile` is called often.
+        `listen` is called whenever `answers_on` can be read, and once it returns true so does
+        this, with None: the program lives on. `meanwhile` is called often.
         """
         streams = {self._stdout: stdout, self._stderr: stderr}
         deadline = job.ends_at or time.monotonic() + job.timeout_s
         longest_s = _MEANWHILE_S if meanwhile or job.idle_timeout_s else _LONGEST_POLL_S
         job.note_life()
-        answer_fd = answers[0].fileno() if answers else None
-        answered = timed_out = is_idle = False
-        if answer_fd is not None:
-            self._poll.register(answer_fd, select.POLLIN)
+        answered = timed_out = is_idle = has_printed = False
         with job.cancellation.calling(self.stop):
             while not (self.ending or answered):
                 if (left_s := deadline - time.monotonic()) <= 0 and timed_out:
                     self.ending = Ending("lost")
                 ready = dict(self._poll.poll(min(max(left_s, 0), longest_s) * 1000))
-                if self._read(ready, streams) or answer_fd in ready:
+                has_printed = self._read(ready, streams)
+                if has_printed or self._answer_fd in ready:
                     job.note_life()
                 if meanwhile:
                     meanwhile()
-                if self._unfed and self._stdin in ready:
+                if self._stdin in ready and self._unfed:
                     self._feed()
-                if answers and answer_fd in ready:
+                if listen and self._answer_fd in ready:
                     try:
                         # What it says while being stopped, as from a TERM handler, is no success.
-                        answered = answers[1]() and not self.stopped
+                        answered = listen() and not self.stopped
                     except EOFError:
-                        self._poll.unregister(answers[0])
-                elif self._supervisor.fileno() in ready:
+                        self._poll.unregister(self._answer_fd)
+                elif self._ending_fd in ready:
                     self.ending = self._receive_ending(timed_out, is_idle)
                 if not (timed_out or answered or self.ending):
                     is_idle = job.is_idle and not self.stopped
@@ -281,9 +285,8 @@ class Process:
                         timed_out, deadline = True, time.monotonic() + _STOP_PATIENCE_S
                         self.stop()
         job.heard_at = None
-        for _ in range(_PIPE_CHUNKS):
-            if not (streams and (left := self._poll.poll(0)) and self._read(dict(left), streams)):
-                break
+        if has_printed or not answered:
+            self._read_the_rest(streams)
         stdout.close()
         stderr.close()
         return None if answered else self.ending
@@ -333,6 +336,11 @@ class Process:
                 self._poll.unregister(fd)
                 del streams[fd]
         return bool(readable)
+
+    def _read_the_rest(self, streams: dict[int, Stream]) -> None:
+        for _ in range(_PIPE_CHUNKS):
+            if not (streams and (left := self._poll.poll(0)) and self._read(dict(left), streams)):
+                break
 
     def _feed(self) -> None:
         try:

@@ -2,16 +2,18 @@
 
 import json
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from lowtide.base.errors import LowtideError
 from lowtide.base.names import DEFAULT
 from lowtide.jobs.meter.batching.gathering import Gathering
+from lowtide.jobs.meter.bill import Paid
 from lowtide.jobs.meter.call import Payer
 from lowtide.jobs.meter.flex import Leeway
 from lowtide.jobs.meter.job_meter import JobMeter
 from lowtide.jobs.meter.journal import Journal
+from lowtide.jobs.meter.link_server import LinkServer
 from lowtide.jobs.meter.meter import Meter
 from lowtide.jobs.model.outcome import Happened, Outcome
 from lowtide.jobs.model.request import OPTIONS, option_in_force
@@ -31,7 +33,8 @@ from lowtide.store import Script, Store
 
 _NOTE_PLACE = Script("jobs/note_place")
 _HEADER_IN = {str(OPTIONS[name].stored): name for name in HEADERS}
-_making_requests = threading.RLock()
+# The link answers each request in a thread of its own, and the first makes what they need.
+_making = threading.RLock()
 
 
 class Shared(NamedTuple):
@@ -58,8 +61,11 @@ class RunningJob(Watched):
     meter: JobMeter | None = None
     is_metered = False  # its calls pass the proxy
     is_capped = False  # it has a `max_cost`, or its batch a budget
+    paid_at: Mapping[str, Paid] = {}  # its calls by provider, even once its bill is closed
 
-    _may_spend = _is_aborted = _is_over = False
+    _is_aborted = _is_over = False
+    _link_server: LinkServer | None = None  # once it may spend
+    _link = ""
     _reports: Reports | None = None
     _requests: Requests | None = None
     _heard: Heard | None = None
@@ -111,28 +117,33 @@ class RunningJob(Watched):
 
     # Money
 
-    @property
-    def _providers(self) -> list[str]:
-        """Those that it may call, its own first."""
-        return list(dict.fromkeys([self.claim.job.lane.provider, *self.handler.also_calls]))
-
     def allow_spending(self) -> None:
         """Let it have a bill. Raises OSError or RuntimeError if the worker cannot listen."""
         claim = self.claim
-        self.is_metered = any(claim.policy.provider(name).api for name in self._providers)
+        providers = (claim.job.lane.provider, *self.handler.also_calls)
+        self.is_metered = not claim.policy.metered.isdisjoint(providers)
         self.is_capped = claim.allowance is not None
-        self.shared.meter.listen(with_proxy=self.is_metered)
-        self._may_spend = True
+        self._link_server = self.shared.meter.listen(with_proxy=self.is_metered)
         if self.is_metered or self.is_capped:
             self.open_meter()
 
+    @property
+    def link(self) -> str:
+        """The address at which its processes ask the worker. Empty unless it may spend."""
+        if self._link_server and not (self._link or self._is_over):
+            self._link = self._link_server.admit(self.open_meter)
+        return self._link
+
     def open_meter(self) -> JobMeter | None:
         """A thread that has outlived the job gets a closed one, whose token is good for nothing."""
-        if self.meter or not self._may_spend:
-            return self.meter
+        with _making:
+            return self.meter or (self._make_meter() if self._link_server else None)
+
+    def _make_meter(self) -> JobMeter:
         claim, lane = self.claim, self.claim.job.lane
         own = Payer(lane.provider, lane.account, lane.tenant, False, self.id, claim.execution_id)
-        others = (own._replace(provider=name, account=DEFAULT) for name in self._providers[1:])
+        names = (name for name in dict.fromkeys(self.handler.also_calls) if name != lane.provider)
+        others = (own._replace(provider=name, account=DEFAULT) for name in names)
         meter = self.shared.meter.open(
             self,
             [own, *others],
@@ -156,7 +167,7 @@ class RunningJob(Watched):
         if self._is_over:
             meter.close()
         else:
-            self.meter = meter
+            self.meter, self.paid_at = meter, meter.bill.paid_at
         return meter
 
     @property
@@ -197,7 +208,7 @@ class RunningJob(Watched):
 
     @property
     def requests(self) -> Requests:
-        with _making_requests:  # The link answers each request in a thread of its own.
+        with _making:
             if not self._requests:
                 store, enqueuer, *_ = self.shared
                 self._requests = Requests(
@@ -246,7 +257,11 @@ class RunningJob(Watched):
     def end(self, happened: Happened, *, is_host_unfit: bool = False) -> Outcome:
         """Closes its bill, and decides its outcome."""
         heard, job = self.hear(), self.claim.job
-        self._is_over = True
+        with _making:
+            self._is_over = True
+        if self._link_server and self._link:
+            self._link_server.dismiss(self._link)
+            self._link = ""
         may_retry = happened.state == "failed" and not self.claim.is_stock
         outcome = decide(
             happened,

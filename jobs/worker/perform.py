@@ -38,10 +38,10 @@ def perform(
         settlement = to_settlement(job.claim, outcome, job.log)
     except Exception as error:
         settlement = to_settlement(job.claim, decide(lost_track(job, error)))
-    if job.meter and (paid_at := job.meter.bill.paid_at.copy()):
+    if job.paid_at:
         settlement["paid"] = {
             provider: {"cost": paid.cost, "tokens": paid.tokens, "calls": paid.calls}
-            for provider, paid in paid_at.items()
+            for provider, paid in dict(job.paid_at).items()  # A late call may still add to it.
         }
         settlement["payer"] = job.claim.job.lane[:3]
     job.log.close()

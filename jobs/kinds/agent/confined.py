@@ -46,7 +46,7 @@ def start_agent(
 
 def _urls(handler: AgentHandler, job: RunningJob, environment: Mapping[str, str]) -> Iterator[str]:
     if meter := job.meter:
-        yield f"tcp://127.0.0.1:{meter.link.partition(':')[0]}"
+        yield f"tcp://127.0.0.1:{job.link.partition(':')[0]}"
         yield from meter.addresses.values()
     if not job.is_metered:
         yield from REACH[handler.agent].provider_urls(environment, handler.args)

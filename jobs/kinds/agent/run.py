@@ -23,7 +23,6 @@ from lowtide.jobs.kinds.workplace import (
 )
 from lowtide.jobs.model.outcome import Happened, host_fault, not_started
 from lowtide.jobs.policy.handlers import AgentHandler
-from lowtide.jobs.policy.stray_keys import key_variables
 from lowtide.jobs.process.environment import read_variables
 from lowtide.jobs.process.launch import Launch, job_input
 from lowtide.jobs.process.lifeline import Lifeline
@@ -45,7 +44,7 @@ def run(handler: AgentHandler, host: Host, job: RunningJob) -> Happened:
             return host_fault(f"its children's results cannot be read: {error}")
     if not (job.is_metered or handler.program):
         key_variable = AGENTS[handler.agent].key_variable or ""
-        if owner := key_variables(job.claim.policy).get(key_variable):
+        if owner := job.claim.policy.key_variables.get(key_variable):
             problem = f"no job gets the key of metered {owner}; give this job that provider"
             return not_started(problem, needs_person=True)
     if lack := _lacks_programs(handler, host):

@@ -244,7 +244,7 @@ def _setup(agent: Agent, handler: AgentHandler, launch: Launch) -> Setup:
     if not (meter := job.meter):
         return setup
     if handler.spawns or job.claim.job.is_child:
-        setup = replace(setup, tools=tools.command(handler.spawns), link=meter.link)
+        setup = replace(setup, tools=tools.command(handler.spawns), link=job.link)
     if job.is_metered:
         return replace(setup, meter_url=meter.addresses.get(agent.sdk))
     return replace(setup, must_count_all=job.is_under_cap, allowance=meter.bill.allowance)

@@ -159,3 +159,12 @@ def test_mistakes_in_its_settings_are_named(fleet, apply):
         apply('schema = { type = "thing" }')
     with pytest.raises(ValueError, match="has an `api`"):
         fleet.apply('[handlers.h]\nkind = "llm"\nmodel = "m"')
+
+
+def test_an_outcome_names_its_calls_in_case_redis_has_forgotten_them(fleet, store, apply, bench):
+    apply()
+    settlement = bench.perform(claim := claim_of(fleet))
+    store.run(*settle_call([settlement]))
+    (paid,) = settlement["paid"].values()
+    assert (paid["calls"], settlement["payer"][0]) == (1, "p")
+    assert round(paid["cost"]) == fleet.job(claim.job_id).receipt.cost * 1_000_000 > 0
