@@ -46,6 +46,9 @@ end
 
 -- Returns whether work is left.
 local function drop_what_is_old()
+  -- A policy that is lost may have kept more than the defaults do.
+  if policy.problem and state.had_policy then return false end
+  state.had_policy = not policy.problem and 1 or nil
   events.trim(2 * MOST_ENDED)
   -- Until its chore is done, nothing says that a job needs those that it is to wait for.
   if chores.exist() then return true end

@@ -15,6 +15,7 @@ from lowtide.jobs.query.records import NoSuchJob
 from lowtide.jobs.submit.enqueue import NewBatch
 from lowtide.service import Service
 from lowtide.service.report import make_report
+from lowtide.store import keys
 from tests.jobs.lua.test_dependencies import FAMILY, asker, go_on, one, spawn, start
 
 SETTINGS = f'lease = "300d"\nretention = "3s"\nmax_ended_jobs = 1\n{FAMILY}cost = 0.1'
@@ -220,3 +221,14 @@ def test_a_stock_job_that_ran_twice_and_is_not_to_be_kept_leaves_no_key(fleet, s
     fleet.settle(one(fleet), state, extra={"retry_in_ms": 0})
     fleet.settle(one(fleet), state)
     assert not Job.exists("x", store.redis)
+
+
+def test_nothing_is_dropped_by_the_default_limits_while_the_policy_is_lost(fleet, store):
+    fleet.apply('retention = "30d"\n[providers.p]')
+    job_id = fleet.add()
+    fleet.drain()
+    fleet.sweeper.catch_up()
+    store.redis.delete(keys.POLICY)
+    fleet.clock.advance(days=8)
+    fleet.sweeper.catch_up()
+    assert fleet.job(job_id).state == "succeeded"
