@@ -107,10 +107,10 @@ def render(content: "RenderableType") -> None:
     from rich.console import Console
 
     if sys.stdout.isatty():
-        Console(highlight=False, markup=False).print(content)
+        Console(highlight=False, markup=False, emoji=False).print(content)
         return
     # A pipe has no width, and grep needs whole lines.
-    console = Console(highlight=False, markup=False, width=100_000)
+    console = Console(highlight=False, markup=False, emoji=False, width=100_000)
     with console.capture() as captured:
         console.print(content)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()), flush=True)

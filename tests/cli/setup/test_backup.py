@@ -9,6 +9,7 @@ from lowtide.host.settings import load_settings
 from lowtide.jobs.query.status import read_status
 from lowtide.jobs.upkeep.witness import Witness
 from lowtide.service import Service
+from lowtide.service.applying import apply_policy
 from lowtide.store import Store, keys
 from tests.support.fleet import Fleet
 
@@ -56,7 +57,7 @@ def test_a_restored_fleet_is_paused_and_pays_nothing_twice(fleet, command, tmp_p
 def test_a_token_that_was_taken_away_stays_so(fleet, command, tmp_path, monkeypatch):
     def apply(text):
         (tmp_path / "lowtide.toml").write_text(text)
-        Service(fleet.store, load_settings().policy).fleet.apply(load_settings().web)
+        apply_policy(Service(fleet.store, load_settings().policy), load_settings().web)
 
     monkeypatch.setenv("OLD", "old-0123456789abcdef")
     apply('web.tokens.old = { token_env = "OLD", role = "operator" }')

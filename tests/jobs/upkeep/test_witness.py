@@ -18,6 +18,7 @@ from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.jobs.query.status import read_status
 from lowtide.jobs.upkeep.witness import Witness
 from lowtide.service import Service
+from lowtide.service.applying import apply_policy
 from lowtide.store import Store, keys
 from tests.support import Project
 from tests.support.fleet import Fleet, titles
@@ -177,7 +178,7 @@ def test_nothing_starts_on_a_redis_that_can_evict(fleet, store, work):
     with pytest.raises(LowtideError, match="noeviction"):
         work(store)
     with pytest.raises(LowtideError, match="noeviction"):
-        Service(store, FleetPolicy(accept_data_loss=True)).fleet.apply()
+        apply_policy(Service(store, FleetPolicy(accept_data_loss=True)))
     store.redis.config_set("maxmemory-policy", "noeviction")
     assert work(store) == 1
 
@@ -185,10 +186,10 @@ def test_nothing_starts_on_a_redis_that_can_evict(fleet, store, work):
 def test_apply_refuses_a_hosted_server_that_keeps_nothing_unless_told(start_redis, clock):
     store = Store.connect(start_redis("--rename-command", "CONFIG", "").url, clock)
     with pytest.raises(LowtideError, match="accept_data_loss = true"):
-        Service(store, FleetPolicy()).fleet.apply()
+        apply_policy(Service(store, FleetPolicy()))
     assert store.redis.dbsize() == 0
 
-    Service(store, FleetPolicy(accept_data_loss=True)).fleet.apply()
+    apply_policy(Service(store, FleetPolicy(accept_data_loss=True)))
     (fleet := Fleet(store, clock)).add("runs", provider="default")
     assert titles(fleet.claim()) == ["runs"]
 
@@ -198,7 +199,7 @@ def test_apply_overwrites_its_own_keys(fleet, store, tmp_path, key):
     def apply(provider):
         text = f'[providers.{provider}]\n[handlers.h]\nkind = "command"\nargv = ["x"]\n'
         (file := tmp_path / "lowtide.toml").write_text(f'{text}provider = "{provider}"')
-        Service(store, load_settings(file).policy).fleet.apply()
+        apply_policy(Service(store, load_settings(file).policy))
         mark_applied(store, file)
 
     apply("p")
