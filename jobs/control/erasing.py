@@ -22,6 +22,11 @@ def read_unerased(store: Store) -> dict[str, list[str]]:
         return {job_id.decode(): names.decode().split() for job_id, names in found}
 
 
+def was_cut_off(store: Store, *, job_id: str | None = None, batch: str | None = None) -> bool:
+    """Whether a deletion of that job, or in that batch, has yet to erase some copies."""
+    return any(id_ == job_id or batch in names for id_, names in read_unerased(store).items())
+
+
 def erase_events(store: Store, job_ids: Collection[str]) -> set[str]:
     """Returns the ids of the events that it has removed."""
     found = {

@@ -23,17 +23,27 @@ logger = logging.getLogger(__name__)
 
 
 class Eraser:
-    """A worker's. It looks when the worker starts, and after each deletion."""
+    """A worker's. It looks when the worker starts and after each deletion, then ever more rarely.
+
+    A disk may refuse for a while, and a job that has lost its lease may still be writing.
+    """
 
     def __init__(self, store: Store, home: Path) -> None:
         self._store, self._home = store, home
-        self._seen = 0
+        self._deletions = 0
+        self._beats = self._look_at = 0  # in heartbeats since the latest deletion
+        self._told: list[str] = []
         self._thread: threading.Thread | None = None
 
     def hear(self, deletions: int) -> None:
         """Takes the count of them, which each heartbeat brings. Does not block."""
-        if deletions != self._seen and not (self._thread and self._thread.is_alive()):
-            thread = threading.Thread(target=self._erase, args=[deletions], name="lowtide-eraser")
+        self._beats += 1
+        if self._thread and self._thread.is_alive():
+            return
+        if deletions != self._deletions:
+            self._deletions, self._beats, self._look_at = deletions, 1, 0
+        if deletions and self._beats >= self._look_at:
+            thread = threading.Thread(target=self._erase, name="lowtide-eraser")
             with suppress(RuntimeError):  # The host has no room for a thread.
                 thread.start()
                 self._thread = thread
@@ -42,11 +52,13 @@ class Eraser:
         if self._thread:
             self._thread.join()
 
-    def _erase(self, deletions: int) -> None:
+    def _erase(self) -> None:
         with suppress(LowtideError):  # Redis is away, so the next heartbeat has it try again.
-            for problem in erase_deleted(self._store, self._home):
-                logger.error("%s", problem)
-            self._seen = deletions
+            problems = erase_deleted(self._store, self._home)
+            for problem in problems:
+                if problem not in self._told:
+                    logger.error("%s", problem)
+            self._told, self._look_at = problems, 2 * self._beats
 
 
 def erase_deleted(store: Store, home: Path) -> list[str]:

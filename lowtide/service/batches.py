@@ -14,6 +14,7 @@ from lowtide.base.errors import LowtideError, RedisUnavailable
 from lowtide.base.names import check_name
 from lowtide.base.units import parse_money
 from lowtide.jobs.control.deleting import find_dropped
+from lowtide.jobs.control.erasing import was_cut_off
 from lowtide.jobs.model.enqueued import Enqueued
 from lowtide.jobs.model.request import JobRequest
 from lowtide.jobs.policy.applied import read_applied
@@ -126,10 +127,14 @@ class Batches:
         return self.read(name)
 
     def delete(self, name: str) -> None:
-        by = self._caller.signature
-        batches.delete_batch(self._store, self._check(name), by)
+        by, its_jobs = self._caller.signature, Selection(batch=self._check(name))
+        try:
+            batches.delete_batch(self._store, name, by)
+        except batches.NoSuchBatch:
+            if not (find_dropped(self._store, its_jobs) or was_cut_off(self._store, batch=name)):
+                raise
         Sweeper(self._store).catch_up()  # It drops the families, which only go whole.
-        dropped = find_dropped(self._store, Selection(batch=name))
+        dropped = find_dropped(self._store, its_jobs)
         Deletion.plan(self._store, [], dropped, by=by, what=f"batch {name}").make()
 
     def _check(self, name: str) -> str:

@@ -12,6 +12,7 @@ from lowtide.base.text import count_of, one_line
 from lowtide.jobs.control import control
 from lowtide.jobs.control.control import Edit
 from lowtide.jobs.control.deleting import find_dropped, read_members
+from lowtide.jobs.control.erasing import was_cut_off
 from lowtide.jobs.query.batches import read_batch
 from lowtide.jobs.query.records import (
     LANE,
@@ -144,7 +145,7 @@ class Changes:
             wanted, found = Selection(), read_members(self._store, [job_id])
             jobs = [found[job_id].fields] if found else []
         dropped = find_dropped(self._store, wanted, job_id)
-        if not (jobs or dropped):
+        if not (jobs or dropped or was_cut_off(self._store, job_id=job_id, batch=wanted.batch)):
             if job_id is not None:
                 raise NoSuchJob(job_id)
             if wanted.batch:

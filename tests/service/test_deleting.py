@@ -25,6 +25,7 @@ from lowtide.jobs.query.status import read_status
 from lowtide.jobs.submit.enqueue import NewBatch
 from lowtide.jobs.upkeep.repair import Checked, check_books
 from lowtide.jobs.upkeep.witness import Witness
+from lowtide.jobs.worker import eraser
 from lowtide.jobs.worker.eraser import erase_deleted
 from lowtide.service import Service
 from lowtide.service.caller import Caller, Forbidden
@@ -212,15 +213,24 @@ def test_an_emptied_batch_stays_only_for_its_budget(service, fleet, budget):
             service.batches.read("b")
 
 
-def test_the_next_deletion_finishes_one_that_was_cut_off(service, fleet, store, monkeypatch):
-    add_rows(service, fleet, "gone", "stays")
-    finish_all(fleet)
+@pytest.mark.parametrize("step", ["erase_events", "erase_rows", "note_erased"])
+@pytest.mark.parametrize("way", ["tenant", "id", "batch", "the batch itself"])
+def test_one_that_was_cut_off_ends_when_run_again(service, fleet, store, monkeypatch, way, step):
+    add_rows(service, fleet, "gone")
+    (claim,) = fleet.claim()
+    fleet.settle(claim)
+    delete = {
+        "tenant": lambda: service.changes.delete(GONE).make(),
+        "id": lambda: service.changes.delete({}, claim.job_id).make(),
+        "batch": lambda: service.changes.delete({"batch": "b"}).make(),
+        "the batch itself": lambda: service.batches.delete("b"),
+    }[way]
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(erasing, "erase_rows", lambda *_: 1 / 0)
-        service.changes.delete(GONE).make()
-    assert keys_with(store, MARKER)
-    service.changes.delete(GONE).make()
+        patch.setattr(erasing, step, lambda *_: 1 / 0)
+        delete()
+    delete()
     assert not keys_with(store, MARKER)
+    assert not store.redis.exists(keys.UNERASED)
 
 
 def test_a_receipt_that_was_being_composed_is_not_queued(service, fleet, store):
@@ -301,6 +311,33 @@ def test_a_host_removes_sessions_and_outcomes_and_none_of_the_users_own(
     assert files_with(tmp_path, MARKER) == {f"claude/projects/p/{own}.jsonl"}
     assert (tmp_path / "asked").read_text() == f"delete --force {latest}\n"
     assert not list((tmp_path / "home/workspaces").iterdir())
+
+
+def test_a_worker_goes_on_looking_for_what_it_could_not_remove_or_comes_late(
+    service, fleet, store, tmp_path, monkeypatch, caplog
+):
+    def refuse(path):
+        raise OSError("Read-only file system")
+
+    def beat(times):
+        for _ in range(times):
+            worker.hear(1)
+            worker.close()
+
+    fleet.settle(claim := start(fleet, **GONE))
+    (tmp_path / "workspaces").mkdir()
+    (file := tmp_path / f"workspaces/{claim.job_id}-0a.result").write_text(MARKER)
+    service.changes.delete(GONE).make()
+    worker = eraser.Eraser(store, tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(eraser, "remove", refuse)
+        beat(4)
+    assert caplog.text.count("Read-only") == 1
+    beat(4)
+    assert not file.exists()
+    file.write_text(MARKER)  # by a run that had lost its lease, and went on
+    beat(8)
+    assert not file.exists()
 
 
 def test_every_home_is_cleared_even_one_that_was_down(project, server, tmp_path):
