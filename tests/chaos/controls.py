@@ -128,10 +128,16 @@ def unreplicated(run: Run) -> Findings:
 
 
 def wasteful(run: Run) -> Findings:
-    """A control: a build that drops jobs which need a person, and does not weigh results."""
+    """A control: a build that drops rows and unknown jobs, and does not weigh results."""
     records = "jobs/lua/lib/records"
     run.tamper(f"{records}/sizes.lua", '#(outcome.return_value or "")', "0")
-    run.tamper(f"{records}/keeping.lua", "job.lt_has_waiters and", "false and")
+    run.tamper(f"{records}/keeping.lua", "or batches.keep(job)", "")
+    ending = "jobs/lua/lib/running/ending.lua"
+    run.tamper(
+        ending, 'if state ~= "unknown" then keeping.note_end', "if true then keeping.note_end"
+    )
+    run.tamper(f"{records}/dropping.lua", '{ "succeeded",', '{ "unknown", "succeeded",')
+    run.tamper(f"{records}/keeping.lua", "return keeping.is_for_person(job)", "return false")
     return run_squeezed(run, 150)
 
 
@@ -198,7 +204,7 @@ MUST_CATCH: dict[Callable[[Run], Findings], set[str]] = {
     },
     unfenced: {"succeeded against the ledger"},
     unreplicated: {"started twice"},
-    wasteful: {"over the byte cap", "wrong inputs"},
+    wasteful: {"over the byte cap", "row lost", "dropped while needed"},
     indiscreet: {"text left in Redis", "text left on a host", "spending deleted"},
     oblivious: {"started twice", "started before the resume", "spending not booked"},
     garbled: {"started twice", "books against the bill", "usage does not add up"},

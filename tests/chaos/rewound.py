@@ -45,7 +45,13 @@ _MUST_HAPPEN = (
         "jobs that had run and waited again",
         "jobs added while paused",
     ),
-    *("jobs retried", "jobs resolved", "to-dos run", "occurrences run"),
+    *(
+        "runs that outlived a loss",
+        "jobs retried",
+        "jobs resolved",
+        "to-dos run",
+        "occurrences run",
+    ),
 )
 _NOTICED_WITHIN_S = 20
 _LONGEST_JOB_S = 4
@@ -156,6 +162,8 @@ class _Operator:
         """The snapshot takes the place of the append-only file, which may begin with one."""
         folder = self._fleet.folder / "redis"
         with self._storm.lock_of("redis"), self._adding:
+            running = wait_for(lambda: [list_jobs(self._store, "running")], "the running jobs")[0]
+            loss.running = {name_of(job): job.worker or "" for job in running}
             self._server.kill()
             self._diary.note(loss)
             shutil.rmtree(files := folder / "appendonlydir")

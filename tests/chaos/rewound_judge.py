@@ -3,7 +3,7 @@
 import re
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from math import inf
 from typing import Any
@@ -15,7 +15,7 @@ from lowtide.jobs.query.selection import list_jobs
 from lowtide.store import keys
 from tests.chaos.fleet import Fleet
 from tests.chaos.history import History
-from tests.chaos.judge import LINGERS_S, Violation
+from tests.chaos.judge import LINGERS_S, Violation, life_of
 from tests.chaos.ledger import Line, read_ledger
 
 _PRICE_MICROS = 10_000
@@ -35,6 +35,7 @@ class Loss:
     way: str
     copied_at: float = 0  # Redis has all that it had then.
     at: float = inf
+    running: dict[str, str] = field(default_factory=dict)  # just then: a job's name -> its worker
     was_noticed: bool = False
     resumed_at: float = inf
 
@@ -87,7 +88,14 @@ class RewoundJudge:
                     yield Violation("started before the resume", f"{name}, {loss}")
             if not job.is_lost and any(loss.copied_at < at < loss.at for at in starts):
                 happened["jobs that had run and waited again"] += 1
-        yield from self._check_books(jobs, ledger)
+        survivors = {
+            name
+            for name, worker in loss.running.items()
+            if life_of(worker) not in self._history.killed_at
+            if any(loss.at < at < self._history.all_back_at[-1] - 1 for at in _ends(ledger[name]))
+        }
+        happened["runs that outlived a loss"] += len(survivors)
+        yield from self._check_books(survivors)
 
     def check_the_end(self) -> Iterator[Violation]:
         diary, ledger = self._diary, read_ledger(self._fleet.folder)
@@ -109,12 +117,12 @@ class RewoundJudge:
             yield Violation("lost", f"{name}: {ledger[name]}")
         succeeded = (name for name, job in records.items() if job.state == "succeeded")
         for name in {*succeeded, *ticked}:
-            if not any(line.event == "done" for line in ledger[name]):
+            if not _ends(ledger[name]):
                 yield Violation("succeeded against the ledger", f"{name}: {ledger[name]}")
         for name, job in records.items():
             if job.state == "failed" and not ledger[name] and not self._lost_a_child(job):
                 yield Violation("failed against the ledger", f"{name}: {job.last_error}")
-        yield from self._check_books(diary.jobs, ledger)
+        yield from self._check_books()
 
     def _lost_a_child(self, job: JobRecord) -> bool:
         assert job.receipt
@@ -124,38 +132,31 @@ class RewoundJudge:
             for strike in self._history.strikes
         )
 
-    def _check_books(
-        self, jobs: dict[str, Added], ledger: dict[str, list[Line]]
-    ) -> Iterator[Violation]:
+    def _check_books(self, survivors: Collection[str] = ()) -> Iterator[Violation]:
+        """Redis may have lost a run's cost, unless its worker had yet to report it."""
         redis: Any = self._fleet.store.redis
         rows = Counter[tuple[str, str]]()
         for key in redis.keys(keys.CHARGES + "*"):
             for row, amount in redis.hgetall(key).items():
                 measure, _, _, tenant, _ = row.decode().split(" ", 4)
                 rows[measure, tenant] += int(amount)
-        # It is read after the books, so it has the start of whatever they have.
-        later = read_ledger(self._fleet.folder)
-        for name, job in jobs.items():
-            cost, estimated = rows["cost", name], rows["estimated", name]
-            paid = sum(line.event == "start" for line in later[name]) * _PRICE_MICROS
-            if cost - estimated > paid:
-                yield Violation("booked twice", f"{name}: {cost - estimated}; {later[name]}")
-            if job.request.target == "function" and not cost and self._is_owed(ledger[name]):
-                yield Violation("spending not booked", f"{name}: {ledger[name]}")
+        ledger = read_ledger(self._fleet.folder)  # after the books, so it has all their starts
+        for name, job in dict(self._diary.jobs).items():
+            cost, estimated, lines = rows["cost", name], rows["estimated", name], ledger[name]
+            if cost - estimated > sum(line.event == "start" for line in lines) * _PRICE_MICROS:
+                yield Violation("booked twice", f"{name}: {cost - estimated}; {lines}")
+            is_owed = name in survivors or self._was_spared(lines)
+            if is_owed and job.request.target == "function" and not cost:
+                yield Violation("spending not booked", f"{name}: {lines}")
 
-    def _is_owed(self, lines: list[Line]) -> bool:
-        """Whether a run has ended whose outcome no loss can have taken."""
-        end = max((line.at for line in lines if line.event == "done"), default=inf)
-        began, losses = min((line.at for line in lines), default=inf), self._diary.losses
-        if end > min(time.time() - 1, self._history.all_back_at[-1]):
-            return False
-        if any(loss.copied_at - 1 < end < loss.at for loss in losses):
-            return False
-        if not any(began - _LONGEST_LAG_S < loss.at < end for loss in losses):
-            return True
-        return not any(
-            strike.kind in ("kill worker", "kill child")
-            and strike.began > began - LINGERS_S
-            and strike.began < min(at for at in self._history.all_back_at if at >= end)
-            for strike in self._history.strikes
+    def _was_spared(self, lines: list[Line]) -> bool:
+        """Whether it ran clear of all that Redis has lost, and ended before the latest calm."""
+        end = max(_ends(lines), default=inf)
+        return end < self._history.all_back_at[-1] - 1 and not any(
+            loss.copied_at - 1 < end and lines[0].at < loss.at + _LONGEST_LAG_S
+            for loss in self._diary.losses
         )
+
+
+def _ends(lines: list[Line]) -> list[float]:
+    return [line.at for line in lines if line.event == "done"]

@@ -47,6 +47,7 @@ _MAX_COST = _MOST_STARTS / 100
 _MUST_HAPPEN = (
     *("jobs dropped for their bytes", "jobs dropped for their age or number", "inputs"),
     *("bulky results awaited past the cap", "unknown jobs kept past the limits"),
+    "looks at an open batch",
 )
 
 
@@ -69,6 +70,7 @@ def run_squeezed(run: Run, faults: int) -> Findings:
 
         try:
             user.lose_a_worker()
+            user.add_batch()
             strike_until(faults // 2)
             user.weigh()
             fleet.policy = fleet.policy.model_copy(update=_BY_AGE_AND_NUMBER)
@@ -105,8 +107,9 @@ class _User:
         self.counts = Counter[str]()
 
     def work(self, stop: threading.Event) -> None:
-        actions = [self._add_document, self._add_chained, self._add_batch, self._change_batch]
+        actions = [self._add_document, self._add_chained, self.add_batch, self._change_batch]
         while not stop.wait(0.25):
+            self._read_batches()
             with suppress(LowtideError):
                 self._random.choices([*actions, self._add_bulky], [2, 4, 1, 2, 8])[0]()
 
@@ -164,15 +167,18 @@ class _User:
 
     def look_for_the_unknown(self) -> None:
         """Nobody has decided about any yet."""
-        latest = {receipt.job_id: receipt for receipt in self._receipts()}
-        unknown = {i: it for i, it in latest.items() if it.state == "unknown"}
+        unknown = self._unknown()
         kept = {job.id for job in fetch_many(self._store, list(unknown))}
+        # Once more, since a late outcome may have settled one meanwhile.
+        for job_id in (unknown.keys() - kept) & self._unknown().keys():
+            self.violations.append(Violation("dropped while needed", unknown[job_id].title))
         since = datetime.now(UTC) - 2 * _RETENTION
-        for job_id, receipt in unknown.items():
-            self.counts["unknown jobs kept past the limits"] += receipt.ended_at < since
-            # A late outcome may have settled it meanwhile, but is not dropped so soon.
-            if job_id not in kept:
-                self.violations.append(Violation("dropped while needed", receipt.title))
+        old = sum(unknown[job_id].ended_at < since for job_id in kept)
+        self.counts["unknown jobs kept past the limits"] = old
+
+    def _unknown(self) -> dict[str, Receipt]:
+        latest = {receipt.job_id: receipt for receipt in self._receipts()}
+        return {job_id: it for job_id, it in latest.items() if it.state == "unknown"}
 
     def _receipts(self) -> Iterator[Receipt]:
         after = BEGINNING
@@ -202,15 +208,22 @@ class _User:
         name = self._add("work.chained_call", 0.05, provider="bulk", batch=batch, **options)
         self._awaited[name] = awaited
 
-    def _add_batch(self) -> None:
+    def add_batch(self) -> None:
         self._batches.append(name := f"batch{len(self._batches)}")
         for _ in range(5):
             self._add_chained(name)
+        self._add("function", 0, provider="bulk", batch=name, delay=2 * _AWAITED_S)
+
+    def _read_batches(self) -> None:
+        for name in self._batches[-4:]:
+            with suppress(LowtideError):  # Once all of it has ended, it goes whole.
+                states = [row.state for row in read_results(self._store, name)]
+                self.counts["looks at an open batch"] += "waiting" in states
+                if "gone" in states:
+                    self.violations.append(Violation("row lost", name))
 
     def _change_batch(self) -> None:
         for name in self._batches[-1:]:
-            if any(row.state == "gone" for row in read_results(self._store, name)):
-                self.violations.append(Violation("row lost", name))
             canceled = self._service.changes.cancel({"batch": name, "state": "waiting"}).make()
             self.counts["canceled"] += canceled.changed
             retried = self._service.changes.retry({"batch": name, "state": "canceled"}).make()
