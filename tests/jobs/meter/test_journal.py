@@ -232,6 +232,14 @@ def test_the_next_stage_asks_anew(run, store):
     assert journals(store) == []
 
 
+def test_a_journal_goes_with_a_success_even_if_the_record_was_lost(run, store):
+    first = run()
+    first.say()
+    again = run(first.end(timed_out(first.job)))
+    store.redis.delete(f"rq:job:{again.job.id}")
+    assert (again.end(SUCCEEDED).state, journals(store)) == ("succeeded", [])
+
+
 def test_a_journal_counts_as_memory_and_goes_with_its_job(run, fleet, store, clock):
     first = run()
     for step in range(10):

@@ -1,5 +1,5 @@
 -- The answers that a job has paid for. jobs/meter/journal.py makes and reads them.
--- Only a job with `lt_calls` can have any.
+-- Only a job with `lt_calls` can have any, or one whose damaged record has lost that.
 -- include jobs/records/record
 
 local journal = {}
@@ -38,9 +38,7 @@ do
     if names[1] then call("HSET", key, ASIDE, table.concat(names, "\n")) end
   end
 
-  function journal.forget(job)
-    if job.lt_calls then call("UNLINK", KEY.JOURNAL .. job.id) end
-  end
+  function journal.forget(job) call("UNLINK", KEY.JOURNAL .. job.id) end
 
   -- For a job that goes on, and is to ask anew even if it asks the same.
   function journal.begin_anew(job)

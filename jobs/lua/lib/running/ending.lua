@@ -83,7 +83,7 @@ do
       record.set(job, { lt_stop = false, lt_stop_reason = false })
     end
     rq.add_result(job, outcome.rq_result or state, outcome)
-    if job.lt_calls and state == "succeeded" then journal.forget(job) end
+    if (job.lt_calls or job.lt_damaged) and state == "succeeded" then journal.forget(job) end
     sizes.settle(job, outcome)
     if needs_person then call("ZADD", KEY.NEEDS_PERSON, now_us, job.id) end
     stats.count(job.lane.provider, "ended:" .. state)
