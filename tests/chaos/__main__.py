@@ -29,6 +29,7 @@ from tests.chaos.servers import UnderSentinel
 from tests.chaos.squeezed import run_squeezed
 from tests.chaos.steady import run_steady
 from tests.chaos.storm import Storm
+from tests.chaos.thrifty.trial import thrifty
 from tests.chaos.trial import Findings, run_trial
 from tests.chaos.workload import billed_job, tangled_job, varied_job
 
@@ -152,14 +153,14 @@ def steady(run: Run) -> Findings:
 TRIALS: dict[str, Callable[[Run], Findings]] = {
     trial.__name__: trial
     for trial in (
-        *(single, dense, sentinel, billed, tangled, varied, squeezed, batched),
+        *(single, dense, sentinel, billed, tangled, varied, squeezed, batched, thrifty),
         *(deleted, rewound, migrated),
         *MUST_CATCH,
         steady,
     )
 }
 SHORT = ["single", "sentinel", "varied", "squeezed", "miscounted", "unfenced", "stock"]
-SHORT += ["deleted", "rewound", "migrated"]
+SHORT += ["deleted", "rewound", "migrated", "thrifty"]
 
 
 def report(name: str, findings: Findings) -> bool:

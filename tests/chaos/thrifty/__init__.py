@@ -1,0 +1,1 @@
+"""The trial of provider batches, journals and fallbacks. Start with trial.py."""
