@@ -46,13 +46,13 @@ local function hand_over(id, execution, is_new)
   bytes_left = bytes_left - #(job.data or "")
   answer.claims[#taken] = {
     execution = execution,
-    job = record.export(job),
+    job = record.export_claimed(job),
     allowance = is_shared and shared or allowance,
     cap = is_shared and scope or nil,
     has_tenant_budget = (of_tenant.daily or of_tenant.monthly) and true,
     waited_s = job.lt_entered and (now_ms - job.lt_entered) / 1000,
     by_in_ms = by_ms and math.min(by_ms, job.lt_deadline or by_ms) - now_ms,
-    log_size = not is_new and tonumber(redis.pcall("STRLEN", KEY.LOG .. id)) or 0,
+    log_size = not is_new and tonumber(redis.pcall("STRLEN", KEY.LOG .. id)) or nil,
   }
   payloads[#payloads + 1] = is_stock and call("HGETALL", rq.key("job", id)) or job.data or ""
 end

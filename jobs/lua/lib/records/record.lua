@@ -322,10 +322,18 @@ do
     return demand
   end
 
-  local IS_FOR_SCRIPTS = { lt_seq = true, lt_history = true, lt_charges = true }
-  local is_exported = cached(
-    function(field) return field:sub(1, 3) == "lt_" and not IS_FOR_SCRIPTS[field] end
-  )
+  local function own_fields_but(left_out)
+    return cached(function(field) return field:sub(1, 3) == "lt_" and not left_out[field] end)
+  end
+
+  local function add_fields(fields, job, is_wanted)
+    for field, value in pairs(job) do
+      if is_wanted[field] then fields[field] = value end
+    end
+    return fields
+  end
+
+  local IS_SHOWN = own_fields_but({ lt_seq = true, lt_history = true, lt_charges = true })
 
   -- For Python: the text fields, without the payload.
   function record.export(job)
@@ -340,9 +348,19 @@ do
       batch = job.batch,
       dependency_ids = job.dependency_ids,
     }
-    for field, value in pairs(job) do
-      if is_exported[field] then fields[field] = value end
-    end
-    return fields
+    return add_fields(fields, job, IS_SHOWN)
+  end
+
+  -- stylua: ignore
+  local IS_FOR_A_WORKER = own_fields_but({
+    lt_seq = true, lt_history = true, lt_charges = true,
+    lt_state = true, lt_started = true, lt_execution = true, lt_batch = true,
+  })
+
+  -- The same for a claim, without what the worker knows or never reads.
+  function record.export_claimed(job)
+    local fields = { id = job.id, origin = job.origin, description = job.description }
+    if job.state == "tracking" then fields.state = job.state end
+    return add_fields(fields, job, IS_FOR_A_WORKER)
   end
 end
