@@ -12,7 +12,8 @@ from benchmarks.rig import open_rig
 from benchmarks.rows.awaiting import awaiting
 from benchmarks.rows.footprint import idle, memory, schedules
 from benchmarks.rows.growth import accounts, conversation, ended, herd, providers, tracked
-from benchmarks.rows.meter import meter
+from benchmarks.rows.llm import llm
+from benchmarks.rows.meter import litellm, meter
 from benchmarks.rows.migration import migration
 from benchmarks.rows.producers import latency, startup, submit
 from benchmarks.rows.provider_batches import provider_batches
@@ -25,10 +26,10 @@ USUAL = (
     *(threads, processes, commands, submit, rate, latency),
     *(accounts, providers, tracked, herd, ended, conversation),
     *(backlog, overtaking, scripts, relatives, capacity, awaiting),
-    *(idle, schedules, memory, startup),
+    *(idle, schedules, memory, startup, llm, meter),
 )
 # Each takes minutes, so it runs only when named.
-LONG = (meter, selectors, table, migration, provider_batches)
+LONG = (litellm, selectors, table, migration, provider_batches)
 ROWS = {row.__name__: row for row in (*USUAL, *LONG)}
 
 

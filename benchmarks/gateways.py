@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from decimal import Decimal
 from typing import NamedTuple
+from urllib.request import urlopen
 
 import psutil
 
@@ -16,7 +17,7 @@ from lowtide import Client
 COST_OF_A_CALL = Decimal("0.0015")
 
 # As for jobs, every rule is checked and kept up to date, but none holds a call back.
-_METERED = """
+METERED = """
 [providers.model]
 api = {{ openai = "{url}", key_env = "BENCH_KEY" }}
 price = {{ input = 3, output = 15 }}
@@ -60,11 +61,16 @@ class Gateway(NamedTuple):
     key: str
     process: psutil.Process
 
+    def calls_answered(self) -> int:
+        """Only the provider itself can tell."""
+        with urlopen(f"{self.url}/answered") as reply:
+            return int(reply.read())
+
 
 @contextmanager
-def provider() -> Iterator[Gateway]:
+def provider(answer_s: float = 0) -> Iterator[Gateway]:
     port = free_port()
-    with running([sys.executable, CONTESTANTS / "provider.py", port]) as process:
+    with running([sys.executable, CONTESTANTS / "provider.py", port, answer_s]) as process:
         wait_until(lambda: answers(port), "the provider", 30)
         yield Gateway("the provider alone", f"http://127.0.0.1:{port}/v1", "unchecked", process)
 
@@ -72,7 +78,7 @@ def provider() -> Iterator[Gateway]:
 @contextmanager
 def lowtide_meter(rig: Rig, upstream: Gateway) -> Iterator[Gateway]:
     """A worker's meter, with the address and key that it gives to a running job."""
-    rig.reset(more=_METERED.format(url=upstream.url))
+    rig.reset(more=METERED.format(url=upstream.url))
     lent = rig.folder / "lent"
     lent.write_text("")
     with rig.workers(env={"BENCH_KEY": upstream.key}) as worker, Client() as tide:

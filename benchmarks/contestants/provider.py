@@ -1,7 +1,8 @@
-"""A model provider that answers at once, and whose streams never end. Usage: provider.py PORT"""
+"""A model provider whose streams never end. Usage: provider.py PORT SECONDS_AN_ANSWER"""
 
 import asyncio
 import json
+import random
 import sys
 from contextlib import suppress
 
@@ -14,10 +15,15 @@ _WHOLE = json.dumps(
     _HEAD | {"choices": [{"index": 0, "message": _WORD, "finish_reason": "stop"}], "usage": _USAGE}
 )
 _EVENT = f"data: {json.dumps(_HEAD | {'choices': [{'index': 0, 'delta': _WORD}]})}\n\n".encode()
+_answered = 0
 
 
 async def chat(request: web.Request) -> web.StreamResponse:
+    global _answered
     if not (await request.json()).get("stream"):
+        if answer_s := float(sys.argv[2]):
+            await asyncio.sleep(answer_s * random.uniform(0.5, 1.5))
+        _answered += 1
         return web.json_response(text=_WHOLE)
     response = web.StreamResponse(headers={"content-type": "text/event-stream"})
     await response.prepare(request)
@@ -28,7 +34,12 @@ async def chat(request: web.Request) -> web.StreamResponse:
     return response
 
 
+async def answered(_: web.Request) -> web.Response:
+    return web.Response(text=str(_answered))
+
+
 if __name__ == "__main__":
     app = web.Application()
     app.router.add_post("/v1/chat/completions", chat)
+    app.router.add_get("/v1/answered", answered)
     web.run_app(app, host="127.0.0.1", port=int(sys.argv[1]), backlog=2048, access_log=None)

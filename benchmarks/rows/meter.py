@@ -1,4 +1,4 @@
-"""What the meter adds to a model call, beside LiteLLM's proxy."""
+"""What the meter adds to a model call, and how LiteLLM's proxy compares."""
 
 import asyncio
 import json
@@ -8,8 +8,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import AsyncExitStack
 from decimal import Decimal
+from itertools import chain
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import aiohttp
 
@@ -27,19 +28,37 @@ _STREAMS = 1000
 _PATIENCE_S = 60
 
 
+class _Speed(NamedTuple):
+    latency: Figure
+    pace: Figure
+    cpu: Figure
+
+
 def meter(rig: Rig) -> Iterator[Finding]:
     """Model calls through the meter"""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 4 * _STREAMS), hard))
     with provider() as alone, lowtide_meter(rig, alone) as ours:
-        with litellm_proxy(rig, alone) as peer:
-            yield from _speed(rig, alone, ours, peer)
-            yield Figure("LiteLLM, with no call open", "MB", [pss_mb(peer.process)])
+        speeds = _speeds(rig, alone, ours)
+        yield from chain(*speeds)
+        added_ms = speeds[1].latency.median - speeds[0].latency.median
+        yield Target("added by lowtide", added_ms, "ms", at_most=3)
         size_mb = asyncio.run(_mb_streaming(ours))
         yield Target(f"a worker with {_STREAMS:,} open streams", size_mb, "MB", at_most=250)
 
 
-def _speed(rig: Rig, alone: Gateway, ours: Gateway, peer: Gateway) -> Iterator[Finding]:
+def litellm(rig: Rig) -> Iterator[Finding]:
+    """The meter beside LiteLLM's proxy"""
+    with provider() as alone, lowtide_meter(rig, alone) as ours, litellm_proxy(rig, alone) as peer:
+        speeds = _speeds(rig, alone, ours, peer)
+        yield from chain(*speeds)
+        times = speeds[1].pace.median / speeds[2].pace.median
+        yield Target("lowtide against LiteLLM", times, at_least=10)
+        yield Figure("LiteLLM, with no call open", "MB", [pss_mb(peer.process)])
+
+
+def _speeds(rig: Rig, alone: Gateway, ours: Gateway, *peers: Gateway) -> list[_Speed]:
+    """Of each, in that order. The processor time of ours includes Redis's."""
     made: Counter[Gateway] = Counter()
 
     def spell(gateway: Gateway, at_once: int) -> list[float]:
@@ -50,7 +69,7 @@ def _speed(rig: Rig, alone: Gateway, ours: Gateway, peer: Gateway) -> Iterator[F
     def cpu_s(gateway: Gateway) -> float:
         return float(sum(gateway.process.cpu_times()[:2])) + rig.redis_cpu_s() * (gateway is ours)
 
-    gateways = alone, ours, peer
+    gateways = alone, ours, *peers
     for gateway in gateways:
         spell(gateway, _AT_ONCE)  # to warm up
     latency, pace, cpu = (defaultdict[Gateway, list[float]](list) for _ in range(3))
@@ -61,14 +80,14 @@ def _speed(rig: Rig, alone: Gateway, ours: Gateway, peer: Gateway) -> Iterator[F
         pace[gateway].append(calls / (time.monotonic() - began))
         cpu[gateway].append(1000 * (cpu_s(gateway) - cpu_before_s) / calls)
     wait_until(lambda: _spent(rig) == made[ours] * COST_OF_A_CALL, "every call's charge", 10)
-
-    yield from (Figure(f"one at a time: {g.name}", "ms", latency[g]) for g in gateways)
-    added_ms = median(latency[ours]) - median(latency[alone])
-    yield Target("added by lowtide", added_ms, "ms", at_most=3)
-    yield from (Figure(f"{_AT_ONCE} at once: {g.name}", "calls/s", pace[g]) for g in gateways)
-    yield Target("lowtide against LiteLLM", median(pace[ours]) / median(pace[peer]), at_least=10)
-    yield Figure("processor time for each: lowtide and Redis", "ms", cpu[ours])
-    yield Figure("processor time for each: LiteLLM", "ms", cpu[peer])
+    return [
+        _Speed(
+            Figure(f"{it.name}: one at a time", "ms", latency[it]),
+            Figure(f"{it.name}: {_AT_ONCE} at once", "calls/s", pace[it]),
+            Figure(f"{it.name}: processor time for each of those", "ms", cpu[it]),
+        )
+        for it in gateways
+    ]
 
 
 def _spent(rig: Rig) -> Decimal:
