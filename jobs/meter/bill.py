@@ -113,7 +113,7 @@ class Bill:
             self._open.discard(call)
             if self._all_ended:
                 self._all_ended.notify_all()
-        call.settled.add_done_callback(lambda _: self._unconfirmed.pop(call.id, None))
+        call.settled.add_done_callback(lambda _: self._unconfirmed.pop(ended["id"], None))
 
     def _goes_with_outcome(self, ended: CallEnd) -> bool:
         """An outcome carries the ends that Redis lacks, so the last needs no script of its own."""

@@ -27,15 +27,15 @@ class Charge:
         self._unpriced: dict[str, str] = {}  # in words, by the name that allows each
         self._fee = 0.0  # what the reply states beyond the price of its tokens
 
-        usage = reader.usage or Usage()
-        self._usage = replace(
-            usage, web_searches=max(usage.web_searches, request.contents.sure_searches)
-        )
+        self._usage = usage = reader.usage or Usage()
+        if request.contents.sure_searches > usage.web_searches:
+            self._usage = replace(usage, web_searches=request.contents.sure_searches)
+        self._options = reader.options
         self._attempts = reader.other_attempts
         # No call uses nothing, but a gateway may say so where it has not counted.
         self._is_told = reader.is_final and bool(usage.total_tokens or reader.stated_cost)
         self._model = _priced_model(grant.limits, request.model, self._usage.model or reader.model)
-        self._rate = rate_of(grant.limits, self._model, reader.options)
+        self._rate = rate_of(grant.limits, self._model, self._options)
         self._cost = self._find_cost()
 
     def as_end(self, call_id: str) -> CallEnd:
@@ -45,7 +45,7 @@ class Charge:
         tokens = sum(usage.total_tokens or 0 for usage in [self._usage, *self._attempts])
         tokens = tokens if self._is_told else max(tokens, self._quote.tokens)
         ended = CallEnd(id=call_id, calls=1, tokens=tokens, model=self._model)
-        if (TIER, tier := reader.options.get(TIER, "")) in SURCHARGES:
+        if (TIER, tier := self._options.get(TIER, "")) in SURCHARGES:
             ended["tier"] = tier
         if self._cost is not None:
             ended["cost"] = self._cost
@@ -83,8 +83,8 @@ class Charge:
             notes.keep_thread(reader.follow_id, Thread(given, before.all_output + written))
         if self._model != self._request.model:
             notes.served_as.keep(self._model)
-        if reader.options not in ({}, {TIER: FLEX}) and not contents.options:
-            notes.options.keep(reader.options)
+        if self._options not in ({}, {TIER: FLEX}) and not contents.options:
+            notes.options.keep(self._options)
         if self._unpriced:
             notes.unpriced.keep(self._unpriced)
         if limit and not contents.searches:  # The next may go further than this one did.
@@ -123,7 +123,7 @@ class Charge:
             self._note_unpriced("web_search", "web search")
         cost = self._at(rate, self._usage)
         for attempt in self._attempts:
-            own = rate_of(limits, attempt.model or self._request.model, self._reader.options)
+            own = rate_of(limits, attempt.model or self._request.model, self._options)
             cost += self._at(own or rate, attempt)
             if not own:
                 self._note_unpriced("fallbacks", f"an attempt by {attempt.model}")
@@ -133,8 +133,8 @@ class Charge:
 
     def _saved(self) -> float:
         """By its tier, against the standard one."""
-        others = {name: value for name, value in self._reader.options.items() if name != TIER}
-        if not self._rate or others == self._reader.options:
+        others = {name: value for name, value in self._options.items() if name != TIER}
+        if not self._rate or others == self._options:
             return 0
         standard = rate_of(self._grant.limits, self._model, others) or self._rate
         return max(0, self._at(standard, self._usage) - self._at(self._rate, self._usage))
@@ -173,8 +173,7 @@ def _kinds(usages: list[Usage]) -> dict[str, int]:
 
 def _priced_model(limits: Provider, asked: str, served: str | None) -> str:
     """The model that answered decides, if it has a price of its own."""
-    if not served or not (tariff := tariff_of(limits, served)):
+    listed = limits.listed_model(served)
+    if not served or (listed or served) == asked or not (tariff := tariff_of(limits, served)):
         return asked
-    if listed := limits.listed_model(served):
-        return listed
-    return served if tariff.is_published and not limits.listed_model(asked) else asked
+    return listed or (served if tariff.is_published and not limits.listed_model(asked) else asked)

@@ -41,13 +41,32 @@ from lowtide.jobs.model.retries import hold_ms
 logger = logging.getLogger(__name__)
 
 
+class _Quoter:
+    """Prices a call for the admitter, and keeps what it found by the policy that admits it.
+
+    As a part of its call, it would keep the request and the reply for the garbage collector.
+    """
+
+    route: Route
+    quoted: Quote
+    unknown: str | None = None  # why no cap could be kept
+
+    def __init__(
+        self, sender: Sender, envelope: Envelope, request: ModelRequest, notes: ModelNotes
+    ) -> None:
+        self._sender, self._envelope, self._request, self._notes = sender, envelope, request, notes
+
+    def __call__(self, limits: Provider) -> Quote:
+        (payer, meter), request = self._sender, self._request
+        self.route = Route(self._envelope, payer.provider, limits.api, is_guest=not meter)
+        self.unknown = pricing.unknown_in(request, self._notes, limits)
+        terms, tokens, ratio = self.quoted = pricing.quote(request, self._notes, limits)
+        draws = draws_of(request.contents.likely_input, tokens, request.limit)
+        return Quote({**terms, "draws": draws}, tokens, ratio)
+
+
 class RelayedCall:
     """What one call's steps hand on to each other."""
-
-    # These are by the policy that admits it.
-    _route: Route
-    _quoted: Quote
-    _unknown: str | None = None  # why no cap could be kept
 
     pause_s: float | None = None  # after which it is to be made again
 
@@ -67,7 +86,8 @@ class RelayedCall:
     ) -> None:
         self._admitter, self._upstream, self._meter = admitter, upstream, sender.meter
         self._envelope, self._request, self._notes = envelope, request, notes
-        self._paid = PaidCall(sender.payer, self._quote, request.model)
+        self._quoter = _Quoter(sender, envelope, request, notes)
+        self._paid = PaidCall(sender.payer, self._quoter, request.model)
         self._asked_at = asked_at
         self._ended = CallEnd(id=self._paid.id)  # but for its cost
         self._grant: Grant | None = None
@@ -134,12 +154,12 @@ class RelayedCall:
             return reply
         except NOT_SENT as error:
             self._reader, problem = None, f"The provider cannot be reached: {error}"
-            self._want_hold(OUTAGE, self._route.mask_text(str(error)))
+            self._want_hold(OUTAGE, self._quoter.route.mask_text(str(error)))
         except (aiohttp.ClientError, TimeoutError) as error:
             problem = f"The provider's reply broke off: {type(error).__name__}"
         if gone.done():
             return None
-        raise NoReply(self._route.mask_text(problem))
+        raise NoReply(self._quoter.route.mask_text(problem))
 
     def charge(self) -> None:
         """Also withdraws a call that still waits."""
@@ -154,15 +174,6 @@ class RelayedCall:
         elif self._hold:
             ended["hold"] = self._hold
         (self._meter or self._admitter).end(self._paid, ended)
-
-    def _quote(self, limits: Provider) -> Quote:
-        provider = self._paid.payer.provider
-        self._route = Route(self._envelope, provider, limits.api, is_guest=not self._meter)
-        self._unknown = pricing.unknown_in(self._request, self._notes, limits)
-        self._quoted = pricing.quote(self._request, self._notes, limits)
-        terms, tokens, _ = self._quoted
-        draws = draws_of(self._request.contents.likely_input, tokens, self._request.limit)
-        return self._quoted._replace(terms={**terms, "draws": draws})
 
     def _takes_flex(self, limits: Provider) -> bool:
         request, leeway = self._request, self._meter and self._meter.leeway
@@ -181,7 +192,7 @@ class RelayedCall:
             self.pause_s = pause_s
 
     def _cost(self, grant: Grant, reader: ReplyReader) -> CallEnd:
-        charge = Charge(self._request, self._quoted, grant, reader)
+        charge = Charge(self._request, self._quoter.quoted, grant, reader)
         charge.teach(self._notes, self._sending.limit or self._request.limit)
         if excess := charge.excess:
             logger.warning(excess)
@@ -193,13 +204,13 @@ class RelayedCall:
     def _note_refusal(self, error: LowtideError) -> LowtideError:
         if isinstance(error, Refused) and error.blocker.get("cause") == "no_price":
             no_price = f"Model {self._request.model} has no price, and {error}. Give it a `price`."
-            error = UsageError(self._unknown or no_price)
+            error = UsageError(self._quoter.unknown or no_price)
         if self._meter:
             self._meter.note_refusal(error)
         return error
 
     async def _send_once(self, grant: Grant, listener: Listener | None) -> Reply:
-        request, route = self._request, self._route
+        request, route = self._request, self._quoter.route
         reader = self._reader = request.new_reader()
         withholder = Withholder(listener, reader) if listener and self._sending.is_flex else None
         listener = withholder or listener
@@ -244,7 +255,7 @@ class RelayedCall:
             if not listener:
                 kept.append(lines)
             elif lines:
-                await listener.write(lines := self._route.mask(lines))
+                await listener.write(lines := self._quoter.route.mask(lines))
                 if self._entry:
                     self._passed_on.append(lines)
                     self._entry.is_given |= reader.has_output and not self._gone.done()

@@ -50,12 +50,9 @@ class Serving:
             if closing:
                 await closing()
 
-        def run() -> None:
-            with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
-                runner.run(serve())
-
-        self.loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=run, name="lowtide-http", daemon=True)
+        self._thread = threading.Thread(
+            target=asyncio.run, args=[serve()], name="lowtide-http", daemon=True
+        )
         self._thread.start()
 
     def close(self) -> None:

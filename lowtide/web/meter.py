@@ -13,6 +13,7 @@ from lowtide.jobs.meter.sender import Sender
 from lowtide.service import Service
 from lowtide.service.caller import Forbidden
 from lowtide.service.tokens import Grant
+from lowtide.web.exchange import AsgiExchange
 from lowtide.web.tokens import Tokens
 
 if TYPE_CHECKING:
@@ -31,8 +32,11 @@ class WithMeter:
         self._proxy: Proxy | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._open_proxy() if scope["path"].startswith(f"{PREFIX}/") else self._app
-        await app(scope, receive, send)
+        if scope["path"].startswith(f"{PREFIX}/"):
+            exchange = AsgiExchange(scope["path"].removeprefix(PREFIX), scope, receive, send)
+            await self._open_proxy().answer(exchange)
+        else:
+            await self._app(scope, receive, send)
 
     async def close(self) -> None:
         if self._proxy:
@@ -41,7 +45,7 @@ class WithMeter:
     def _open_proxy(self) -> "Proxy":
         from lowtide.jobs.meter.proxy.app import Proxy  # It is slow to import.
 
-        self._proxy = self._proxy or Proxy(self._service.calls.admitter, self._identify, PREFIX)
+        self._proxy = self._proxy or Proxy(self._service.calls.admitter, self._identify)
         return self._proxy
 
     async def _identify(self, tokens: list[str], provider: str) -> Sender:

@@ -14,7 +14,7 @@ do
 
   local function limit_of(kind, scope) return policy.limits[scope][SETTING[kind]] end
 
-  local read = once(function(key)
+  local read, known = once(function(key)
     local found, flat = { total = 0, seconds = {} }, call("HGETALL", key)
     for i = 1, #flat, 2 do
       local second, amount = tonumber(flat[i]), tonumber(flat[i + 1])
@@ -54,13 +54,14 @@ do
   -- With `second`, a negative amount takes back what was added then.
   function window.add(kind, scope, amount, second)
     second = second or window.second
-    if amount == 0 or not limit_of(kind, scope) then return end
+    if amount == 0 or second + KEPT_S <= window.second or not limit_of(kind, scope) then return end
     local key = key_of(kind, scope)
-    local found = read(key)
-    amount = math.max(amount, -(found.seconds[second] or 0))
-    if amount == 0 then return end
-    found.seconds[second], found.total = (found.seconds[second] or 0) + amount, found.total + amount
-    call("HINCRBY", key, digits(second), digits(amount))
-    call("PEXPIRE", key, KEPT_S * 1000)
+    local sum = math.max(0, call("HINCRBY", key, digits(second), digits(amount)))
+    if sum == 0 then call("HDEL", key, digits(second)) end
+    if sum == amount then call("PEXPIRE", key, digits(KEPT_S * 1000)) end
+    local found = known[key]
+    if found then
+      found.seconds[second], found.total = sum, found.total + sum - (found.seconds[second] or 0)
+    end
   end
 end

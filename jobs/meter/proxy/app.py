@@ -1,12 +1,11 @@
-"""The proxy as an ASGI application, at /PROVIDER/FORMAT."""
+"""Answers the requests of HTTP clients, at /PROVIDER/FORMAT."""
 
 import re
 from collections.abc import Awaitable, Callable
 
 from lowtide.base.errors import LowtideError, RedisUnavailable, UsageError
-from lowtide.base.serving import DropConnection
 from lowtide.jobs.meter.admitter import Admitter
-from lowtide.jobs.meter.proxy.exchange import Exchange, Message, Receive, Send
+from lowtide.jobs.meter.proxy.exchange import Exchange
 from lowtide.jobs.meter.relay import Relay
 from lowtide.jobs.meter.sender import Sender
 from lowtide.jobs.meter.wire.envelope import Envelope
@@ -27,12 +26,11 @@ _NO_ROUTE = FOR_ANY_CLIENT.not_found(
 
 
 class Proxy:
-    def __init__(self, admitter: Admitter, identify: Identify, prefix: str = "") -> None:
-        self.relay, self._identify, self._prefix = Relay(admitter), identify, prefix
+    def __init__(self, admitter: Admitter, identify: Identify) -> None:
+        self.relay, self._identify = Relay(admitter), identify
 
-    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
-        exchange = Exchange(scope, receive, send)
-        if not (found := _PATH.fullmatch(scope["path"].removeprefix(self._prefix))):
+    async def answer(self, exchange: Exchange) -> None:
+        if not (found := _PATH.fullmatch(exchange.path)):
             await exchange.finish(_NO_ROUTE)
         elif reply := await self._serve(exchange, found[1], FORMATS[found[2]], found[3]):
             await exchange.finish(reply)
@@ -73,9 +71,9 @@ class Proxy:
         try:
             return await self.relay.call(sender, envelope, request, gone=gone, listener=exchange)
         except LowtideError as error:
-            if exchange.has_begun:
-                # A clean end would pass half a reply off as a whole one.
-                raise DropConnection(str(error)) from None
-            return sender.reply_for(error, envelope.wire)
+            if not exchange.has_begun:
+                return sender.reply_for(error, envelope.wire)
+            exchange.drop()  # A clean end would pass half a reply off as a whole one.
+            return None
         finally:
             gone.cancel()

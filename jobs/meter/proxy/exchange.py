@@ -1,7 +1,8 @@
-"""One request of a client and our reply, over ASGI."""
+"""One request of a client and our reply, whichever server has taken it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, MutableMapping
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Any
 
 from lowtide.base.errors import UsageError
@@ -10,22 +11,20 @@ from lowtide.jobs.meter.wire.reply import Reply
 
 MOST_BODY_BYTES = 64 * 1024 * 1024
 
-Message = MutableMapping[str, Any]
-Receive = Callable[[], Awaitable[Message]]
-Send = Callable[[Message], Awaitable[None]]
 
+class Exchange(ABC):
+    """Writing to a client that has gone does nothing, since its call is read to its end."""
 
-class Exchange:
-    def __init__(self, scope: Message, receive: Receive, send: Send) -> None:
-        self.method: str = scope["method"]
-        self.query: str = scope["query_string"].decode("latin-1")
+    has_begun = False
+
+    def __init__(
+        self, method: str, path: str, query: str, headers: Iterable[tuple[bytes, bytes]]
+    ) -> None:
+        self.method, self.path, self.query = method, path, query
         self.headers: dict[str, str] = {}
-        for name, value in (
-            (n.decode("latin-1"), v.decode("latin-1")) for n, v in scope["headers"]
-        ):
+        for raw_name, raw_value in headers:
+            name, value = raw_name.lower().decode("latin-1"), raw_value.decode("latin-1")
             self.headers[name] = f"{self.headers[name]},{value}" if name in self.headers else value
-        self.has_begun = False
-        self._receive, self._send = receive, send
 
     @property
     def tokens(self) -> list[str]:
@@ -39,31 +38,34 @@ class Exchange:
         chunks, size, has_more = [], int(self.headers.get("content-length", 0)), True
         is_counted = not size
         while has_more and size <= MOST_BODY_BYTES:
-            message = await self._receive()
-            chunks.append(message.get("body", b""))
-            size += len(chunks[-1]) if is_counted else 0
-            has_more = message.get("more_body", False)
+            chunk, has_more = await self.read_piece()
+            chunks.append(chunk)
+            size += len(chunk) if is_counted else 0
         if has_more or size > MOST_BODY_BYTES:
             raise UsageError(
                 f"The request is over the meter's limit of {MOST_BODY_BYTES >> 20} MiB."
             )
         return b"".join(chunks)
 
+    @abstractmethod
+    async def read_piece(self) -> tuple[bytes, bool]:
+        """Of the body, and whether more follows. None does once the client has gone."""
+
+    @abstractmethod
     def watch_client(self) -> asyncio.Future[Any]:
         """Done when the client has gone. Only after the body has been read."""
-        return asyncio.ensure_future(self._receive())
 
+    @abstractmethod
     async def begin(self, reply: Reply) -> None:
-        self.has_begun = True
-        pairs = [(n.encode(), value.encode(errors="replace")) for n, value in reply.headers.items()]
-        await self._send({"type": "http.response.start", "status": reply.status, "headers": pairs})
+        """Sends its status and headers, and sets `has_begun`."""
 
-    async def write(self, data: bytes) -> None:
-        await self._send({"type": "http.response.body", "body": data, "more_body": True})
+    @abstractmethod
+    async def write(self, data: bytes) -> None: ...
 
+    @abstractmethod
     async def finish(self, reply: Reply) -> None:
         """With a whole reply, or with the last piece of one that has begun."""
-        if not self.has_begun:
-            headers = {**reply.headers, "content-length": str(len(reply.body))}
-            await self.begin(reply._replace(headers=headers))
-        await self._send({"type": "http.response.body", "body": reply.body, "more_body": False})
+
+    @abstractmethod
+    def drop(self) -> None:
+        """Ends the connection in mid-reply, so that the client sees a failure."""

@@ -49,10 +49,12 @@ def test_fifty_loops_on_three_workers_use_a_budget_and_never_pass_it(start, prov
     client = start("budget = { daily = 1 }\ndefault_cost = 0.01", "--slots", 17, workers=3)
     jobs = client.submit_many([{"target": "work.loop", "provider": "p"}] * 50)
 
+    def waits_for_tomorrow(job):
+        # One that is still running gives the same reason, between its refused call and its end.
+        return "budget" in [r.code for r in job.why() if r.until] and job.state == "waiting"
+
     def is_over():
-        return all(
-            job.receipt or "budget" in [r.code for r in job.why() if r.until] for job in jobs
-        )
+        return all(job.receipt or waits_for_tomorrow(job) for job in jobs)
 
     wait_until(lambda: is_over() and not held(project.store), "the budget to run out", 100)
     assert Decimal("0.9") <= provider.bill <= 1

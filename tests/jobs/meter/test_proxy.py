@@ -16,9 +16,9 @@ from lowtide.admission.scope import Scope
 from lowtide.jobs.meter import admitter, call_queues
 from lowtide.jobs.meter.notes import ModelNotes
 from lowtide.jobs.meter.pricing import quote
-from lowtide.jobs.meter.proxy.exchange import Exchange
 from lowtide.jobs.meter.wire.openai import ResponsesRequest
 from lowtide.store import keys
+from lowtide.web.exchange import AsgiExchange
 from tests.jobs.meter.conftest import held, spent
 from tests.support import free_port, wait_until
 from tests.support.billing_provider import KEY, PRICE, BillingProvider, Reply
@@ -309,9 +309,9 @@ def test_a_stream_that_breaks_off_is_a_marked_estimate_and_no_clean_end(start, p
 
 @pytest.mark.parametrize("is_stream", [False, True])
 def test_a_call_that_its_client_leaves_is_read_to_its_end(start, provider, monkeypatch, is_stream):
-    watched, watch = [], Exchange.watch_client
+    watched, watch = [], AsgiExchange.watch_client
     monkeypatch.setattr(
-        Exchange, "watch_client", lambda it: watched.append(watch(it)) or watched[0]
+        AsgiExchange, "watch_client", lambda it: watched.append(watch(it)) or watched[0]
     )
     provider.usual = Reply(output=30_000, gate=threading.Event())
     guest = start("budget = { daily = 5 }")
