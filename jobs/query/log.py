@@ -49,8 +49,8 @@ class Log:
         self.write(f"{kept.decode(errors='ignore')}\n".encode())
 
     def close(self) -> None:
-        with self._lock:
-            if self._tail:
+        if self._tail:
+            with self._lock:
                 self._kept += self._ending()
                 self._tail.clear()
 

@@ -109,7 +109,7 @@ class _Run:
             return begun
         if sent := self._thread_job.progress_sent:
             wait([sent], _LAST_PROGRESS_S)
-        return self._conclude(begun, is_plain=True)
+        return self._if_it_gave_up(self._conclude(begun))
 
     async def finish(self, awaitable: Awaitable[Any]) -> Happened:
         import asyncio
@@ -141,13 +141,12 @@ class _Run:
     def _keep_late(self, value: Any) -> None:
         self._job.log.note_returned(self._secrets.in_results.mask(as_text(value)))
 
-    def _conclude(self, answer: Answer | Happened, *, is_plain: bool = False) -> Happened:
+    def _conclude(self, answer: Answer | Happened) -> Happened:
         printed = self._thread_job.end()
         if isinstance(answer, Happened):
             answer.output = printed
             return answer
-        happened = read_answer(answer, printed, self._job.log, self._secrets)
-        return self._if_it_gave_up(happened) if is_plain else happened
+        return read_answer(answer, printed, self._job.log, self._secrets)
 
     def _if_it_gave_up(self, happened: Happened) -> Happened:
         """A plain function stops by returning or raising, so only the cause tells how it ended."""
