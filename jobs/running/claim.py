@@ -17,10 +17,10 @@ class ClaimedJob:
     A job whose record was lost has only its id.
     """
 
-    __slots__ = ("_fields", "handler", "id", "lane", "next_step", "options", "row", "session")
+    __slots__ = ("fields", "handler", "id", "lane", "next_step", "row", "session")
 
     def __init__(self, fields: Fields) -> None:
-        self.options = self._fields = fields  # for `option_in_force`
+        self.fields = fields  # which hold its options
         self.id: str = fields["id"]
         self.lane = Lane.parse(fields.get(LANE, ""))
         self.handler: str | None = fields.get("lt_handler")
@@ -30,58 +30,58 @@ class ClaimedJob:
 
     @property
     def title(self) -> str:
-        return str(self._fields.get("description", ""))
+        return str(self.fields.get("description", ""))
 
     @property
     def attempt(self) -> int:
-        return int(self._fields.get("lt_attempts", 1))
+        return int(self.fields.get("lt_attempts", 1))
 
     @property
     def failures(self) -> int:
-        return int(self._fields.get("lt_failures", 0))
+        return int(self.fields.get("lt_failures", 0))
 
     @property
     def stage(self) -> int:
         """How often it has waited for its children."""
-        return int(self._fields.get("lt_stage", 0))
+        return int(self.fields.get("lt_stage", 0))
 
     @property
     def in_peak(self) -> bool:
         """When it was launched."""
-        return "lt_peak_price" in self._fields
+        return "lt_peak_price" in self.fields
 
     @property
     def is_stopping(self) -> bool:
-        return "lt_stop" in self._fields
+        return "lt_stop" in self.fields
 
     @property
     def remote(self) -> str:
         """What the last step of a remote job left for the next."""
-        return str(self._fields.get("lt_remote", "{}"))
+        return str(self.fields.get("lt_remote", "{}"))
 
     @property
     def has_new_children(self) -> bool:
         """That it has not waited for yet."""
-        return "lt_spawned" in self._fields
+        return "lt_spawned" in self.fields
 
     @property
     def is_child(self) -> bool:
-        return "lt_parent" in self._fields
+        return "lt_parent" in self.fields
 
     @property
     def has_paid(self) -> bool:
         """For calls, in an earlier run."""
-        return "lt_calls" in self._fields
+        return "lt_calls" in self.fields
 
     @property
     def answers(self) -> str:
         """What came of its calls in provider batches."""
-        return str(self._fields.get("lt_answers", ""))
+        return str(self.fields.get("lt_answers", ""))
 
     @property
     def may_batch(self) -> bool:
         """Until provider batches have failed it."""
-        return "lt_unbatched" not in self._fields
+        return "lt_unbatched" not in self.fields
 
 
 @dataclass(slots=True)

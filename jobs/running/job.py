@@ -90,11 +90,11 @@ class RunningJob(Watched):
         return side_call
 
     def option(self, name: str) -> Any:
-        return option_in_force(name, self.claim.job.options, self.handler)
+        return option_in_force(name, self.claim.job.fields, self.handler)
 
     @property
     def own_repo(self) -> str | None:
-        repo: str | None = option_in_force("repo", self.claim.job.options, None)
+        repo: str | None = option_in_force("repo", self.claim.job.fields, None)
         return repo
 
     @property
@@ -102,7 +102,7 @@ class RunningJob(Watched):
         """The context for whatever the job does, as the headers of W3C Trace Context."""
         if self.span:
             return self.span.trace
-        options = self.claim.job.options
+        options = self.claim.job.fields
         if options.keys().isdisjoint(_HEADER_IN):
             return {}
         return {name: got for field, name in _HEADER_IN.items() if (got := options.get(field))}
@@ -270,7 +270,7 @@ class RunningJob(Watched):
             next_step=self._requests.next_step if self._requests else None,
             spending=self._close(self.meter) if self.meter else None,
             is_host_unfit=is_host_unfit,
-            retry_in_ms=retry_in_ms(job.options, self.handler, job.failures) if may_retry else None,
+            retry_in_ms=retry_in_ms(job.fields, self.handler, job.failures) if may_retry else None,
             is_aborted=self._is_aborted,
         )
         if outcome.unkept_json:

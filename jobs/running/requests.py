@@ -68,7 +68,7 @@ class Requests:
         return self._cancellation.tell_job()
 
     def _ask_metadata(self) -> Any:
-        return option_in_force("metadata", self._job.options, None) or {}
+        return option_in_force("metadata", self._job.fields, None) or {}
 
     def _ask_progress(self, done: float | None, total: float | None, note: str) -> None:
         progress = {"done": done, "total": total, "note": one_line(note)}
