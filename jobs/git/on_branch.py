@@ -19,7 +19,8 @@ from lowtide.jobs.git.worktree import JOB_TRAILER, RECORD_SUFFIX, Worktree
 from lowtide.jobs.git.worktrees import Worktrees
 from lowtide.jobs.model.outcome import Happened, Mishap, Outcome, host_fault, not_started
 from lowtide.jobs.policy.handlers import LocalHandler
-from lowtide.jobs.process.supervision import SHORTAGES, Supervisors
+from lowtide.jobs.process.supervision import SHORTAGES
+from lowtide.jobs.process.supervisors import Supervisors
 from lowtide.jobs.process.workspace import Checkout
 from lowtide.jobs.running.job import RunningJob
 from lowtide.jobs.submit.repo import is_own_repo

@@ -8,7 +8,8 @@ from lowtide.jobs.policy.handlers import LocalHandler
 from lowtide.jobs.process.environment import find_program, minimal_environment, read_variables
 from lowtide.jobs.process.launch import cut_short
 from lowtide.jobs.process.output import Stream
-from lowtide.jobs.process.supervision import NotStarted, Process, Supervisors
+from lowtide.jobs.process.supervision import NotStarted, Process
+from lowtide.jobs.process.supervisors import Supervisors
 from lowtide.jobs.running.job import RunningJob
 
 

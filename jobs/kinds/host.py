@@ -13,7 +13,8 @@ from lowtide.jobs.process.environment import (
     find_program,
     minimal_environment,
 )
-from lowtide.jobs.process.supervision import HostFault, NotStarted, Supervisors
+from lowtide.jobs.process.supervision import HostFault, NotStarted
+from lowtide.jobs.process.supervisors import Supervisors
 from lowtide.jobs.process.workspace import IsRemembered, Workspaces
 from lowtide.jobs.threads.threads import Threads
 

@@ -17,7 +17,8 @@ from lowtide.jobs.model.outcome import Happened
 from lowtide.jobs.process.environment import job_variables
 from lowtide.jobs.process.launch import Launch, cut_short, was_killed
 from lowtide.jobs.process.output import Stream
-from lowtide.jobs.process.supervision import HostFault, Process, Supervisors, describe_refusal
+from lowtide.jobs.process.supervision import HostFault, Process, describe_refusal
+from lowtide.jobs.process.supervisors import Supervisors
 from lowtide.jobs.running.answers import read_answer
 
 IDLE_S = 300

@@ -15,7 +15,8 @@ from lowtide.jobs.model.outcome import Happened, Mishap, not_started
 from lowtide.jobs.model.secrets import Secrets
 from lowtide.jobs.policy.handlers import AgentHandler
 from lowtide.jobs.process.launch import Launch, cut_short
-from lowtide.jobs.process.supervision import NotStarted, Supervisors
+from lowtide.jobs.process.supervision import NotStarted
+from lowtide.jobs.process.supervisors import Supervisors
 from lowtide.jobs.running.job import RunningJob
 from lowtide.jobs.running.watched import Watched
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from lowtide.jobs.kinds.agent import sandbox
 from lowtide.jobs.kinds.agent.reach import REACH
 from lowtide.jobs.policy.handlers import AgentHandler
-from lowtide.jobs.process.supervision import HostFault, Process, Supervisors, describe_refusal
+from lowtide.jobs.process.supervision import HostFault, Process, describe_refusal
+from lowtide.jobs.process.supervisors import Supervisors
 from lowtide.jobs.running.job import RunningJob
 
 

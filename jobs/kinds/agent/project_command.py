@@ -14,7 +14,8 @@ from lowtide.jobs.kinds.agent.sandbox import Sandbox
 from lowtide.jobs.model.secrets import Secrets
 from lowtide.jobs.process.environment import minimal_environment
 from lowtide.jobs.process.output import Stream
-from lowtide.jobs.process.supervision import Ending, Process, Supervisors
+from lowtide.jobs.process.supervision import Ending, Process
+from lowtide.jobs.process.supervisors import Supervisors
 from lowtide.jobs.process.workspace import Workspace, remove
 from lowtide.jobs.running.watched import Watched
 
