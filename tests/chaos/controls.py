@@ -16,6 +16,7 @@ from tests.chaos.servers import WithoutWaiting
 from tests.chaos.squeezed import run_squeezed
 from tests.chaos.stock import run_stock_rq
 from tests.chaos.storm import Storm
+from tests.chaos.thrifty import controls as thrifty
 from tests.chaos.trial import Findings, run_trial
 from tests.chaos.workload import billed_job, long_idempotent_job, slow_job, tangled_job, varied_job
 
@@ -209,4 +210,5 @@ MUST_CATCH: dict[Callable[[Run], Findings], set[str]] = {
     oblivious: {"started twice", "started before the resume", "spending not booked"},
     garbled: {"started twice", "books against the bill", "usage does not add up"},
     stock: {"lost"},
+    **thrifty.MUST_CATCH,
 }

@@ -64,8 +64,8 @@ def restless(run: Run) -> Findings:
     run.tamper("admission/lua/lib/caps.lua", "cap.limit - cap.spent - cap.reserved", "1e9")
 
     def has_had_its_chance(trial: Trial) -> bool:
-        bill = sum(purchase.cost for purchase in list(trial.vendors[0].purchases))
-        return trial.rounds >= _SEVERAL and bill > trial.budget
+        is_passed = any(budget.booked > budget.amount for budget in trial.customer.budgets)
+        return trial.rounds >= _SEVERAL and is_passed
 
     return _run(run, has_had_its_chance)
 
@@ -76,7 +76,7 @@ def _run(run: Run, has_had_its_chance: Callable[[Trial], bool]) -> Findings:
             raise Stuck(f"the planted mistakes had no chance in {_MOST_ROUNDS} rounds")
         return has_had_its_chance(trial)
 
-    return run_thrifty(run, _MILD_FAULTS, until=is_over)
+    return run_thrifty(run, _MILD_FAULTS, until=is_over, is_hasty=True)
 
 
 MUST_CATCH: dict[Callable[[Run], Findings], set[str]] = {

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from math import inf
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 from lowtide.base.errors import LowtideError
 from lowtide.jobs.control import control
@@ -36,6 +36,12 @@ class Act:
     done_at: float = inf  # and so it stays if the answer was an error, which may hide a success
 
 
+class Budget(NamedTuple):
+    amount: Decimal
+    booked: Decimal  # by its end
+    until: float
+
+
 class Customer:
     def __init__(self, fleet: Fleet, history: History, random: Random, *, is_hasty: bool) -> None:
         """A retry may wait a minute for a canceled call, so one who `is_hasty` makes it fresh."""
@@ -43,7 +49,7 @@ class Customer:
         self._enqueuer, self._is_hasty = Enqueuer(fleet.store, fleet.policy), is_hasty
         self._open: dict[str, str] = {}  # the names of jobs that have yet to succeed, by id
         self.acts: dict[str, list[Act]] = defaultdict(list)  # by name
-        self.budgets = [(0.0, FIRST_BUDGET)]  # of the first provider, each since it was asked for
+        self.budgets: list[Budget] = []  # that the first provider has had
         self.lean_times: list[tuple[float, float]] = []  # in which that may have had no room
         self._budget, self._counted_at = FIRST_BUDGET, time.time()
 
@@ -72,12 +78,13 @@ class Customer:
 
     def top_up(self, room: Decimal) -> None:
         """Only between rounds, since a fault may put back the policy that it found."""
-        fleet, budget = self._fleet, max(self._budget, self._spent() + room)
+        fleet, spent = self._fleet, self._spent()
+        budget = max(self._budget, spent + room)
         policy = fleet.policy.model_copy(deep=True)
         limits = policy.providers[FIRST]
         raised = limits.budget.model_copy(update={"daily": budget})
         policy.providers[FIRST] = limits.model_copy(update={"budget": raised})
-        self.budgets.append((time.time(), budget))
+        self.budgets.append(Budget(self._budget, spent, until=time.time()))
         insist(lambda: apply(fleet.store, policy), "a higher budget")
         self._count_money()
         fleet.policy, self._budget = policy, budget

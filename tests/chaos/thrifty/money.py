@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator
 from decimal import Decimal
-from itertools import pairwise
 from typing import Any
 
 from lowtide.store import keys
 from tests.chaos.fleet import Fleet
 from tests.chaos.history import History
 from tests.chaos.judge import CUTTING, LINGERS_S, Violation, life_of
+from tests.chaos.thrifty.customer import Budget
 from tests.chaos.thrifty.story import Story
 from tests.chaos.thrifty.vendor import Vendor
 from tests.chaos.workload import TENANTS
@@ -73,15 +73,14 @@ def check_vendor(
                     yield Violation("sent while paused", f"{sent}, in {closure}")
 
 
-def check_budget(
-    fleet: Fleet, vendor: Vendor, budgets: list[tuple[float, Decimal]]
-) -> Iterator[Violation]:
-    """It is a daily one, and only ever raised."""
+def check_budget(fleet: Fleet, vendor: Vendor, budgets: list[Budget]) -> Iterator[Violation]:
+    """It is a daily one, and only ever raised. Estimates put the books above the bill."""
     redis: Any = fleet.store.redis
     days = len(redis.keys(keys.SPENT + "????-??-??"))
-    for (_, budget), (until, _) in pairwise(budgets):
-        if (bill := sum(it.cost for it in vendor.purchases if it.sent_at < until)) > days * budget:
-            yield Violation("over the budget", f"billed {bill} of {budget} by {until:.2f}")
+    for budget in budgets:
+        bill = sum(it.cost for it in vendor.purchases if it.sent_at < budget.until)
+        if bill > days * budget.amount or budget.booked > budget.amount:
+            yield Violation("over the budget", f"billed {bill}: {budget}")
 
 
 def _may_have_been_cut(story: Story) -> bool:

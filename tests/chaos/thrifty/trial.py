@@ -59,7 +59,7 @@ members = ["{{work}}_{FIRST}", "{{work}}_{SECOND}"]
 strategy = "ordered"
 """
 # What the first provider may spend in each round. It is too little for every second one.
-_ROOMS = [Decimal("0.06"), Decimal("0.008")]
+_ROOMS = [Decimal("0.022"), Decimal("0.005")]
 _SHORT_FAULTS, _PATIENCE_ROUNDS = 50, 8
 _MUST_HAPPEN = ["replays", "parkings", "moves"]
 _MUST_HAPPEN += [f"provider batches at {name}" for name in (FIRST, SECOND)]
@@ -74,10 +74,12 @@ def thrifty(run: Run) -> Findings:
         happened = trial.happened(trial.stories())
         return all(happened[it] for it in _MUST_HAPPEN) or trial.rounds >= _PATIENCE_ROUNDS
 
-    return run_thrifty(run, _FAULTS, until=is_over)
+    return run_thrifty(run, _FAULTS, until=is_over, is_hasty=run.is_short)
 
 
-def run_thrifty(run: Run, faults: list[str], *, until: Callable[["Trial"], bool]) -> Findings:
+def run_thrifty(
+    run: Run, faults: list[str], *, until: Callable[["Trial"], bool], is_hasty: bool
+) -> Findings:
     with ExitStack() as stack:
         host = run.network.hub.address
         vendors = [
@@ -86,7 +88,7 @@ def run_thrifty(run: Run, faults: list[str], *, until: Callable[["Trial"], bool]
         ]
         _set_up(run.folder, vendors)
         fleet = stack.enter_context(running_fleet(run.network, run.folder, Alone))
-        trial, violations = Trial(run, fleet, vendors), []
+        trial, violations = Trial(run.seed, fleet, vendors, is_hasty=is_hasty), []
         try:
             with beside(trial.history.watch_for_stalls):
                 trial.strike(faults, until)
@@ -112,42 +114,37 @@ def _set_up(folder: Path, vendors: list[Vendor]) -> None:
 
 
 class Trial:
-    def __init__(self, run: Run, fleet: Fleet, vendors: list[Vendor]) -> None:
+    def __init__(self, seed: int, fleet: Fleet, vendors: list[Vendor], *, is_hasty: bool) -> None:
         self.fleet, self.vendors, self.history, self.rounds = fleet, vendors, History(), 0
-        random = Random(f"jobs {run.seed}")
-        self._customer = Customer(fleet, self.history, random, is_hasty=run.is_short)
+        random = Random(f"jobs {seed}")
+        self.customer = Customer(fleet, self.history, random, is_hasty=is_hasty)
         self._troubles = Troubles(fleet.store, vendors[0])
-        self._storm = Storm(fleet, self.history, Random(f"faults {run.seed}"))
+        self._storm = Storm(fleet, self.history, Random(f"faults {seed}"))
         self._storm.faults |= self._troubles.faults
 
-    @property
-    def budget(self) -> Decimal:
-        """The first provider's."""
-        return self._customer.budgets[-1][1]
-
     def strike(self, faults: list[str], until: Callable[["Trial"], bool]) -> None:
-        with beside(self._customer.work):
+        with beside(self.customer.work):
             for room in cycle(_ROOMS):
                 self._storm.mixed(faults)
                 self._troubles.resume()  # A frozen worker places its hold late.
                 self.rounds += 1
                 if until(self):
                     return
-                self._customer.top_up(room)
+                self.customer.top_up(room)
 
     def calm_down(self) -> None:
         fleet, redis = self.fleet, self.fleet.store.redis
         for vendor in self.vendors:
             vendor.is_kind = True
         self._storm.lift_pauses()
-        self._customer.top_up(Decimal(1000))
+        self.customer.top_up(Decimal(1000))
         fleet.stop(fleet.dispatchers)
 
         def is_calm() -> bool:
             self._troubles.resume()
             open_keys = (*UNENDED, keys.CALL_LEASES, keys.PROVIDER_BATCHES)
             has_no_ghost = redis.hlen("lowtide:workers") == len(fleet.workers)
-            return self._customer.look_in() and not redis.exists(*open_keys) and has_no_ghost
+            return self.customer.look_in() and not redis.exists(*open_keys) and has_no_ghost
 
         wait_for(is_calm, "every job to succeed", 150)
         wait_for_a_sweep(fleet)
@@ -157,7 +154,7 @@ class Trial:
         purchases = (purchase for vendor in self.vendors for purchase in list(vendor.purchases))
         for purchase in sorted(purchases, key=lambda it: it.sent_at):
             bought[purchase.name].append(purchase)
-        acts, history = self._customer.acts, self.history
+        acts, history = self.customer.acts, self.history
         return [
             Story(case, read_talks(case.lines), bought[case.name], acts[case.name], history)
             for case in Judge(self.fleet, history).cases
@@ -166,7 +163,7 @@ class Trial:
 
     def violations(self, stories: list[Story]) -> Iterator[Violation]:
         fleet, history, first = self.fleet, self.history, self.vendors[0]
-        shut_times = self._troubles.shut_times(history) + self._customer.lean_times
+        shut_times = self._troubles.shut_times(history) + self.customer.lean_times
         for story in stories:
             job = story.case.record
             is_damaged = story.case.order.id in history.damaged_ids
@@ -178,7 +175,7 @@ class Trial:
                 yield from money.check_cost(story)
         for vendor in self.vendors:
             yield from money.check_vendor(vendor, money.read_books(fleet), history)
-        yield from money.check_budget(fleet, first, self._customer.budgets)
+        yield from money.check_budget(fleet, first, self.customer.budgets)
         yield from leftovers(fleet, history)
         yield from ask_doctor(fleet, history)
 

@@ -2,6 +2,7 @@
 
 import json
 import time
+from contextlib import suppress
 from decimal import Decimal
 from random import Random
 from typing import NamedTuple
@@ -64,6 +65,12 @@ class Vendor(BatchProvider):
         self._arrival: tuple[float, str] = (0, "")  # of the call being served, and its run
 
     def answer(self, method, path, headers, raw):
+        # The request's sender was killed halfway, or it asks for the page after a deleted file.
+        with suppress(ValueError):
+            return self._answer(method, path, headers, raw)
+        return DROP
+
+    def _answer(self, method, path, headers, raw):
         is_call = path.endswith(("/completions", "/messages"))
         is_paid = is_call or (method == "POST" and path.endswith("/batches"))
         if (mood := self.mood) and (is_paid or mood is DOWN):
