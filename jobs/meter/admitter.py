@@ -21,6 +21,7 @@ from lowtide.base.errors import LowtideError, UsageError, did_you_mean
 from lowtide.base.units import to_ms
 from lowtide.jobs.meter.call import CallEnd, Grant, PaidCall, Refused
 from lowtide.jobs.meter.call_queues import CallQueues, queue_of
+from lowtide.jobs.meter.script_load import MOST_CALLS, first_load, size_of_call, size_of_end
 from lowtide.jobs.policy.applied import Applied, read_applied
 from lowtide.jobs.policy.fleet import FleetPolicy, parse_document
 from lowtide.jobs.upkeep.sweep import Sweeper
@@ -31,7 +32,6 @@ LONGEST_WAIT_S = 240
 
 _ADMIT = Script("jobs/admit_calls")
 _SETTLE = Script("jobs/settle_calls")
-_MOST_A_SCRIPT = 32  # Redis serves nobody else meanwhile
 _RETRY_S = 0.25
 _LINGER_S = 0.01  # a job that ends right after its report needs no script for it
 _IDLE_S = 5.0
@@ -151,12 +151,13 @@ class Admitter:
                 if not is_woken and self._due_at() == math.inf:
                     self._thread = None
                     return None
-            ended = list(islice(self._ended.values(), _MOST_A_SCRIPT))
+            ended = first_load(self._ended.values(), lambda it: size_of_end(it[1]))
             reports = ((name, it) for name, it in self._reports.items() if it.due_at <= now)
+            asking = self._queues.next_to_ask(now, MOST_CALLS, after_ends=bool(ended))
             return _Round(
-                self._queues.next_to_ask(now, _MOST_A_SCRIPT, after_ends=bool(ended)),
+                first_load(asking, size_of_call),
                 ended,
-                dict(islice(reports, _MOST_A_SCRIPT)),
+                dict(islice(reports, MOST_CALLS)),
                 list(self._leased) if now >= self._renew_at else [],
             )
 

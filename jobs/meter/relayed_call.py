@@ -59,8 +59,10 @@ class _Quoter:
     def __call__(self, limits: Provider) -> Quote:
         (payer, meter), request = self._sender, self._request
         self.route = Route(self._envelope, payer.provider, limits.api, is_guest=not meter)
-        self.unknown = pricing.unknown_in(request, self._notes, limits)
         terms, tokens, ratio = self.quoted = pricing.quote(request, self._notes, limits)
+        self.unknown = (
+            None if "fixed" in terms else pricing.unknown_in(request, self._notes, limits)
+        )
         draws = draws_of(request.contents.likely_input, tokens, request.limit)
         return Quote({**terms, "draws": draws}, tokens, ratio)
 

@@ -9,8 +9,9 @@ from lowtide.jobs.meter.batching.protocol import (
     Status,
     TurnedAway,
 )
-from lowtide.jobs.meter.batching.records import MOST_READ, End
+from lowtide.jobs.meter.batching.records import End
 from lowtide.jobs.meter.batching.results import Results, lost, missed, wanted_hold
+from lowtide.jobs.meter.script_load import MOST_READ
 from lowtide.jobs.meter.wire.refusals import OUT_OF_CREDIT, hold_in_words
 
 

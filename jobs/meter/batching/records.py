@@ -4,16 +4,20 @@ import json
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
-from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 from lowtide.base.errors import LowtideError
 from lowtide.jobs.meter.call import CallEnd
+from lowtide.jobs.meter.script_load import (
+    MOST_BYTES,
+    MOST_CALLS,
+    MOST_READ,
+    first_load,
+    size_of_end,
+)
 from lowtide.store import Script, Store, present
 
 _FOR_BATCH = Script("jobs/for_provider_batch")
-# Redis serves nobody else during a script.
-_MOST_ENDED, MOST_READ, _MOST_BYTES = 24, 200, 1024 * 1024
 
 # What a call that comes back unanswered means for its job: nothing, a growing wait before its next
 # provider batch, or none any more.
@@ -121,7 +125,7 @@ class ProviderBatch:
 
     def unsent(self) -> Iterator[tuple[str, str | None, int | None]]:
         """Each open call's id, body and lowered limit. One that may not be sent has no body."""
-        most = max(1, min(MOST_READ, _MOST_BYTES * self.size // self._bytes))
+        most = max(1, min(MOST_READ, MOST_BYTES * self.size // self._bytes))
         for start in range(0, self.size, most):
             for call in self._run("read_unsent", start=start, most=most)["found"]:
                 yield call["id"], call.get("body"), call.get("limit")
@@ -132,13 +136,14 @@ class ProviderBatch:
         return {it["id"]: Admitted(*map(it.get, Admitted._fields)) for it in found}
 
     def end(self, ends: Sequence[End]) -> None:
-        left = iter(ends)
-        while some := list(islice(left, _MOST_ENDED)):
+        start = 0
+        while some := first_load(ends[start : start + MOST_CALLS], _size_of):
             self.open = self._run("finish", ends=some)["open"]
+            start += len(some)
 
     def end_the_rest(self, like: End) -> None:
         while self.open:
-            self.open = self._run("finish", like=like, most=_MOST_ENDED)["open"]
+            self.open = self._run("finish", like=like, most=MOST_CALLS)["open"]
 
     def _run(self, action: str, **more: Any) -> Any:
         if not (
@@ -146,6 +151,10 @@ class ProviderBatch:
         ):
             raise TakenOver(f"Provider batch {self.name} is no longer this worker's.")
         return reply
+
+
+def _size_of(end: End) -> int:
+    return len(end["outcome"]) + size_of_end(end)
 
 
 def _to_progress(stored: str | None) -> Progress:
