@@ -182,15 +182,16 @@ class _Asker(NamedTuple):
 
 async def _ask_in_time(asker: _Asker, job: RunningJob) -> Happened:
     loop = asyncio.get_running_loop()
-    stopped, gone = loop.create_future(), loop.create_future()
+    gone, over = loop.create_future(), asyncio.Event()
     asking = loop.create_task(asker.ask(gone))
-    with job.cancellation.calling(lambda: loop.call_soon_threadsafe(stopped.cancel)):
-        await asyncio.wait(
-            [asking, stopped], timeout=job.timeout_s, return_when=asyncio.FIRST_COMPLETED
-        )
+    asking.add_done_callback(lambda _: over.set())
+    timer = loop.call_later(job.timeout_s, over.set)
+    with job.cancellation.calling(lambda: loop.call_soon_threadsafe(over.set)):
+        await over.wait()
+    timer.cancel()
     if asking.done() and (reply := asking.result()):
         return _tell(judge(asker.question, asker.wire, reply), job)
-    happened = Happened("canceled") if stopped.done() else timed_out(job)
+    happened = Happened("canceled") if job.cancellation.requested else timed_out(job)
     gone.set_result(None)
     # A call that was sent is read to its end. Its bill would wait for that by blocking the loop.
     await asyncio.wait([asking], timeout=asker.meter.bill.patience_s())

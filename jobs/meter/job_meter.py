@@ -130,16 +130,18 @@ class JobMeter:
 
     def ask(self, call: PaidCall) -> None:
         call.on_wait = call.on_wait or self._note_wait
-        self._remember(latest=None, unknown="")
+        if self.refusals.latest or self.refusals.unknown:
+            self._remember(latest=None, unknown="")
         self.note_life()
         call.granted.add_done_callback(lambda _: self.note_life())
         self.bill.ask(call)
 
     def end(self, call: PaidCall, ended: CallEnd) -> None:
         self.note_life()
-        if ended.get("calls"):
+        is_billed = ended.get("calls")
+        if is_billed and (self.refusals.hold or self.refusals.problem):
             self._remember(hold=None, problem="")
-        elif "hold" in ended:
+        elif not is_billed and "hold" in ended:
             self._remember(hold=Hold(ended["hold"]["kind"], 0))
         self.bill.end(call, ended)
         if self.bill.has_metered:

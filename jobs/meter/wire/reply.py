@@ -174,7 +174,9 @@ def objects_in(value: Any) -> list[dict[str, Any]]:
 
 def count_at(fields: Any, name: str) -> int:
     value = fields.get(name) if isinstance(fields, dict) else None
-    return int(value) if isinstance(value, int | float) and 0 < value <= MOST_TOKENS else 0
+    return (
+        int(value) if value and isinstance(value, int | float) and 0 < value <= MOST_TOKENS else 0
+    )
 
 
 def model_at(fields: dict[str, Any]) -> str | None:
