@@ -1,7 +1,7 @@
 """Work that can wait without a thread.
 
 Steps are a generator that yields each future that it waits for. They go on in whichever thread
-completes that future, which is the jobs' event loop, so nothing after a yield may block.
+completes that future, which is an event loop's, so nothing after a yield may block.
 """
 
 from collections.abc import Callable, Generator
