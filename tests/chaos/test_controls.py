@@ -28,3 +28,7 @@ def test_a_controls_mistakes_can_still_be_planted(control, tmp_path):
     lay_out(tmp_path)
     with pytest.raises(Planted):
         control(Rehearsal(tmp_path))
+
+
+def test_no_control_hides_another_of_its_name():
+    assert len({control.__name__ for control in MUST_CATCH}) == len(MUST_CATCH)

@@ -17,7 +17,7 @@ _MOST_ROUNDS = 20
 _SEVERAL = 3
 
 
-def wasteful(run: Run) -> Findings:
+def slipshod(run: Run) -> Findings:
     """A control: a build with mistakes in sending, finding and collecting provider batches."""
     batching = "jobs/meter/batching"
     run.tamper(f"{batching}/sending.py", "errand.protocol.search(intent, known)", "None, False")
@@ -65,7 +65,7 @@ def restless(run: Run) -> Findings:
 
     def has_had_its_chance(trial: Trial) -> bool:
         is_passed = any(budget.booked > budget.amount for budget in trial.customer.budgets)
-        return trial.rounds >= _SEVERAL and is_passed
+        return trial.rounds >= 2 * _SEVERAL and is_passed
 
     return _run(run, has_had_its_chance)
 
@@ -80,7 +80,7 @@ def _run(run: Run, has_had_its_chance: Callable[[Trial], bool]) -> Findings:
 
 
 MUST_CATCH: dict[Callable[[Run], Findings], set[str]] = {
-    wasteful: {
+    slipshod: {
         "paid twice",
         "not its own answer",
         "sent while paused",
