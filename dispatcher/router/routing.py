@@ -16,11 +16,12 @@ _LONGEST_EARLIER_TEXT = 8000
 
 
 def job_for(message: Message, channel: BaseChannel, earlier: Sequence[Turn]) -> JobRequest:
-    """Its id follows from the message's, so asking twice makes one job."""
+    """Its id and key follow from the message's id, so asking twice makes one job."""
     route = next((route for route in channel.routes if _matches(route, message, channel)), Route())
     parts = [message.text, message.link, message.context, *_history(earlier)]
     return JobRequest(
         id=JOB_PREFIX + message.id,
+        key=f"message:{message.id}",
         target=route.handler or channel.handler,
         tenant=route.tenant or channel.tenant,
         priority=channel.priority if route.priority is None else route.priority,

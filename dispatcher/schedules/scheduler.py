@@ -1,7 +1,8 @@
 """Makes one job for each occurrence of a schedule, however many dispatchers run.
 
 An occurrence is first written down as owed, and then stored under an id that follows from it. So
-whoever finds it owed after a crash can store it again without making a second job.
+whoever finds it owed after a crash can store it again without making a second job. Its key sees
+to that if the first has been dropped meanwhile.
 """
 
 import hashlib
@@ -140,6 +141,7 @@ class _Served:
             args=[] if settings.text is None else [settings.text],
             kwargs=settings.kwargs,
             id=state.job,
+            key=f"occurrence:{state.job}",
             # This keeps even an old job that a person retries from running beside a new one.
             serial=None if settings.overlap else f"schedule {self.name}",
             origin={"schedule": self.name, "at_ms": state.done_ms},

@@ -21,8 +21,8 @@ HANDLER = '[providers.p]\n[handlers.h]\nkind = "command"\nargv = ["cat"]\nprovid
 def make(fleet, store):
     fleet.apply(HANDLER)
 
-    def make(cron="0 * * * *", **settings):
-        settings = ScheduleSettings(cron=cron, handler="h", text="Digest", **settings)
+    def make(cron="0 * * * *", text="Digest", **settings):
+        settings = ScheduleSettings(cron=cron, handler="h", text=text, **settings)
         scheduler = Scheduler(store, Enqueuer(store), {"digest": settings}, "UTC")
         scheduler.step()
         return scheduler
@@ -97,6 +97,28 @@ def test_a_crash_around_storing_loses_and_doubles_nothing(
     ran = fleet.drain()
     make()
     assert ran + fleet.drain() == ["Digest"]
+
+
+@pytest.mark.parametrize("text", ["Digest", "Reworded"])
+def test_a_job_that_was_dropped_while_still_owed_is_not_added_again(
+    fleet, make, store, clock, monkeypatch, text
+):
+    scheduler, whole = make("0 13 1 * *"), Enqueuer.enqueue
+
+    def crash(*arguments):
+        whole(*arguments)
+        raise RedisUnavailable("gone")
+
+    clock.advance(days=31)
+    with monkeypatch.context() as patch, pytest.raises(RedisUnavailable):
+        patch.setattr(Enqueuer, "enqueue", crash)
+        scheduler.step()
+    assert fleet.drain() == ["Digest"]
+    clock.advance(days=8)
+    fleet.sweeper.catch_up()
+    make("0 13 1 * *", text=text)
+    assert list_jobs(store) == []
+    assert not read_schedules(store, clock.now)[0].problem
 
 
 def test_changing_the_time_catches_up_on_nothing(fleet, make, clock):

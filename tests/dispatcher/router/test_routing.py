@@ -11,6 +11,7 @@ from lowtide.dispatcher.router.triage.model import FILE_NAME, TrainedModel
 from lowtide.host.settings import load_settings
 from lowtide.jobs.policy.fleet import FleetPolicy, apply
 from lowtide.jobs.submit.enqueue import Enqueuer
+from lowtide.jobs.upkeep.sweep import Sweeper
 from lowtide.store import Store
 from tests.dispatcher.router.conftest import CHAT, HANDLERS
 from tests.support import free_port
@@ -34,6 +35,24 @@ def test_what_is_addressed_runs_and_the_rest_is_up_to_proactive(office, setting,
     assert office.judge("write a haiku", addressed=True).verdict == "accepted"
     assert office.judge(REPORT).verdict == verdict
     assert len(office.jobs()) == jobs
+
+
+def test_a_job_that_was_dropped_before_it_was_noted_is_not_added_again(office, monkeypatch):
+    def crash(*arguments):
+        whole(*arguments)
+        raise RedisUnavailable("gone")
+
+    office.configure(f'retention = "1m"\n{CHAT}')
+    office.say("write a haiku", addressed=True)
+    whole = Enqueuer.enqueue
+    with monkeypatch.context() as patch, pytest.raises(RedisUnavailable):
+        patch.setattr(Enqueuer, "enqueue", crash)
+        office.dispatch()
+    assert office.work() == ["write a haiku"]
+    office.clock.advance(minutes=2)
+    Sweeper(office.store).catch_up()
+    office.dispatch()
+    assert office.jobs() == []
 
 
 def test_each_verdict_is_kept_with_its_reason_and_counted(office):

@@ -74,7 +74,8 @@ local function store_all(answering)
   for i, wanted in ipairs(request.jobs) do
     local known = known_job(wanted)
     are_known[i] = known and true or false
-    if known and known.fingerprint ~= wanted.fingerprint then
+    -- A job that comes again under its own id is the same one, even if its text has changed.
+    if known and known.id ~= wanted.id and known.fingerprint ~= wanted.fingerprint then
       return { conflict = known.id, index = i - 1 }
     end
   end
