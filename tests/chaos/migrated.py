@@ -12,6 +12,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from random import Random
 from typing import Any
 
@@ -126,18 +127,18 @@ def _end_in_mid_work(fleet: Fleet, history: History) -> None:
 
 def _migrate(fleet: Fleet, random: Random, stride: int) -> Iterator[str]:
     """Runs it until it succeeds, and yields each blow. A step begins anew, so they come later."""
+    blows = chain(_BLOWS, iter(lambda: random.choice((*_BLOWS * 2, *_OTHER_BLOWS)), None))
     for number in range(_MOST_RUNS):
-        site = random.choice(fleet.sites)
-        trip = ('"migration"', random.randint(1, stride + number))
-        if (command := Command(fleet, site, "migrate", trip=trip)).trips():
-            blows = _BLOWS if number < 2 else (*_BLOWS * 3, *_OTHER_BLOWS)
-            yield (blow := blows[number] if number < 2 else random.choice(blows))
+        site, most = random.choice(fleet.sites), stride + number if number >= len(_BLOWS) else 5
+        command = Command(fleet, site, "migrate", trip=('"migration"', random.randint(1, most)))
+        while command.trips():
+            yield (blow := next(blows))
             if blow == _KILL:
                 command.kill()
-            else:
-                for _ in FAULTS[blow].strike(Target(fleet, History(), site, random)):
-                    command.signal(signal.SIGCONT)
-                    time.sleep(random.uniform(0, 0.2))
+                break
+            for _ in FAULTS[blow].strike(Target(fleet, History(), site, random)):
+                command.signal(signal.SIGCONT)
+                time.sleep(random.uniform(0, 0.2))
         if command.succeeds():
             return
     raise Stuck(f"`lowtide migrate` did not end in {_MOST_RUNS} runs")
@@ -176,16 +177,17 @@ class _ReleasedProducer(Producer):
         )
 
     def add_a_night(self) -> None:
-        for _ in range(8):
+        for _ in range(6):
             self._submit(10)
             self._write_todo()
             self._enqueue_through_rq()
             time.sleep(0.3)
 
     def add_the_last(self) -> None:
-        """Returns when a batch is under way, with other jobs in line behind it."""
+        """Returns when a batch is under way, with some of its rows still in line."""
+        self._submit(20)
         name, sent_at = f"batch{len(self._history.batches)}", time.time()
-        rows = {row: slow_job(self._random, row) for row in (f"{name}-{n}" for n in range(30))}
+        rows = {row: slow_job(self._random, row) for row in (f"{name}-{n}" for n in range(60))}
         for row, request in rows.items():
             request.options.update(title=row, key=row, batch=name)
             request.row = {"name": row}
@@ -194,9 +196,8 @@ class _ReleasedProducer(Producer):
         ):
             self._history.orders[row] = Order(request, sent_at, job_id)
         self._history.batches[name] = Batch(name, list(rows), None)
-        self._submit(30)
-        self._process.communicate()
-        wait_for(lambda: len(rows.keys() & read_ledger(self._fleet.folder)) > 10, "the batch")
+        wait_for(lambda: len(rows.keys() & read_ledger(self._fleet.folder)) > 20, "the batch")
+        self._process.terminate()
 
     def _enqueue(self, requests: list[JobRequest]) -> list[str]:
         assert self._process.stdin and self._process.stdout

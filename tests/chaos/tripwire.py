@@ -1,7 +1,7 @@
 """Runs `lowtide`, and freezes it in mid-work. Usage: tripwire.py WORD COUNT ARGUMENT...
 
-That is once it has sent COUNT requests, from the first with WORD in it. A blow at a random time
-would mostly hit its imports.
+That is after every COUNT requests, from the first with WORD in it; with 0, never. A blow at a
+random time would mostly hit its imports.
 """
 
 import signal
@@ -17,9 +17,10 @@ send, sent = socket.socket.sendall, 0
 def send_and_count(self, data):
     global sent
     send(self, data)
-    if (sent or word.encode() in bytes(data)) and (sent := sent + 1) == int(count):
+    if (sent or word.encode() in bytes(data)) and (sent := sent + 1) % int(count) == 0:
         signal.raise_signal(signal.SIGSTOP)
 
 
-socket.socket.sendall = send_and_count  # type: ignore
+if int(count):
+    socket.socket.sendall = send_and_count  # type: ignore
 main(arguments)
