@@ -68,7 +68,9 @@ def _check_receipts(story: Story) -> Iterator[Violation]:
     """Its customer retries it until it succeeds, so each earlier end must have had a cause."""
     for receipt in story.case.receipts:
         until, error = receipt.ended_at.timestamp() + 0.001, receipt.error  # It has whole ms.
-        runs = [run for run in story.case.runs if run.at.timestamp() <= until][-1:]
+        # By its start, since an outcome that comes late moves a run's end.
+        runs = [r for r in story.case.runs if r.started_at and r.started_at.timestamp() <= until]
+        runs = runs[-1:]
         since = max((at for at in story.case.admitted_at if at <= until), default=0) - LINGERS_S
         life = life_of(runs[0].worker or "") if runs else ""
         is_struck = story.history.struck({"kill child"}, life, since, until)

@@ -58,8 +58,8 @@ kind = "pool"
 members = ["{{work}}_{FIRST}", "{{work}}_{SECOND}"]
 strategy = "ordered"
 """
-# What the first provider may spend in each round. It is too little for every second one.
-_ROOMS = [Decimal("0.022"), Decimal("0.005")]
+# What the first provider may spend in each round. What is left over runs out in the third.
+_ROOMS = [Decimal("0.05"), Decimal("0.005"), Decimal("0.005")]
 _SHORT_FAULTS, _PATIENCE_ROUNDS = 50, 8
 _MUST_HAPPEN = ["replays", "parkings", "moves"]
 _MUST_HAPPEN += [f"provider batches at {name}" for name in (FIRST, SECOND)]
