@@ -38,20 +38,10 @@ from tests.chaos.trial import UNENDED, Findings, beside, running_fleet
 _SNAPSHOT, _EMPTY, _BACKUP = _WAYS = ("back to a snapshot", "emptied", "restored from a backup")
 # The end of a pause of everything would lift the one that the loss has caused.
 _FAULTS = [kind for kind in UNDER_ANY_LOAD if kind != "pause"]
+_BY_LUCK = ("jobs that had run and waited again", "runs that outlived a loss", "jobs resolved")
 _MUST_HAPPEN = (
-    *_WAYS,
-    *(
-        "jobs lost with Redis's data",
-        "jobs that had run and waited again",
-        "jobs added while paused",
-    ),
-    *(
-        "runs that outlived a loss",
-        "jobs retried",
-        "jobs resolved",
-        "to-dos run",
-        "occurrences run",
-    ),
+    *(*_WAYS, "jobs lost with Redis's data", "jobs added while paused", *_BY_LUCK),
+    *("jobs retried", "to-dos run", "occurrences run"),
 )
 _NOTICED_WITHIN_S = 20
 _LONGEST_JOB_S = 4
@@ -67,7 +57,8 @@ def run_rewound(run: Run, faults: int) -> Findings:
             with beside(person.add_jobs):
                 time.sleep(2)
                 for number, way in enumerate(cycle(_WAYS)):
-                    if number >= len(_WAYS) and len(history.strikes) >= faults:
+                    cycles = 1 if all(diary.happened[what] for what in _BY_LUCK) else 2
+                    if number >= cycles * len(_WAYS) and len(history.strikes) >= faults:
                         break
                     person.go_through_a_loss(way)
                     findings.violations += judge.check_a_loss(diary.losses[-1])
@@ -117,6 +108,7 @@ class _Operator:
                 *({}, {}, {"idempotent": True}, {"delay": random.uniform(0.5, 5)}),
                 {"target": "command", "args": [f"{name} {seconds:.1f}"]},
                 {"target": "remote"},
+                {"target": "llm", "args": [f"{name} {name}"]},
             ]
             usual = {"target": "function", "args": [name, seconds], "title": name, "key": name}
             request = JobRequest(**usual | (options or random.choice(shapes)), tenant=name)

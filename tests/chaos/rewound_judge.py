@@ -15,7 +15,7 @@ from lowtide.jobs.query.selection import list_jobs
 from lowtide.store import keys
 from tests.chaos.fleet import Fleet
 from tests.chaos.history import History
-from tests.chaos.judge import LINGERS_S, Violation, life_of
+from tests.chaos.judge import CUTTING, LINGERS_S, Violation, life_of
 from tests.chaos.ledger import Line, read_ledger
 
 _PRICE_MICROS = 10_000
@@ -120,17 +120,17 @@ class RewoundJudge:
             if not _ends(ledger[name]):
                 yield Violation("succeeded against the ledger", f"{name}: {ledger[name]}")
         for name, job in records.items():
-            if job.state == "failed" and not ledger[name] and not self._lost_a_child(job):
+            if job.state == "failed" and not ledger[name] and not self._had_to_fail(job):
                 yield Violation("failed against the ledger", f"{name}: {job.last_error}")
         yield from self._check_books()
 
-    def _lost_a_child(self, job: JobRecord) -> bool:
+    def _had_to_fail(self, job: JobRecord) -> bool:
+        """Before it could write to the ledger."""
         assert job.receipt
-        since, until = (job.started_at or job.created_at).timestamp(), job.receipt.ended_at
-        return any(
-            strike.kind == "kill child" and since - LINGERS_S <= strike.began <= until.timestamp()
-            for strike in self._history.strikes
-        )
+        since = (job.started_at or job.created_at).timestamp() - LINGERS_S
+        causes = CUTTING if job.handler == "llm" else {"kill child"}
+        life, until = life_of(job.worker or ""), job.receipt.ended_at.timestamp()
+        return "is over" in job.receipt.error or self._history.struck(causes, life, since, until)
 
     def _check_books(self, survivors: Collection[str] = ()) -> Iterator[Violation]:
         """Redis may have lost a run's cost, unless its worker had yet to report it."""
@@ -141,12 +141,16 @@ class RewoundJudge:
                 measure, _, _, tenant, _ = row.decode().split(" ", 4)
                 rows[measure, tenant] += int(amount)
         ledger = read_ledger(self._fleet.folder)  # after the books, so it has all their starts
+        billed = Counter[str]()
+        for item in list(self._fleet.provider.items):
+            billed[item.name] += int(item.cost * 10**6)
         for name, job in dict(self._diary.jobs).items():
             cost, estimated, lines = rows["cost", name], rows["estimated", name], ledger[name]
-            if cost - estimated > sum(line.event == "start" for line in lines) * _PRICE_MICROS:
+            starts = sum(line.event == "start" for line in lines)
+            if cost - estimated > (billed[name] or starts * _PRICE_MICROS):
                 yield Violation("booked twice", f"{name}: {cost - estimated}; {lines}")
             is_owed = name in survivors or self._was_spared(lines)
-            if is_owed and job.request.target == "function" and not cost:
+            if is_owed and job.request.target in ("function", "llm") and not cost:
                 yield Violation("spending not booked", f"{name}: {lines}")
 
     def _was_spared(self, lines: list[Line]) -> bool:

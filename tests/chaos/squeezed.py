@@ -71,6 +71,8 @@ def run_squeezed(run: Run, faults: int) -> Findings:
         try:
             user.lose_a_worker()
             user.add_batch()
+            for _ in range(2 * _MOST_BYTES // _BULK_BYTES):
+                user.add_bulky()
             strike_until(faults // 2)
             user.weigh()
             fleet.policy = fleet.policy.model_copy(update=_BY_AGE_AND_NUMBER)
@@ -111,7 +113,7 @@ class _User:
         while not stop.wait(0.25):
             self._read_batches()
             with suppress(LowtideError):
-                self._random.choices([*actions, self._add_bulky], [2, 4, 1, 2, 8])[0]()
+                self._random.choices([*actions, self.add_bulky], [2, 4, 1, 2, 8])[0]()
 
     def _add(self, target: str, *args: Any, **options: Any) -> str:
         name = f"job{len(self.ids)}"
@@ -137,7 +139,7 @@ class _User:
         (worker := self._fleet.workers[0]).kill()
         worker.start()
 
-    def _add_bulky(self) -> None:
+    def add_bulky(self) -> None:
         """Another job may want its result long after the cap would have dropped it."""
         self._bulky.append(name := self._add("work.bulky_call", _BULK_BYTES, provider="bulk"))
         if self._random.random() < 0.3:
