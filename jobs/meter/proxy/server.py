@@ -1,6 +1,6 @@
 """Serves the proxy to a worker's own jobs, on loopback.
 
-It uses aiohttp's server, which takes a third of the time that uvicorn does for a request.
+It uses aiohttp's server, which does less for each request than uvicorn with its parser in Python.
 """
 
 import asyncio
