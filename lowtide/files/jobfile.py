@@ -1,12 +1,14 @@
 """Job files for `lowtide add --from`."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import chain, pairwise
 from pathlib import Path
 
 from lowtide.base.errors import UsageError
 from lowtide.base.names import column_name
+from lowtide.base.text import count_of
 from lowtide.base.textfile import Lines
 from lowtide.files.job_maker import JobMaker
 from lowtide.files.rows import Row, rows_of
@@ -14,6 +16,7 @@ from lowtide.jobs.model.request import JobRequest
 
 _GIVE_TEMPLATE = 'Add a header row, or name your own column, as in --template "{review}".'
 _MEND_TEMPLATE = "Check the name in the template, or add a header row."
+_MOST_NAMED_ROWS = 20
 
 
 class JobFile:
@@ -56,12 +59,14 @@ class JobFile:
 
     def numbered(self) -> Iterator[tuple[int, JobRequest]]:
         """Each with its row's number."""
-        for row, following in pairwise(chain(self._rows(), [None])):
+        rows = self._rows()
+        for row, following in pairwise(chain(rows, [None])):
             assert row
             try:
                 request = self._maker.request(row, is_last=following is None)
             except UsageError as error:
-                raise UsageError(f"{self._path}, row {row.number}: {error}") from None
+                others = self._others_with(error, chain(filter(None, [following]), rows))
+                raise UsageError(f"{self._path}, row {row.number}: {error}{others}") from None
             yield row.number, request
 
     def unused_options(self) -> list[str]:
@@ -71,6 +76,21 @@ class JobFile:
     def close(self) -> None:
         if self._lines:
             self._lines.close()
+
+    def _others_with(self, error: UsageError, rows: Iterator[Row]) -> str:
+        """Names the rows that have the same fault, so that one edit of the file mends them all."""
+        numbers = []
+        with suppress(UsageError):  # The rest of the file may be unreadable.
+            for row in rows:
+                try:
+                    self._maker.request(row)
+                except UsageError as other:
+                    numbers += [row.number] * (other.args == error.args)
+        if not numbers:
+            return ""
+        listed = ", ".join(map(str, numbers[:_MOST_NAMED_ROWS]))
+        more = " and more" * (len(numbers) > _MOST_NAMED_ROWS)
+        return f" The same goes for {count_of(len(numbers), 'other row')}: {listed}{more}."
 
     def _rows(self) -> Iterator[Row]:
         return self._read(self._maker.sought, self._advice)

@@ -92,8 +92,13 @@ class Workbook:
     def _choose(self, sought: Sequence[str], advice: str) -> tuple[_Sheet, int]:
         headers = [(sheet, *sheet.header(sought)) for sheet in self._sheets]
         if not (most := max((count for _, count, _ in headers), default=0)):
-            names = quoted(", ".join(sheet.name for sheet in self._sheets))
-            raise UsageError(f"{self._path} has no `{sought[0]}` column in {names}. {advice}")
+            found = [
+                f"sheet {quoted(sheet.name)} has {quoted(', '.join(map(str, sheet.rows[number])))}"
+                for sheet, _, number in headers
+                if number
+            ]
+            instead = "; ".join(found) or "it is empty"
+            raise UsageError(f"{self._path} has no `{sought[0]}` column: {instead}. {advice}")
         best = [(sheet, number) for sheet, count, number in headers if count == most]
         if len(best) > 1:
             names = quoted(", ".join(sheet.name for sheet, _ in best))

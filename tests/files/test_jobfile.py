@@ -288,6 +288,19 @@ def test_a_template_that_does_not_fit_the_file_is_refused(tmp_path, template, ke
         read_jobs(path, JobRequest(target="report", key=key), template=template)
 
 
+@pytest.mark.parametrize(
+    ("rest", "ending"),
+    [
+        ("a,2", "delete the row."),
+        (',2\na,3\nTotal,4\n,5\n"open', "The same goes for 2 other rows: 3, 6."),
+        (",2\n" * 30, "21, 22 and more."),
+    ],
+)
+def test_a_refusal_names_the_other_rows_with_that_fault(read, rest, ending):
+    with pytest.raises(UsageError, match=f"row 2: `text` is empty.*{re.escape(ending)}$"):
+        read(f"text,order\n,1\n{rest}")
+
+
 def test_add_stores_a_file_whole_or_not_at_all(project):
     project.apply('providers.api = {}\nhandlers.report = { kind = "command", argv = ["cat"] }')
     rows = "text,key,provider\n" + "".join(f"part {n},k{n},api\n" for n in range(60))

@@ -104,6 +104,14 @@ def test_the_sheet_is_the_one_with_the_columns_or_must_be_named(path):
         texts(path, sheet="Jnue")
 
 
+def test_a_missing_column_is_refused_with_those_that_there_are(path):
+    write(path, ["Reviews of May"], ["Order", "Review"], [1, "Good"], Blank=[])
+    with pytest.raises(
+        UsageError, match=r"no `reveiw` column: sheet 'Sheet' has 'Order, Review'\."
+    ):
+        read(path, "{Reveiw}")
+
+
 def test_a_formula_gives_its_stored_value_and_is_refused_without_one(path):
     write(path, ["Review"], ["=6*7"])
     with pytest.raises(UsageError, match="cell A2: its formula has never been calculated"):
