@@ -146,11 +146,13 @@ def _budget(blocker: Blocker, scope: Scope) -> _Words:
         return f"{budget} needs an estimate{whose}; set the provider's `default_cost`", APPLY
     if blocker["cause"] == "never_fits":
         return f"{budget} is {limit}, less than the estimate of {needed}{whose}; raise it", APPLY
-    return (
+    detail = (
         f"{budget} is {limit}, of which {spent} is spent and {reserved} reserved; "
-        f"{_next_job(blocker)} needs {needed}",
-        f"lowtide batch {scope.name} --budget AMOUNT" if scope.kind == "batch" else None,
+        f"{_next_job(blocker)} needs {needed}"
     )
+    if blocker["cause"] == "reserved":
+        return f"{detail}, so it waits for those under way", None
+    return detail, f"lowtide batch {scope.name} --budget AMOUNT" if scope.kind == "batch" else None
 
 
 def _peak(blocker: Blocker, scope: Scope) -> _Words:

@@ -81,7 +81,8 @@ class Batches:
                 is_under_way = status.states["running"] or status.states["tracking"]
                 if status.first_waiting and not is_under_way:
                     reasons = why(self._store, status.first_waiting).reasons
-                    yield from ((status, it) for it in reasons if it.scope == f"batch:{name}")
+                    own = (it for it in reasons if it.scope == f"batch:{name}" and it.fix)
+                    yield from ((status, it) for it in own)
 
     def held_by(self, status: BatchStatus) -> Reason | None:
         """What holds its first waiting job, unless that only waits for its turn."""

@@ -144,6 +144,14 @@ def test_status_names_a_batch_that_has_used_its_budget(service, fleet, add, monk
     assert "batch b has used its budget, with 3 jobs waiting: `lowtide batch b --budget" in said
 
 
+def test_a_batch_that_waits_for_reserved_money_asks_for_no_more(service, fleet, add):
+    add(range(3), NewBatch(Decimal(2)), batch="b", cost="1")
+    fleet.claim(3)
+    reason = service.batches.held_by(service.batches.read("b"))
+    assert reason.detail.endswith("the next job needs 1.00, so it waits for those under way")
+    assert reason.fix is None
+
+
 def test_an_estimate_of_nothing_counts_as_an_estimate(fleet, add):
     add(range(3), NewBatch(Decimal(2)), batch="b", cost="0")
     assert fleet.drain() == ["0", "1", "2"]
