@@ -284,7 +284,7 @@ class Reconciler:
                 ledger.put(replace(entry, state="running"))  # or whatever the next poll finds
             else:
                 ledger.put(replace(entry, state=job.state, fingerprint=case.task.fingerprint))
-                logger.info("%s: queued job %s", self.name, job.id)
+                logger.info("%s: queued job %s: %s", self.name, job.id, one_line(case.task.title))
         return refusal
 
     def _request(self, task: Task, entry: Entry, now: datetime) -> JobRequest:
