@@ -30,6 +30,8 @@ from lowtide.base.model import (
 )
 from lowtide.base.names import DEFAULT, dotted_path
 
+_SHORT_ANSWER_TOKENS = 256
+
 
 def _check_word(word: str) -> str:
     if "\0" in word:
@@ -165,6 +167,11 @@ class BaseHandler(Model):
 
     def likely_usage(self, text: str) -> Usage | None:
         """Of a job with this text, where that tells."""
+        return None
+
+    @property
+    def unlikely_usage(self) -> Usage | None:
+        """What the longest answer would add to `likely_usage`."""
         return None
 
     @property
@@ -359,7 +366,13 @@ class LlmHandler(BaseHandler):
 
     def likely_usage(self, text: str) -> Usage:
         given = len(f"{self.system}{text}{self.answer_schema or ''}".encode(errors="replace")) // 3
-        return Usage(input_tokens=given, output_tokens=min(self.max_tokens, 256), model=self.model)
+        output = min(self.max_tokens, _SHORT_ANSWER_TOKENS)
+        return Usage(input_tokens=given, output_tokens=output, model=self.model)
+
+    @property
+    def unlikely_usage(self) -> Usage:
+        output = max(self.max_tokens - _SHORT_ANSWER_TOKENS, 0)
+        return Usage(input_tokens=0, output_tokens=output, model=self.model)
 
     @field_validator("parameters")
     @classmethod

@@ -48,6 +48,7 @@ class Prepared(NamedTuple):
     wanted: dict[str, Any]  # as enqueue.lua takes it
     payload: bytes
     tokens: int = 0  # as estimated
+    supposes_short_answer: bool = False  # whether its estimate does
 
 
 class Preparer:
@@ -88,8 +89,9 @@ class Preparer:
         fields = present(store_options(options))
         choose_repo(defaults, fields.get("lt_repo"))
         estimate = option_in_force("cost", fields, defaults)
+        by_price = None
         if estimate is None and handler and handler.is_model_call:
-            estimate = self._estimate(handler, provider, str(args[0]))
+            estimate = by_price = self._estimate(handler, provider, str(args[0]))
             fields |= present({"lt_cost": None if estimate is None else to_micros(estimate)})
         estimate = self._check_budgets(provider, tenant, estimate, budget, tenants)
         if "batch" in options:
@@ -140,7 +142,7 @@ class Preparer:
                 wanted["expected"] = to_micros(estimate * share)
         wanted["fields"] = fields
         tokens = option_in_force("tokens", fields, defaults) or 0
-        return Prepared(wanted, data, tokens)
+        return Prepared(wanted, data, tokens, by_price is not None)
 
     def _call(self, request: JobRequest, *, is_handler: bool) -> tuple[str, Any]:
         if request.argv is not None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from decimal import Decimal
 
+from lowtide.admission.prices import cost_of
 from lowtide.admission.usage import BATCH
 from lowtide.base.units import from_micros, from_ms, to_ms
 from lowtide.jobs.model.request import JobRequest
@@ -27,17 +28,17 @@ class Preview:
     jobs: int  # the new ones
     duplicates: int  # rows whose key has a job already
     cost: Decimal  # of the estimates
+    likely_cost: Decimal  # with the cheaper tiers that are taken
+    cost_at_max_tokens: Decimal | None  # the same, if the answers supposed short were the longest
     unpriced: int  # jobs without one
     finishes_at: datetime | None  # None if nothing tells the pace, or it is over a year away
     limited_by: str | None
     ways: list[Way]  # for each handler whose provider has a cheaper way, or could have
 
-    @property
-    def likely_cost(self) -> Decimal:
-        """With the cheaper tiers that are taken."""
-        cheaper = (way for way in self.ways if way.is_taken and way.share < 1)
-        saved = sum(way.cost / way.share - way.cost for way in cheaper if way.cost)
-        return round(self.cost - saved, 6)
+    def goes_in_waves(self, money: Decimal) -> bool:
+        """Calls in a provider batch all hold their bounds at once, and for hours."""
+        is_batched = any(way.is_taken and way.name == BATCH for way in self.ways)
+        return is_batched and (self.cost_at_max_tokens or 0) > money
 
 
 @dataclass
@@ -82,7 +83,7 @@ def _sum_up(
 
     ends = [_end(policy, status, name, load, first_due or now) for name, load in loads.items()]
     end, limit = max(ends, key=lambda it: (it[0] is None, it[0] or now), default=(None, None))
-    ways = []
+    ways, saved, for_long_answers = list[Way](), Decimal(0), Decimal(0)
     for (name, handler), lot in lots.items():
         off_peak, at_once = (
             _end(
@@ -90,21 +91,37 @@ def _sum_up(
             )[0]
             for waits in (True, False)
         )
-        ways += quote_ways(policy, name, handler, lot, first_due or now, off_peak, at_once)
+        quoted = quote_ways(policy, name, handler, lot, first_due or now, off_peak, at_once)
+        ways += quoted
+        cheaper = next((way for way in quoted if way.is_taken and way.share < 1), None)
+        if cheaper and cheaper.cost and lot.cost:
+            saved += lot.cost - cheaper.cost
+        if handler and lot.short_answers:
+            more = lot.short_answers * _cost_of_long_answer(policy, name, handler)
+            for_long_answers += more * (cheaper.share if cheaper else 1)
     # A provider batch does not go at the workers' pace.
     awaited = [way.finishes_at for way in ways if way.is_taken and way.name == BATCH]
     latest = max(filter(None, awaited), default=None)
     if latest and (len(awaited) == len(lots) or (end and end < latest)):
         end, limit = latest, "the wait for a provider batch"
+    cost = from_micros(sum(load.cost for load in loads.values()))
     return Preview(
         jobs=sum(load.jobs for load in loads.values()),
         duplicates=duplicates,
-        cost=from_micros(sum(load.cost for load in loads.values())),
+        cost=cost,
+        likely_cost=cost - saved,
+        cost_at_max_tokens=round(cost - saved + for_long_answers, 6) if for_long_answers else None,
         unpriced=unpriced,
         finishes_at=end and max(end, last_due or end),
         limited_by=limit,
         ways=ways,
     )
+
+
+def _cost_of_long_answer(policy: FleetPolicy, provider: str, name: str) -> Decimal:
+    """What it adds to a short one, at the standard price."""
+    usage = (handler := policy.handlers.get(name)) and handler.unlikely_usage
+    return (usage and cost_of(usage, policy.provider(provider), in_peak=False)) or Decimal(0)
 
 
 def _end(

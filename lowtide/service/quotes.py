@@ -38,12 +38,14 @@ class Lot:
     by: datetime | None = None
     left: timedelta | None = None  # from when that job is due
     allow_peak: bool = True
+    short_answers: int = 0  # the jobs whose estimates suppose one
 
     def add(self, job: Prepared, due: datetime, allow_peak: bool) -> None:
         estimate, by_ms = job.wanted.get("estimate"), job.wanted["fields"].get("lt_by")
         is_priced = self.cost is not None and estimate is not None
         self.cost = (self.cost or 0) + from_micros(estimate or 0) if is_priced else None
         self.allow_peak &= allow_peak
+        self.short_answers += job.supposes_short_answer
         if by_ms and (self.left is None or from_ms(by_ms) - due < self.left):
             self.by, self.left = from_ms(by_ms), from_ms(by_ms) - due
 

@@ -80,6 +80,39 @@ def test_a_dry_run_goes_by_the_cost_and_the_end_of_the_way_taken(service, capsys
     assert "Estimated end: 23:30 (in 11h 30m), limited by the wait for a provider batch" in said
 
 
+@pytest.mark.parametrize(
+    ("by", "budget", "most", "has_waves"),
+    [("12h", 10, "10.24", True), ("12h", 11, "10.24", False), (None, 10, "20.48", False)],
+)
+def test_a_dry_run_tells_what_long_answers_would_cost(
+    service, fleet, capsys, by, budget, most, has_waves
+):
+    fleet.apply(POLICY.replace("cost = 2", "") + TIERS + "\nprice = { input = 0, output = 1000 }")
+    add._show_preview(service, rows(by=by), NewBatch(budget=Decimal(budget)), None, False)
+    said = " ".join(lines(capsys))
+
+    assert f"If each took its `max_tokens`, it would be {most}." in said
+    assert ("in waves" in said) == has_waves
+    assert preview(service, rows(by=by, cost="1"), NewBatch()).cost_at_max_tokens is None
+
+
+def test_a_dry_run_rounds_its_total_as_it_rounds_the_way_taken(service):
+    found = preview(service, rows(by="12h", cost="0.000001"), NewBatch())
+    assert [way.cost for way in found.ways if way.is_taken] == [found.likely_cost]
+
+
+@pytest.mark.parametrize(("is_terminal", "ids"), [(True, 0), (False, 5)])
+def test_the_ids_of_a_files_jobs_go_only_to_a_script(
+    service, capsys, monkeypatch, is_terminal, ids
+):
+    monkeypatch.setattr("sys.stdout.isatty", lambda: is_terminal)
+    add._add_rows(service, rows(batch="b"), NewBatch(), wait=False, as_json=False)
+    said = capsys.readouterr()
+
+    assert len(said.out.split()) == ids
+    assert "Added 5 jobs." in said.err
+
+
 @pytest.mark.parametrize(("by", "cost"), [("12h", 5), ("45m", 6), ("10m", 10), (None, 10)])
 def test_a_new_batch_is_projected_at_the_price_of_its_way(service, by, cost):
     service.batches.add(rows(by=by, batch="b"), NewBatch())

@@ -157,7 +157,8 @@ def _reading(
 def _add_rows(
     service: Service, rows: Iterable[JobRequest], batch: NewBatch, *, wait: bool, as_json: bool
 ) -> list[Enqueued]:
-    """Prints the ids as they are stored, or with `wait` returns the jobs instead."""
+    """Prints the ids for a script as they are stored, or with `wait` returns the jobs instead."""
+    is_at_terminal = sys.stdout.isatty()
     kept, name, known, total = list[Enqueued](), None, 0, 0
 
     def note(jobs: list[Enqueued], count: int) -> None:
@@ -169,13 +170,13 @@ def _add_rows(
         elif as_json:
             for job in jobs:
                 print_item(added_view(job))
-        else:
+        elif not is_at_terminal:
             say("\n".join(job.id for job in jobs))
 
-    # There is no bar while ids scroll by on the terminal, since they would tear it apart.
+    # There is no bar while JSON scrolls by on the terminal, since that would tear it apart.
     with (
         json_array(is_wanted=as_json and not wait) as print_item,
-        progress_bar("Adding", None, is_wanted=wait or not sys.stdout.isatty()) as bar,
+        progress_bar("Adding", None, is_wanted=wait or not (as_json and is_at_terminal)) as bar,
     ):
         try:
             service.batches.add(rows, batch, note)
@@ -215,12 +216,20 @@ def _show_preview(
     if found.unpriced < found.jobs:
         against = f", against {format_money(found.cost)} at the standard price"
         say(f"Estimated cost: {format_money(cost)}{against * (cost < found.cost)}.")
+    if found.cost_at_max_tokens:
+        most = format_money(found.cost_at_max_tokens)
+        say(f"That supposes short answers. If each took its `max_tokens`, it would be {most}.")
     if found.unpriced:
         say(f"No estimate tells the cost of {count_of(found.unpriced, 'job')}; --cost gives one.")
     budget = joined.budget if joined and batch.budget is None else batch.budget
     taken = (joined.projected_cost or joined.cost) if joined else 0
     if budget is not None and found.jobs and taken + cost > budget:
         say(f"The budget of {format_money(budget)} would hold some back until it is raised.")
+    elif budget is not None and found.goes_in_waves(budget - taken):
+        say(
+            f"Calls reserve that much, so the budget of {format_money(budget)} would send them in "
+            "waves. Raise it, or lower `max_tokens`."
+        )
     if found.limited_by:
         end = when(found.finishes_at, now) or "over a year from now"
         say(f"Estimated end: {end}, limited by {found.limited_by}, unless paused or held.")
