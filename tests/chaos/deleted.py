@@ -156,7 +156,7 @@ class _Deleter:
         )
 
     def _delete(self, doomed: _Doomed) -> Iterator[None]:
-        """As docs/deleting.md says: cancel, decide, delete, and run it again if it was cut off."""
+        """As the runbook says: cancel, decide, delete, and run it again if it was cut off."""
         is_hasty = self._random.random() < 0.3  # It must leave alone what has not ended.
         while True:
             jobs = self._find(doomed)
