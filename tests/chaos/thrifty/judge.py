@@ -54,7 +54,7 @@ def _check_answers(story: Story, talk: Talk) -> Iterator[Violation]:
         elif any(
             f"cannot use {it.answer}." in (run.error or "") and run.at.timestamp() < talk.began
             for run in story.case.runs
-            if run.state == "failed" and run not in story.lost_runs()
+            if run.state == "failed" and run not in story.lost_runs
         ):
             yield story.violates("replayed the answer that failed it", it.answer)
 
@@ -74,7 +74,7 @@ def _check_receipts(story: Story) -> Iterator[Violation]:
         since = max((at for at in story.case.admitted_at if at <= until), default=0) - LINGERS_S
         life = life_of(runs[0].worker or "") if runs else ""
         is_struck = story.history.struck({"kill child"}, life, since, until)
-        is_struck |= any(run in story.lost_runs() for run in runs)
+        is_struck |= any(run in story.lost_runs for run in runs)
         ends = {talk.end for talk in story.talks if talk.began <= until and talk.ended >= since}
         if story.is_row:
             is_cut = "broke off" in error and story.history.struck(CUTTING, life, since, until)
@@ -102,7 +102,7 @@ def _check_runs(story: Story) -> Iterator[Violation]:
     if len(story.talks) > len(story.case.admitted_at):
         yield story.violates("not admitted", f"{len(story.case.admitted_at)} admissions")
     for first, second in story.overlaps():
-        if not story.lost_runs():
+        if not story.lost_runs:
             yield story.violates("ran twice at once", f"at {first.provider}, {second.provider}")
     may_wait = order.request.options.get("by") and (story.is_row or order.is_idempotent)
     if not may_wait and any(purchase.tier == "batch" for purchase in story.purchases):

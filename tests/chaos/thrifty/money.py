@@ -86,7 +86,7 @@ def check_budget(fleet: Fleet, vendor: Vendor, budgets: list[Budget]) -> Iterato
 def _may_have_been_cut(story: Story) -> bool:
     return (
         any(purchase.flaw == "dropped" for purchase in story.purchases)
-        or bool(story.lost_runs())
+        or bool(story.lost_runs)
         or any(
             story.history.struck(
                 CUTTING,

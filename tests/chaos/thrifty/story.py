@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
 from math import inf
 
@@ -92,10 +93,11 @@ class Story:
         later = (it for it in self.purchases if it.sent_at > purchase.sent_at)
         if purchase.tier == "batch" or (purchase.run and purchase.run in {it.run for it in later}):
             return False
-        runs = [run for run in self.lost_runs() if _began(run) <= purchase.sent_at]
+        runs = [run for run in self.lost_runs if _began(run) <= purchase.sent_at]
         since = self._asked_for(purchase)
         return any(run.at.timestamp() >= since for run in runs)
 
+    @cached_property
     def lost_runs(self) -> list[HistoryEntry]:
         """Those whose worker was killed, or was held up for so long that they were given up."""
         return [run for run in self.case.runs if run.started_at and self._is_lost(run)]
@@ -103,7 +105,7 @@ class Story:
     def admissions_behind(self, moment: float) -> list[float]:
         """Those that may have led to what happened then. A lost run may go on beside a newer."""
         latest = max((at for at in self.case.admitted_at if at <= moment), default=None)
-        lost = [_began(run) for run in self.lost_runs() if _began(run) <= moment]
+        lost = [_began(run) for run in self.lost_runs if _began(run) <= moment]
         return [latest, *lost] if latest else []
 
     def overlaps(self) -> Iterator[tuple[Talk, Talk]]:
@@ -124,8 +126,8 @@ class Story:
         if late.tier == "batch":
             return False
         if late.run:
-            return self._asked_for(late) < newer.sent_at and bool(self.lost_runs())
-        return any(run.at.timestamp() < newer.sent_at for run in self.lost_runs())
+            return self._asked_for(late) < newer.sent_at and bool(self.lost_runs)
+        return any(run.at.timestamp() < newer.sent_at for run in self.lost_runs)
 
     def _asked_for(self, purchase: Purchase) -> float:
         """No later than when its call was made."""
