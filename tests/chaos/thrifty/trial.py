@@ -4,6 +4,7 @@ import shutil
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from decimal import Decimal
 from itertools import cycle, product
 from pathlib import Path
@@ -154,7 +155,8 @@ class Trial:
         purchases = (purchase for vendor in self.vendors for purchase in list(vendor.purchases))
         for purchase in sorted(purchases, key=lambda it: it.sent_at):
             bought[purchase.name].append(purchase)
-        acts, history = self.customer.acts, self.history
+        # The customer may be adding orders meanwhile.
+        acts, history = self.customer.acts, replace(self.history, orders=self.history.orders.copy())
         return [
             Story(case, read_talks(case.lines), bought[case.name], acts[case.name], history)
             for case in Judge(self.fleet, history).cases
