@@ -28,6 +28,7 @@ from lowtide.dispatcher.settings import DispatcherSettings
 from lowtide.dispatcher.todos.poller import Poller
 from lowtide.jobs.model.receipt import Receipt
 from lowtide.jobs.policy.fleet import FleetPolicy
+from lowtide.jobs.query.batches import Tally
 from lowtide.jobs.query.events import Ended, read_events
 from lowtide.jobs.submit.enqueue import Enqueuer
 from lowtide.jobs.upkeep.sweep import Sweeper
@@ -53,6 +54,7 @@ class Dispatcher:
         timezone: str | None = None,
         home: Path | None = None,
         on_receipt: Callable[[Receipt], None] | None = None,
+        on_tally: Callable[[Tally], None] | None = None,
         obey: Obey | None = None,
         check_source: CheckSource = lambda *_: None,
     ) -> None:
@@ -68,7 +70,7 @@ class Dispatcher:
         self._deliveries: list[Delivery] = []
         self._mailboxes: list[Mail] = []
         self._routers: list[Router] = []
-        self._listener = _Listener(store, on_receipt) if on_receipt else None
+        self._listener = _Listener(store, on_receipt, on_tally) if on_receipt else None
         if self._listener:
             self.add_loop("receipts", self._listener.step)
         for destination in notify_destinations(settings.receipts):
@@ -248,11 +250,16 @@ def _stop(*groups: _Threads) -> None:
 
 
 class _Listener:
-    """Tells this process of each receipt from its start on. It keeps nothing in Redis."""
+    """Tells this process of each receipt and tally from its start on. It keeps nothing in Redis."""
 
-    def __init__(self, store: Store, on_receipt: Callable[[Receipt], None]) -> None:
+    def __init__(
+        self,
+        store: Store,
+        on_receipt: Callable[[Receipt], None],
+        on_tally: Callable[[Tally], None] | None,
+    ) -> None:
         self._store = store
-        self._on_receipt = on_receipt
+        self._on_receipt, self._on_tally = on_receipt, on_tally
         self._started_s = time.monotonic()
         self._position: str | None = None
 
@@ -267,4 +274,6 @@ class _Listener:
             self._position = event.id
             if isinstance(event, Ended):
                 self._on_receipt(event.receipt)
+            elif isinstance(event, Tally) and self._on_tally:
+                self._on_tally(event)
         return 0 if events else _LISTEN_EVERY_S

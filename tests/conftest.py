@@ -30,6 +30,8 @@ def _no_settings_from_outside(monkeypatch, tmp_path_factory):
             monkeypatch.delenv(name)
     # An `up` that runs in this process silences that logger, also for the tests after it.
     monkeypatch.setattr(logging.getLogger("lowtide.worker.outcomes"), "disabled", False)
+    monkeypatch.setattr(logging.getLogger("lowtide.worker"), "filters", [])
+    monkeypatch.setattr("lowtide.cli.context._HEAD_START_S", 0)
 
 
 @pytest.fixture

@@ -69,6 +69,10 @@ class ClaimedJob:
         return "lt_parent" in self.fields
 
     @property
+    def is_in_batch(self) -> bool:
+        return "batch" in self.fields
+
+    @property
     def has_paid(self) -> bool:
         """For calls, in an earlier run."""
         return "lt_calls" in self.fields

@@ -46,7 +46,8 @@ class LogMessages:
         if logger.isEnabledFor(logging.INFO):
             for job in jobs:
                 if not job.claim.is_poll:
-                    logger.info("%s started", job.id, extra=_about(job))
+                    about = _about(job, starts_in_batch=job.claim.job.is_in_batch)
+                    logger.info("%s started", job.id, extra=about)
 
     def settled(self, settled: Sequence[Settled]) -> None:
         if self.tells_outcomes:

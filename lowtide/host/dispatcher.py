@@ -14,6 +14,7 @@ from lowtide.host.edits import Edits
 from lowtide.host.home import make_home
 from lowtide.host.settings import Settings
 from lowtide.jobs.model.receipt import Receipt
+from lowtide.jobs.query.batches import Tally
 from lowtide.store import Store
 
 
@@ -21,6 +22,7 @@ def make_dispatcher(
     settings: Settings,
     store: Store,
     on_receipt: Callable[[Receipt], None] | None = None,
+    on_tally: Callable[[Tally], None] | None = None,
     *,
     obey: Obey | None = None,
     write_digest: Write | None = None,
@@ -36,6 +38,7 @@ def make_dispatcher(
         timezone=settings.policy.timezone,
         home=settings.home,
         on_receipt=on_receipt,
+        on_tally=on_tally,
         obey=obey,
         check_source=edits.check_source if edits else lambda *_: None,
     )

@@ -12,6 +12,7 @@ from typing import Any
 from lowtide.base.errors import UsageError
 from lowtide.base.textfile import MIB, read_text
 from lowtide.host.private_socket import PrivateSocket
+from lowtide.host.starting import await_start
 
 FILE_NAME = "lowtide.toml"
 DEFAULT_HOME = Path(".lowtide")
@@ -66,9 +67,12 @@ def find_server() -> str | None:
 
 
 def running_at(redis_url: str | None, home: Path) -> str | None:
-    """The URL that is set, or else that of the private server, if it runs."""
+    """The URL that is set, or else that of the private server, if it runs or is starting."""
+    if redis_url:
+        return redis_url
+    await_start(home)
     private = PrivateSocket(home)
-    return redis_url or (private.url if private.is_listening() else None)
+    return private.url if private.is_listening() else None
 
 
 def _absolute(path: Path | str) -> Path:

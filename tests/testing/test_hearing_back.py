@@ -14,7 +14,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 from lowtide import UsageError, current_job, report
 from lowtide.base.logs import JsonFormat
-from lowtide.cli.setup.up import _print_receipt
+from lowtide.cli.setup.foreground import _print_receipt
 from lowtide.jobs.model.request import JobRequest
 from tests.files.reading import read_jobs
 
@@ -231,7 +231,7 @@ def test_json_logs_have_the_job_as_fields(start, caplog, monkeypatch):
     paid = fleet.client.submit(pay_with_a_permit, traceparent=TRACEPARENT, **options)
     fleet.client.submit(metadata, **options)
     receipts = fleet.run()
-    monkeypatch.setattr("lowtide.cli.setup.up.are_logs_json", lambda: True)
+    monkeypatch.setattr("lowtide.cli.setup.foreground.are_logs_json", lambda: True)
     _print_receipt(receipts[0])
 
     lines = [json.loads(JsonFormat().format(record)) for record in caplog.records]

@@ -19,6 +19,7 @@ from lowtide.dispatcher.receipts.wording import verdicts
 from lowtide.host.dispatcher import make_dispatcher
 from lowtide.host.settings import Settings, load_settings
 from lowtide.jobs.model.receipt import Receipt
+from lowtide.jobs.query.batches import Tally
 from lowtide.store import Store
 
 logger = logging.getLogger(__name__)
@@ -46,11 +47,16 @@ def dispatch(
 
 
 def open_dispatcher(
-    settings: Settings, store: Store, on_receipt: Callable[[Receipt], None] | None = None
+    settings: Settings,
+    store: Store,
+    on_receipt: Callable[[Receipt], None] | None = None,
+    on_tally: Callable[[Tally], None] | None = None,
 ) -> Dispatcher:
     """With the parts that need the service, which a dispatcher cannot import."""
     obey, write_digest = chat_commands(settings, store), digest_writer(settings, store)
-    return make_dispatcher(settings, store, on_receipt, obey=obey, write_digest=write_digest)
+    return make_dispatcher(
+        settings, store, on_receipt, on_tally, obey=obey, write_digest=write_digest
+    )
 
 
 def _dispatch_once(dispatcher: Dispatcher, settings: Settings, store: Store) -> None:

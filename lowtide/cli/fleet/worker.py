@@ -10,7 +10,6 @@ from lowtide.admission.scope import Scope
 from lowtide.base.errors import RedisUnavailable
 from lowtide.cli.context import open_service
 from lowtide.host.settings import load_settings
-from lowtide.host.worker import make_engine, stopping_on_signals
 
 DEFAULT_SLOTS = 4
 
@@ -33,6 +32,8 @@ def worker(
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Log only warnings.")] = False,
 ) -> None:
     """Run jobs. SIGTERM or Ctrl-C lets the running ones finish; a second one stops them."""
+    from lowtide.host.worker import make_engine, stopping_on_signals  # `up` imports this module
+
     settings = load_settings()
     service = open_service(settings)
     service.store.refuse_old_format()

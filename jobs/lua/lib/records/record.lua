@@ -361,6 +361,7 @@ do
   function record.export_claimed(job)
     local fields = { id = job.id, origin = job.origin, description = job.description }
     if job.state == "tracking" then fields.state = job.state end
+    fields.batch = job.batch
     return add_fields(fields, job, IS_FOR_A_WORKER)
   end
 end
