@@ -36,7 +36,8 @@ REASONS = {
 
 
 def counted(by_state: Mapping[str, int]) -> str:
-    counts = (f"{name} {by_state[s]:,} 个" for s, name in STATES.items() if by_state.get(s))
+    names = STATES | {"asked": "已提问"}
+    counts = (f"{name} {by_state[s]:,} 个" for s, name in names.items() if by_state.get(s))
     return "，".join(counts) or "无"
 
 

@@ -28,6 +28,7 @@ _UNDER_WAY = ("waiting", "running", "tracking")
 @dataclass
 class Total:
     states: Counter[str] = field(default_factory=Counter)
+    asked: int = 0  # of the failed, those that ended with a question and were not given up
     cost: Decimal = Decimal(0)
     estimated: Decimal = Decimal(0)  # the part of that which rests on estimates
     saved: Decimal = Decimal(0)  # by the cheap hours and the cheaper tiers
@@ -39,10 +40,20 @@ class Total:
         for tier, cost in tiers_of_job(charges):
             self.tiers[tier] = self.tiers.get(tier, 0) + cost
         self.states[job.state] += 1
+        self.asked += job.state == "failed" and bool(job.question) and not _has_failed(job)
         self.cost += job.receipt.cost or 0
         self.estimated += job.estimated
         self.saved += job.saved
         self.unpriced += job.receipt.cost is None and job.attempts > 0
+
+    def outcomes(self) -> Counter[str]:
+        """The states as a person counts them, to whom a question is no failure."""
+        return self.states - Counter(failed=self.asked) + Counter(asked=self.asked)
+
+
+def _has_failed(job: JobRecord) -> bool:
+    is_seen_to = job.reply or job.review in ("kept", "dropped")
+    return job.state in ("failed", "expired") and not (job.needs_person or is_seen_to)
 
 
 @dataclass(frozen=True)
@@ -60,7 +71,6 @@ class Report:
     parked: list[JobRecord]  # now; they go on by themselves
     failures: int  # failed or expired jobs that need no decision, and got no reply or review
     last_failure: JobRecord | None
-    asked: int  # jobs that count as failed because they ended with a question
 
 
 def make_report(service: Service, since: str | None, zone: tzinfo) -> Report:
@@ -75,7 +85,7 @@ def report_between(service: Service, start: datetime, end: datetime | None = Non
     total, providers = Total(), defaultdict[str, Total](Total)
     latest, failed = list[JobRecord](), list[JobRecord]()
     found, earliest = Counter[str](), dict[str, datetime]()  # by state
-    failures = asked = 0
+    failures = 0
     for job, fields in _with_fields(service, *ENDED, since=start):
         found[job.state] += 1
         earliest[job.state] = job.receipt.ended_at if job.receipt else now
@@ -85,10 +95,8 @@ def report_between(service: Service, start: datetime, end: datetime | None = Non
         providers[job.provider].add(job, charges)
         if len(latest) < MOST_LISTED:
             latest.append(job)
-        is_seen_to = job.reply or job.review in ("kept", "dropped")
-        has_failed = job.state in ("failed", "expired") and not (job.needs_person or is_seen_to)
+        has_failed = _has_failed(job)
         failures += has_failed
-        asked += job.state == "failed" and bool(job.question) and not has_failed
         if has_failed and len(failed) <= MOST_LISTED:
             failed.append(job)
     undecided = list(islice(_visible(service, NEEDS_PERSON), MOST_LISTED + 1))
@@ -137,7 +145,6 @@ def report_between(service: Service, start: datetime, end: datetime | None = Non
         parked=parked,
         failures=failures,
         last_failure=next(iter(failed), None),
-        asked=asked,
     )
 
 

@@ -139,3 +139,9 @@ def test_the_command_prints_text_or_json(project):
     made = json.loads(project.run("report", "--since", "1h", "--json").stdout)
     assert (made["states"], made["cost"], made["needs_you"]) == ({"canceled": 1}, 0, [])
     assert (made["latest"][0]["id"], made["providers"][0]["provider"]) == (job_id, "default")
+
+
+def test_a_question_is_no_failure_in_the_headline(fleet, report):
+    run(fleet, "broken", state="failed")
+    run(fleet, "asking", state="failed", needs_person=True, details={"question": "Which?"})
+    assert ": 1 failed, 1 asked; cost" in next(report_lines(report()))

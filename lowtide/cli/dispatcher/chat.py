@@ -156,8 +156,9 @@ class _Chat:
     def report(self) -> Iterator[str]:
         made = make_report(self.service, self.command.time, self.service.zone())
         if self.command.in_chinese:
+            ended = chinese.counted(made.total.outcomes())
             yield (
-                f"{chinese.when(made.since)} 以来结束的任务：{chinese.counted(made.total.states)}。"
+                f"{chinese.when(made.since)} 以来结束的任务：{ended}。"
                 f"已知花费 {format_money(made.total.cost)}，需要你处理 {len(made.needs_you)} 项。"
             )
         yield from report_lines(made, is_brief=self.asker.is_brief)

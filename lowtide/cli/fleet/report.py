@@ -124,7 +124,7 @@ def report_lines(made: Report, *, is_brief: bool = False) -> Iterator[str]:
 
 
 def count_states(by_state: Mapping[str, int]) -> str:
-    return counted({state: by_state.get(state, 0) for state in STATES})
+    return counted({state: by_state.get(state, 0) for state in (*STATES, "asked")})
 
 
 def _figures(total: Total) -> str:
@@ -133,7 +133,7 @@ def _figures(total: Total) -> str:
     saved = f"; waiting saved {format_money(total.saved)}" if total.saved else ""
     tiers = f"; by tier {words}" if (words := tiers_in_words(total.tiers)) else ""
     cost = f"cost {format_money(total.cost)}{estimated}{unpriced}"
-    return f"{count_states(total.states)}; {cost}{tiers}{saved}"
+    return f"{count_states(total.outcomes())}; {cost}{tiers}{saved}"
 
 
 def _job_line(job: JobRecord) -> str:
