@@ -22,14 +22,14 @@ PRESETS = {
         windows=("Mon-Fri 09:00-12:00", "Mon-Fri 14:00-18:00"),
         has_china_holidays_off=True,
         price_ratio=2,
-        source="api-docs.deepseek.com/quick_start/pricing, quoted by Seramys/dsh-costacean",
+        source="DeepSeek's pricing page, as copied in the GitHub project Seramys/dsh-costacean",
         as_of=date(2026, 12, 8),
     ),
     "zai": Preset(
         timezone="Asia/Shanghai",
         windows=("Mon-Fri 14:00-18:00",),
         price_ratio=2,
-        source="the GLM Coding Plan, as reported in kenz1117/dsh-ui-usage-billing#38",
+        source="the GLM Coding Plan, as reported in GitHub issue kenz1117/dsh-ui-usage-billing#38",
         as_of=date(2026, 9, 7),
     ),
 }

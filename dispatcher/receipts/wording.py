@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from decimal import Decimal
 
-from lowtide.base.text import count_of, one_line
+from lowtide.base.text import count_of, counted, one_line
 from lowtide.base.units import format_duration, format_money
 from lowtide.jobs.model.receipt import Receipt
 from lowtide.jobs.query.batches import Tally
@@ -15,6 +15,7 @@ _LOOK_ALIKES = str.maketrans("@<>`*", "＠‹›ˋ∗")
 # Links, character references and doubled marks stop working with a space in them.
 _JOINTS = re.compile(r"\](?=[(\[])|&(?=#?\w+;)|([_~|])(?=\1)")
 _HEADING = re.compile(r"^#", re.MULTILINE)
+_VERDICT_WORDS = {"later": "not due yet", "listed": "seen but not to run now"}
 
 
 def defuse(text: str) -> str:
@@ -79,4 +80,5 @@ def _cost(amount: Decimal | None, remark: str = "") -> list[str]:
 
 def verdicts(counts: Mapping[str, int]) -> str:
     """A source's tasks, counted by their verdicts."""
-    return ", ".join(f"{count:,} {name}" for name, count in sorted(counts.items())) or "no tasks"
+    told = counted({_VERDICT_WORDS.get(name, name): counts[name] for name in sorted(counts)})
+    return f"{count_of(sum(counts.values()), 'task')} ({told})" if told else "no tasks"

@@ -35,10 +35,16 @@ _ID = re.compile(r'[^][", ]+')
 Fields = Mapping[str, Any]
 
 
+def why_not_found(given_id: str) -> str:
+    if re.fullmatch("[0-9a-f]{4,15}", str(given_id)):  # The ids that lowtide makes have 16 digits.
+        return "if that is the start of an id, give all of it"
+    return "an ended one is kept for a while only"
+
+
 class NoSuchJob(LowtideError):
     def __init__(self, job_id: str) -> None:
         super().__init__(
-            f"There is no job {job_id!r:.80}; an ended one is kept for a while only. "
+            f"There is no job {job_id!r:.80}; {why_not_found(job_id)}. "
             "`lowtide list` shows the jobs."
         )
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -127,6 +127,16 @@ def _build(arguments: Sequence[str]) -> typer.Typer:
     return app
 
 
+def _without_types_of_flags(command: Any) -> Any:
+    """Typer's help shows `<bool>` beside a flag, as if it took a value."""
+    for parameter in command.get_params(command.context_class(command)):
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    for subcommand in getattr(command, "commands", {}).values():
+        _without_types_of_flags(subcommand)
+    return command
+
+
 def _explain(message: str, command: str) -> str:
     sentence = message.replace("Value error, ", "")
     sentence += "" if sentence.endswith((".", "?")) else "."
@@ -141,7 +151,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="replace")  # a locale that lacks a character is no error
     shared, rest = _split_shared_options(sys.argv[1:] if arguments is None else arguments)
     try:
-        app = _build(rest)
+        app = _without_types_of_flags(typer.main.get_command(_build(rest)))
         sys.exit(app([*shared, *rest], prog_name="lowtide", obj=rest, standalone_mode=False) or 0)
     except (KeyboardInterrupt, typer.Abort):
         sys.exit(_INTERRUPTED)

@@ -62,7 +62,7 @@ def _handlers(settings: Settings, policy: FleetPolicy) -> Iterator[Finding]:
     with closing(Host(home=settings.home, private_paths=settings.private_paths)) as host:
         for name, handler in policy.handlers.items():
             if lack := table.lacks(handler, host, bool(policy.provider(handler.provider).api)):
-                fix = "Provide that wherever its worker runs."
+                fix = "Install or set it on each host with a worker. Until then its jobs wait."
                 yield Finding(f"handler {name}", "problem", f"On this host, {lack}.", fix)
             else:
                 yield Finding(f"handler {name}", "ok", "Its program and variables are here.")

@@ -69,7 +69,7 @@ def _rows(made: Plan, policy: FleetPolicy, start: datetime, days: int) -> Iterat
         yield ["", (f"{_PEAK} peak{margin}  {_FREE} off peak", "dim")]
         yield ["Next start", _moment(made.earliest_start, start)]
         if preset := PRESETS.get(rules.preset or ""):
-            yield ["Preset", f"{rules.preset}, as of {preset.as_of}: {preset.source}"]
+            yield ["Preset", f"{rules.preset}: hours of {preset.as_of}, from {preset.source}"]
     else:
         yield ["Peaks", "none"]
 

@@ -1,6 +1,8 @@
 """`lowtide cancel`, `retry`, `resolve`, `edit` and `correct`"""
 
 import sys
+from collections import Counter
+from collections.abc import Container, Sequence
 from typing import Annotated, Literal, Unpack
 
 import typer
@@ -33,6 +35,11 @@ _ASKED_TO_STOP = (
     "was asked to stop. Its worker runs functions in threads, where an async one ends now, and a "
     "plain one runs on unless it looks at current_job().is_canceled"
 )
+_UNANSWERED = ["Its question stays unanswered."]
+_IF_AWAITED = {
+    "succeeded": "Jobs that were added to run after {} may start, and spend.",
+    "failed": "Jobs that were added to run after {} go on waiting, unless they have --run-anyway.",
+}
 
 
 @with_selectors
@@ -81,10 +88,26 @@ def retry(
     seen = _check_target(job_id, selectors, Seen(if_state, if_version), dry_run)
     if job_id is None or template is not None:
         change = open_service().changes.retry(selectors, fresh=fresh, template=template)
-        return change_many(change, "retry", "Retried", dry_run, yes, as_json)
-    job = open_service().jobs.retry(job_id, seen, fresh=fresh)
+        effects = _effects_of_retry(+Counter(change.states), fresh or template is not None)
+        return change_many(change, "retry", "Retried", dry_run, yes, as_json, effects)
+    jobs = open_service().jobs
+    before = jobs.read(job_id)
+    job = jobs.retry(job_id, seen, fresh=fresh)
+    effects = _effects_of_retry([before.state], fresh) + _UNANSWERED * before.asks
     note = job.history[-1].note if job.history else None
-    return _report(job, "waits for another run" + (f", and {note}" if note else ""), as_json)
+    return _report(
+        job, "waits for another run" + (f", and {note}" if note else ""), as_json, effects
+    )
+
+
+def _effects_of_retry(states: Container[str], fresh: bool) -> list[str]:
+    paid = "every call" if fresh else "all but the answers in its journal"
+    effects = [f"A retry pays anew for {paid}."]
+    if "unknown" in states:
+        effects.append("An unknown job may have run already, so this may pay twice.")
+    if "canceled" in states:
+        effects.append("A canceled job may start at once, whatever start time it had.")
+    return effects
 
 
 @with_selectors
@@ -108,12 +131,16 @@ def resolve(
     if outcome is None and remote_id is None:
         raise UsageError("Give one of --as succeeded, --as failed and --remote-id ID.")
     if job_id is not None:
-        job = open_service().jobs.resolve(job_id, outcome, remote_id, seen)
-        return _report(job, f"is now {job.state}", as_json)
+        jobs = open_service().jobs
+        before = jobs.read(job_id)
+        job = jobs.resolve(job_id, outcome, remote_id, seen)
+        effects = [_IF_AWAITED[outcome].format("it")] if outcome and before.is_awaited else []
+        return _report(job, f"is now {job.state}", as_json, effects + _UNANSWERED * before.asks)
     if outcome is None or remote_id is not None:
         raise UsageError("A remote id belongs to one job, so give that job's id.")
     change = open_service().changes.resolve(selectors, outcome)
-    return change_many(change, "resolve", "Resolved", dry_run, yes, as_json)
+    effects = [_IF_AWAITED[outcome].format("one"), "An agent's question stays unanswered."]
+    return change_many(change, "resolve", "Resolved", dry_run, yes, as_json, effects)
 
 
 @with_selectors
@@ -157,11 +184,11 @@ def correct(
     _report(job, news, as_json)
 
 
-def _report(job: JobRecord, news: str, as_json: bool) -> None:
+def _report(job: JobRecord, news: str, as_json: bool, effects: Sequence[str] = ()) -> None:
     if as_json:
         print_json(job_view(job))
     else:
-        say(f"Job {job.id} {news}.")
+        say("\n".join([f"Job {job.id} {news}.", *effects]))
 
 
 def _check_target(job_id: str | None, selectors: Selectors, seen: Seen, dry_run: bool) -> Seen:
@@ -173,9 +200,17 @@ def _check_target(job_id: str | None, selectors: Selectors, seen: Seen, dry_run:
 
 
 def change_many(
-    change: Change | Deletion, verb: str, past: str, dry_run: bool, yes: bool, as_json: bool
+    change: Change | Deletion,
+    verb: str,
+    past: str,
+    dry_run: bool,
+    yes: bool,
+    as_json: bool,
+    effects: Sequence[str] = (),
 ) -> None:
     jobs = f"{count_of(change.count, 'job')} ({counted(change.states)})"
+    if change.count and effects and not as_json:
+        complain("\n".join(effects))  # before the question, and before anything is done
     if change.count and not (dry_run or yes):
         if not sys.stdin.isatty():
             raise UsageError(f"This would {verb} {jobs}. Nothing was done: add --yes to do it.")

@@ -119,7 +119,7 @@ def test_with_json_logs_every_line_is_json(laptop):
 def test_the_hosts_zone_may_be_a_rule(project, setting, zone):
     project.write("lowtide.toml", GATED)
     project.write("todo.md", "- [ ] Later due:2099-01-01\n")
-    assert "1 later" in project.run("dispatch", "--once", env={"TZ": setting}).stdout
+    assert "1 task (1 not due yet)" in project.run("dispatch", "--once", env={"TZ": setting}).stdout
     project.run("apply", env={"TZ": setting})
     assert read_applied(project.store).policy.timezone == zone
 
