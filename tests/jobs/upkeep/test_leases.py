@@ -131,6 +131,19 @@ def test_after_an_outage_nobody_reaps_for_one_lease(fleet, clock):
     assert fleet.job(job).state == "unknown"
 
 
+def test_a_laptop_that_sleeps_loses_no_job(fleet, store, clock):
+    fleet.apply()
+    job = fleet.add()
+    (claim,) = fleet.claim()
+    fleet.pass_time(1)
+    clock.advance(hours=8)
+    Sweeper(store).catch_up()  # Someone who reads the status is the first to wake.
+    fleet.pass_time(10)
+    assert fleet.job(job).state == "running"
+    assert fleet.settle(claim) == "succeeded"
+    assert [receipt.state for receipt in receipts(store)] == ["succeeded"]
+
+
 def test_after_a_restart_even_a_new_process_reaps_nothing_for_one_lease(start_redis, clock):
     server = start_redis("--appendonly", "yes")
     fleet = Fleet(Store.connect(server.url, clock), clock)
