@@ -164,7 +164,7 @@ class Batch:
 
     def results(self) -> Iterator[dict[str, Any]]:
         """Its rows in input order, each with its state, result, error and cost."""
-        return self._batches.results(self.name).rows
+        return map(dict, self._batches.results(self.name).rows)
 
     def set_budget(self, budget: str | float | Decimal) -> None:
         self._batches.set_budget(self.name, budget)

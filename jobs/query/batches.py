@@ -13,7 +13,8 @@ from typing import Any, cast
 from lowtide.admission.spending import cost_by_tier
 from lowtide.base.errors import LowtideError
 from lowtide.base.units import LONGEST_DURATION, format_money, from_micros, from_ms, to_micros
-from lowtide.jobs.query.records import ENDED, STATES, Fields, load_result, money
+from lowtide.jobs.model.sheet_row import load_row
+from lowtide.jobs.query.records import ENDED, STATES, Fields, load_result, money, why_not_found
 from lowtide.store import Script, Store, keys
 
 GONE = "gone"  # in the place of the state of a row's job that is no longer kept
@@ -26,7 +27,7 @@ _CONTROL = Script("jobs/control_batch")
 class NoSuchBatch(LowtideError):
     def __init__(self, name: str) -> None:
         super().__init__(
-            f"There is no batch {name!r:.80}; an ended one is kept for a while only. "
+            f"There is no batch {name!r:.80}; {why_not_found(name)}. "
             "`lowtide batch` lists the batches."
         )
 
@@ -132,7 +133,7 @@ def read_results(store: Store, name: str, skip: int = 0) -> Iterator[RowResult]:
         result = load_result(row.get("result", ""))
         state = row.get("lt_state", GONE)
         error = "its job is no longer kept" if state == GONE else row.get("lt_error") or None
-        own = json.loads(row["own"] or "{}", parse_constant=str)  # JSON has no NaN.
+        own = load_row(row["own"])
         yield RowResult(row["id"], own, state, result, error, money(row, "lt_spent"))
 
 

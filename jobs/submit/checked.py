@@ -6,6 +6,7 @@ from tempfile import SpooledTemporaryFile
 
 from lowtide.base.errors import UsageError
 from lowtide.jobs.model.request import JobRequest
+from lowtide.jobs.model.sheet_row import SheetRow
 from lowtide.jobs.submit.likeness import Likenesses
 from lowtide.jobs.submit.prepare import Prepared
 
@@ -40,6 +41,9 @@ class CheckedJobs:
             wanted = job.wanted
             stored = wanted["fields"], wanted["lane"], job.payload, wanted.get("row", "")
             wanted["likeness"] = self._likenesses.next(*stored)
+        # This comes after the likeness, so that a row in a new format is not paid for again.
+        if isinstance(request.row, SheetRow):
+            job.wanted["row"] = request.row.stored(job.wanted["row"])
         self.batch_name = batch_name
         if request.row:
             self.columns |= dict.fromkeys(request.row)

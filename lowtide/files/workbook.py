@@ -18,11 +18,13 @@ from lowtide.base.loose_json import value_as_text
 from lowtide.base.names import column_name
 from lowtide.base.textfile import MIB
 from lowtide.files.rows import MOST_TITLE_ROWS, Row, rows_under_header
+from lowtide.jobs.model.sheet_row import SheetCell, SheetRow
 
 try:
     import openpyxl
     from openpyxl.cell import WriteOnlyCell
     from openpyxl.utils import coordinate_to_tuple, get_column_letter, range_boundaries
+    from openpyxl.utils.datetime import to_excel
     from openpyxl.utils.escape import unescape
 except ImportError:
     raise UsageError('Workbooks need the extra `xlsx`: pip install ".[xlsx]"') from None
@@ -33,6 +35,12 @@ _MOST_ROWS, _LONGEST_CELL, _MOST_DIGITS = 1_048_576, 32_767, 15  # Excel's limit
 _ESCAPED = re.compile(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9a-fA-F]{4}_)")
 
 _Place = tuple[int, int]  # a row and a column, each from 1
+
+
+class _Shown(str):
+    """The text of a cell that is no text in its sheet."""
+
+    original: SheetCell
 
 
 @dataclass
@@ -77,7 +85,7 @@ class Workbook:
             ) from None
 
     def rows(self, sought: Sequence[str], advice: str) -> Iterator[Row]:
-        """As `rows_of`. A row's own cells keep their numbers."""
+        """As `rows_of`. A row's own cells keep their numbers, and remember their dates."""
         sheet, header = self._choose(sought, advice)
         self._check(sheet, header, sought)
         width = max(map(len, sheet.rows.values()))
@@ -87,7 +95,9 @@ class Workbook:
             if number >= header
         )
         for row in rows_under_header(self._path, records):
-            yield row._replace(own=row.own | dict(zip(row.own, sheet.rows[row.number])))  # noqa: B905
+            own = row.own | dict(zip(row.own, sheet.rows[row.number], strict=False))
+            originals = {name: it.original for name, it in own.items() if isinstance(it, _Shown)}
+            yield row._replace(own=SheetRow(own, originals))
 
     def _choose(self, sought: Sequence[str], advice: str) -> tuple[_Sheet, int]:
         headers = [(sheet, *sheet.header(sought)) for sheet in self._sheets]
@@ -151,7 +161,7 @@ def _read_sheet(source: Any, has_stand_ins: bool) -> _Sheet:
     sheet = _Sheet(source.title)
     source.reset_dimensions()  # Some programs state a wrong size, which would cut rows off.
     for number, cells in enumerate(source.iter_rows(), 1):
-        values = [_value(cell) for cell in cells]
+        values = [_with_original(_value(cell), cell) for cell in cells]
         while values and values[-1] == "":
             values.pop()
         if values:
@@ -179,6 +189,15 @@ def _fill_merged(sheet: _Sheet) -> None:
             for cells in filter(None, map(sheet.rows.get, range(top + 1, end + 1))):
                 cells += [""] * (left - len(cells))
                 cells[left - 1 : left] = value
+
+
+def _with_original(value: str | float, cell: Any) -> str | float:
+    if not isinstance(value, str) or isinstance(cell.value, str | None):
+        return value
+    shown = _Shown(value)
+    number = cell.value if isinstance(cell.value, int | float) else to_excel(cell.value)
+    shown.original = number, cell.number_format
+    return shown
 
 
 def _value(cell: Any) -> str | float:
@@ -218,12 +237,17 @@ def write_workbook(path: Path, columns: Sequence[str], rows: Iterable[dict[str, 
     with path.open("wb") as file:
         try:
             for number, row in enumerate(chain([{it: it for it in columns}], rows), 1):
-                sheet.append([_cell(sheet, row.get(it), number, it) for it in columns])
+                sheet.append([_cell(sheet, row, number, it) for it in columns])
         finally:
             book.save(file)  # Only this removes openpyxl's own temporary file.
 
 
-def _cell(sheet: Any, value: Any, number: int, column: str) -> Any:
+def _cell(sheet: Any, row: dict[str, Any], number: int, column: str) -> Any:
+    if number <= _MOST_ROWS and isinstance(row, SheetRow) and column in row.originals:
+        cell = WriteOnlyCell(sheet)
+        cell.value, cell.number_format = row.originals[column]
+        return cell
+    value = row.get(column)
     is_exact = isinstance(value, int | float | Decimal) and abs(value) < 10**_MOST_DIGITS
     if number <= _MOST_ROWS and (is_exact or value in (None, "")):
         return None if value == "" else value

@@ -17,6 +17,7 @@ from lowtide.jobs.control.deleting import find_dropped
 from lowtide.jobs.control.erasing import was_cut_off
 from lowtide.jobs.model.enqueued import Enqueued
 from lowtide.jobs.model.request import JobRequest
+from lowtide.jobs.model.sheet_row import SheetRow
 from lowtide.jobs.policy.applied import read_applied
 from lowtide.jobs.query import batches
 from lowtide.jobs.query.batches import BatchStatus, RowResult
@@ -111,10 +112,15 @@ class Batches:
         def to_row(found: RowResult) -> dict[str, Any]:
             row = found.row | {heading: getattr(found, field) for field, heading in ours.items()}
             result = found.result if isinstance(found.result, dict) else {}
-            return row | {heading: result.get(field) for field, heading in spread.items()}
+            row |= {heading: result.get(field) for field, heading in spread.items()}
+            return SheetRow(row, found.row.originals) if isinstance(found.row, SheetRow) else row
 
         rows = map(to_row, batches.read_results(self._store, name, skip))
         return Results(columns, rows)
+
+    def is_from_workbook(self, name: str) -> bool:
+        first = next(batches.read_results(self._store, self._check(name)), None)
+        return first is not None and isinstance(first.row, SheetRow)
 
     def _result_fields(self, name: str) -> list[str]:
         handlers, fields = read_applied(self._store).handlers, list[str]()

@@ -154,7 +154,9 @@ def _facts(service: Service, status: BatchStatus) -> list[list[Cell]]:
     left = None if reason and reason.fix and not status.states["running"] else status.time_left
     steps = [f"`lowtide retry --batch {name}`"] * bool(status.states["failed"])
     steps += [f"`lowtide list --batch {name} --state unknown`"] * bool(status.states["unknown"])
-    steps += [f"`lowtide results {name} -o results.csv`"] * status.has_ended
+    if status.has_ended:
+        suffix = "xlsx" if service.batches.is_from_workbook(name) else "csv"
+        steps.append(f"`lowtide results {name} -o results.{suffix}`")
     return [
         ["batch", name],
         ["added", when(status.created_at, service.store.now())],
