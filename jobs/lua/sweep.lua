@@ -19,7 +19,7 @@
 local EVERY_MS = 180
 local BATCH = 20
 -- With work left over, the next sweep comes at once, so each can look at less.
-local MOST_LANES, MOST_LANES_IF_BEHIND = 40, 8
+local MOST_LANES, MOST_LANES_IF_BEHIND = 20, 8
 local MOST_PAUSES = request.is_urgent and 100 or 500
 local MOST_PROVIDERS = 20
 local MOST_ENDED = policy.global.max_ended_jobs or 100000
