@@ -11,7 +11,7 @@ demo: $(INSTALLED) server
 	@$(BIN)/lowtide demo
 
 test: $(INSTALLED) server sandbox
-	$(BIN)/pytest --numprocesses 3 -m "not services" $(PYTEST_ARGS)
+	$(BIN)/pytest --numprocesses 4 -m "not services" $(PYTEST_ARGS)
 
 # These tests drive Prometheus, Chromium and other programs, which .ci/run lists.
 test-services: $(INSTALLED) server

@@ -1,7 +1,7 @@
 import logging
 import os
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from uuid import uuid4
 
 import httpx
@@ -16,6 +16,7 @@ from tests.support import Clock, Project, RedisServer
 from tests.support.fleet import Fleet
 from tests.support.repositories import Repo
 from tests.support.scenes import SETTINGS, TOKENS
+from tests.support.servers import KEEPS_DATA, SharedServer
 
 # The tests start hundreds of processes, and each would compile the whole package anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -49,9 +50,23 @@ def start_redis():
             server.kill()
 
 
+@pytest.fixture(scope="session")
+def _shared_server():
+    with (
+        tempfile.TemporaryDirectory(prefix="lowtide-") as root,
+        closing(SharedServer(root)) as shared,
+    ):
+        yield shared
+
+
 @pytest.fixture
-def server(start_redis):
-    return start_redis("--appendonly", "yes", "--appendfsync", "no")  # or `apply` would refuse it
+def server(_shared_server, request):
+    """It has no data, but may have scripts from earlier tests, unless the test is so marked."""
+    if request.node.get_closest_marker("new_server"):
+        yield request.getfixturevalue("start_redis")(*KEEPS_DATA)
+        return
+    with _shared_server.lent() as server:
+        yield server
 
 
 @pytest.fixture

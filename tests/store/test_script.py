@@ -8,6 +8,8 @@ from lowtide.store import Script, Store, keys, script
 from lowtide.store.failures import ScriptError
 from tests.support import ROOT
 
+pytestmark = pytest.mark.new_server
+
 LAYERS = [ROOT / name for name in ("admission", "jobs", "dispatcher", "lowtide")]
 
 

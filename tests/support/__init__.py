@@ -60,11 +60,13 @@ class RedisServer:
 
     def __init__(self, folder, *options):
         self.folder = Path(folder)
-        self.socket = self.folder / "redis.sock"
-        self.url = f"unix://{self.socket}"
         self.options = options
-        self.client = redis.Redis(unix_socket_path=str(self.socket), retry=None)
+        self.use_socket(self.folder / "redis.sock")
         self.start()
+
+    def use_socket(self, path):
+        self.socket, self.url = path, f"unix://{path}"
+        self.client = redis.Redis(unix_socket_path=str(path), retry=None)
 
     def start(self):
         command = [find_program(), "--port", "0", "--unixsocket", self.socket, "--save", ""]

@@ -72,6 +72,7 @@ def test_any_folded_log_unfolds_to_itself(seed):
     assert unfold(fold(bytes(log), result).encode(), result) == log
 
 
+@pytest.mark.new_server
 @pytest.mark.parametrize("setting", ['max_ended_bytes = "4MB"', ""], ids=["set", "by default"])
 def test_logs_and_then_the_oldest_jobs_go_when_all_take_too_many_bytes(fleet, store, setting):
     def end(count, **outcome):
