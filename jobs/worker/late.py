@@ -64,9 +64,8 @@ class LateClaims:
             job.claim.asked_at = self._asked_at
             if not may_start or job.cancellation.requested:
                 self._give_back(job)
-            elif _is_late(
-                job.claim
-            ):  # Even a short exchange is slow, so allow the next one longer.
+            elif _is_late(job.claim):
+                # Even a short exchange is slow, so allow the next one longer.
                 job.claim.launch_within_s *= 2
                 self.jobs.append(job)
             else:

@@ -13,7 +13,6 @@ import typer
 from lowtide.base.errors import LowtideError, UsageError
 from lowtide.cli.output import complain, start_logging
 from lowtide.cli.own_fleet import find_fleet
-from lowtide.cli.summaries import summaries_in
 
 if TYPE_CHECKING:
     _ParsingError = typer.BadParameter
@@ -105,25 +104,20 @@ def _split_shared_options(arguments: Sequence[str]) -> tuple[list[str], list[str
     return shared, rest
 
 
-def _build(arguments: Sequence[str]) -> typer.Typer:
+def _build(wanted: str | None) -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
     app.callback()(_before_any_command)
-    wanted = arguments[0] if arguments else "--help"
     is_known = any(wanted in commands for commands in _COMMANDS.values())
-    # A shell that asks for completions gives no arguments either.
-    runs_none = wanted in ("--help", "--version") and "_LOWTIDE_COMPLETE" not in os.environ
     for panel, commands in _COMMANDS.items():
         for name, path in commands.items():
-            own_name = "list_" if name == "list" else name
-            if runs_none:
-                summary = summaries_in(path)[own_name]
-                app.command(name, help=summary, rich_help_panel=panel)(lambda: None)
-            elif name == wanted or not is_known:
-                command = getattr(import_module(f"lowtide.cli.{path}"), own_name)
-                if isinstance(command, typer.Typer):
-                    app.add_typer(command, name=name, rich_help_panel=panel)
-                else:
-                    app.command(name, rich_help_panel=panel)(command)
+            if is_known and name != wanted:
+                continue
+            module = import_module(f"lowtide.cli.{path}")
+            command = getattr(module, "list_" if name == "list" else name)
+            if isinstance(command, typer.Typer):
+                app.add_typer(command, name=name, rich_help_panel=panel)
+            else:
+                app.command(name, rich_help_panel=panel)(command)
     return app
 
 
@@ -151,7 +145,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="replace")  # a locale that lacks a character is no error
     shared, rest = _split_shared_options(sys.argv[1:] if arguments is None else arguments)
     try:
-        app = _without_types_of_flags(typer.main.get_command(_build(rest)))
+        app = _without_types_of_flags(typer.main.get_command(_build(rest[0] if rest else None)))
         sys.exit(app([*shared, *rest], prog_name="lowtide", obj=rest, standalone_mode=False) or 0)
     except (KeyboardInterrupt, typer.Abort):
         sys.exit(_INTERRUPTED)

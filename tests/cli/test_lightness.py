@@ -3,10 +3,6 @@
 import subprocess
 import sys
 
-from typer.main import get_command
-
-from lowtide.cli import app
-
 SETTINGS = '[providers.p]\n[handlers.h]\nkind = "command"\nargv = ["cat"]\nprovider = "p"\n'
 RUNS_JOBS = (
     *(f"lowtide.jobs.{room}" for room in ("worker", "kinds", "git", "process", "running", "meter")),
@@ -49,12 +45,5 @@ def test_a_command_loads_only_what_it_uses(project):
     assert loaded_by(project, COMMANDS.format(lines=lines), [*RUNS_JOBS, MODELS]) == []
 
 
-def test_the_help_and_a_command_inside_a_job_load_no_client_of_redis(project):
-    program = COMMANDS.format(lines=["--help", "--version", "job --help"])
-    assert loaded_by(project, program, ["redis", MODELS]) == []
-
-
-def test_the_help_says_of_each_command_what_its_own_does():
-    listed, real = (get_command(app._build([word])).commands for word in ("--help", "unknown"))
-    assert all(command.help for command in real.values())
-    assert {name: listed[name].help for name in listed} == {name: real[name].help for name in real}
+def test_a_command_inside_a_job_loads_no_client_of_redis(project):
+    assert loaded_by(project, COMMANDS.format(lines=["job --help"]), ["redis", MODELS]) == []
