@@ -13,6 +13,7 @@
 -- include jobs/waiting/hosts
 -- include jobs/records/index_upkeep
 -- include jobs/running/reaper
+-- include jobs/running/setback
 -- include jobs/relatives/dependencies
 -- include jobs/waiting/rejudge
 
@@ -230,11 +231,13 @@ end
 return reply(function()
   local has_expired, may_reap = reaper.run(state, request.last_sweep_ms)
   answer.is_behind, answer.is_in_grace = has_expired and may_reap, has_expired and not may_reap
-  expire_jobs()
-  if chores.exist() and dependencies.work() then answer.is_behind = true end
+  -- After a loss of data, a job that expired or took a new place in line would escape the review.
+  local is_reviewed = not setback.review()
+  if is_reviewed then expire_jobs() end
+  if not is_reviewed or chores.exist() and dependencies.work() then answer.is_behind = true end
 
   local is_due = math.abs(now_ms - (tonumber(state.tended_ms) or 0)) >= EVERY_MS
-  if is_due or request.is_urgent then
+  if is_reviewed and (is_due or request.is_urgent) then
     state.tended_ms = now_ms
     local some_providers = call("SRANDMEMBER", KEY.PROVIDERS, MOST_PROVIDERS)
     if not rejudge.step(MOST_LANES) then answer.is_behind = true end

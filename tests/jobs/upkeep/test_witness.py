@@ -73,6 +73,25 @@ def test_jobs_that_may_have_run_since_need_a_person(fleet, store, look):
     assert not store.redis.exists(keys.DOUBTS)
 
 
+@pytest.mark.parametrize("option", ["delay", "deadline"])
+def test_no_sweep_moves_a_job_before_it_is_put_in_doubt(fleet, store, look, option):
+    fleet.apply()
+    fleet.add_many(60, priority=-1)  # more than one script looks at
+    paid = fleet.add(**{option: timedelta(seconds=2)})
+    go_back = take_snapshot(store)
+    fleet.clock.advance(seconds=2 if option == "delay" else 1)
+    assert fleet.claim(1)[0].job.id == paid
+    look()
+
+    go_back()
+    fleet.clock.advance(seconds=2)
+    assert look() == ["Redis went back in time or was emptied"]
+    fleet.sweeper.catch_up()
+    resume(store, Scope("global"))
+    assert fleet.drain() == []
+    assert fleet.job(paid).state == "unknown"
+
+
 def test_a_restarted_worker_runs_nothing_twice(fleet, store, work):
     fleet.apply()
     job_id = fleet.add()
