@@ -4,6 +4,7 @@ import re
 import time
 from collections import Counter
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from math import inf
 from typing import Any
@@ -17,8 +18,10 @@ from tests.chaos.fleet import Fleet
 from tests.chaos.history import History
 from tests.chaos.judge import CUTTING, LINGERS_S, Violation, life_of
 from tests.chaos.ledger import Line, read_ledger
+from tests.chaos.processes import Stuck, wait_for
 
 _PRICE_MICROS = 10_000
+_BOOKED_WITHIN_S = 12  # two leases
 _LONGEST_LAG_S = 10  # from an admission to its start, on a host that is frozen in between
 
 
@@ -95,6 +98,9 @@ class RewoundJudge:
             if any(loss.at < at < self._history.all_back_at[-1] - 1 for at in _ends(ledger[name]))
         }
         happened["runs that outlived a loss"] += len(survivors)
+        # The call of a killed worker is booked when its lease runs out, which a restart puts off.
+        with suppress(Stuck):
+            wait_for(lambda: not any(self._check_books(survivors)), "the books", _BOOKED_WITHIN_S)
         yield from self._check_books(survivors)
 
     def check_the_end(self) -> Iterator[Violation]:

@@ -254,7 +254,7 @@ class _User:
             ends[receipt.title].add(receipt.state)
         for name in self.ids.keys() - ends.keys():
             yield Violation("lost", name)
-        for name, lines in ledger.items():
+        for name, lines in list(ledger.items()):  # Looking up a job that never ran adds it.
             if sum(line.event == "done" for line in lines) > 1 + self._retries[name]:
                 yield Violation("paid twice", f"{name}: {lines}")
             for inputs in (json.loads(line.note) for line in lines if line.event == "inputs"):
