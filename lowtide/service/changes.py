@@ -68,6 +68,8 @@ class Change:
             changed += done
             if on_progress:
                 on_progress(tried)
+        if not (dry_run or self.count):
+            self._store.await_replicas()
         return Changed(self.count, changed, self.states)
 
 

@@ -78,6 +78,7 @@ class Deletion:
                 if on_progress:
                     on_progress(1)
             _erase_copies(self._store)
+            self._store.await_replicas()
         return Deleted(self.count, changed, self.states, self.unended, self.needed)
 
 

@@ -26,6 +26,8 @@ RQ_PREFIX = os.environ.get("RQ_KEY_PREFIX", "rq")
 # A request's values under this name are not JSON: they follow the script's other arguments.
 RAW = "raw"
 
+_AWAIT_REPLICAS = Script("store/await_replicas")
+
 _REPLICA_PATIENCE_MS = 2000
 # A worker has leases to renew meanwhile, and asks again soon.
 _SHORT_REPLICA_PATIENCE_MS = 400
@@ -110,6 +112,11 @@ class Store:
             return self._send_and_release(connection, calls, _SHORT_REPLICA_PATIENCE_MS)
         except redis.RedisError as error:
             raise explain(error, self.address) from error
+
+    def await_replicas(self) -> None:
+        """For a change that may run no script, since an unconfirmed try has left nothing to do."""
+        if self.replicas:
+            self.run(_AWAIT_REPLICAS)
 
     def check_format(self) -> None:
         """Raises unless Redis is empty or holds our format. Each script checks that itself."""

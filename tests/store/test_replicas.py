@@ -11,7 +11,10 @@ from lowtide.admission.scope import Scope
 from lowtide.base.errors import RedisUnavailable, UsageError
 from lowtide.host.settings import load_settings
 from lowtide.host.worker import make_engine
+from lowtide.jobs.control.control import cancel
+from lowtide.jobs.policy.fleet import FleetPolicy
 from lowtide.jobs.query.selection import list_jobs
+from lowtide.service import Service
 from lowtide.store import Store
 from lowtide.store import transport as store_module
 from lowtide.store.failures import Unconfirmed
@@ -70,6 +73,21 @@ def test_an_outcome_is_unconfirmed_even_when_it_is_sent_again_and_writes_nothing
         with pytest.raises(Unconfirmed):
             fleet.settle(claim)
     assert fleet.job(job).state == "succeeded"
+
+
+@pytest.mark.parametrize("action", ["cancel", "delete"])
+def test_a_change_of_many_is_unconfirmed_even_when_it_finds_nothing_left(
+    fleet, pair, monkeypatch, action
+):
+    job = fleet.add(tenant="acme")
+    changes = Service(fleet.store, FleetPolicy()).changes
+    if action == "delete":
+        cancel(fleet.store, job)
+    monkeypatch.setattr(store_module, "_SHORT_REPLICA_PATIENCE_MS", 50)
+    lose(pair[1], monkeypatch)
+    for _ in range(2):
+        with pytest.raises(Unconfirmed):
+            getattr(changes, action)({"tenant": "acme"}).make()
 
 
 def test_a_worker_gives_back_a_claim_that_no_replica_confirmed(fleet, pair, monkeypatch, tmp_path):
