@@ -45,6 +45,7 @@ def muddled(run: Run) -> Findings:
     run.tamper("jobs/worker/perform.py", perform, twice)
     run.tamper(dependencies, 'if state == "canceled" then', _TAKES_RUNNING_FOR_DONE)
     scheduler, enqueue = "dispatcher/schedules/scheduler.py", "self._enqueuer.enqueue([request])"
+    run.tamper(scheduler, 'key=f"occurrence:{state.job}",', "")
     run.tamper(scheduler, enqueue, f"for request.id in [None] * (state.done_ms % 3): {enqueue}")
 
     def rounds(storm: Storm, history: History) -> None:
