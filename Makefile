@@ -49,7 +49,7 @@ test-lowest: $(BIN)/uv server
 chaos: $(INSTALLED) server
 	$(BIN)/python -m tests.chaos $(CHAOS_ARGS)
 
-# About 20 minutes, on a machine that does nothing else. One row: make bench BENCH_ARGS=submit
+# About 15 minutes, on a machine that does nothing else. One row: make bench BENCH_ARGS=submit
 bench: $(INSTALLED) server
 	$(BIN)/python -m benchmarks $(BENCH_ARGS)
 
