@@ -29,7 +29,7 @@ def merge_checked(
     store: Store, jobs: Sequence[JobRecord], worktree: Worktree, work: str
 ) -> tuple[str, bool]:
     """The base's new tip, and whether a check ran. The first job takes the others along."""
-    job, policy = jobs[0], read_applied(store).policy or FleetPolicy()
+    job, policy = jobs[0], read_applied(store).policy_or_blank
     agents = agents_among(policy.handlers)
     names = dict.fromkeys(each.handler for each in jobs)
     checkers = [agents[name] for name in names if name in agents and agents[name].check]

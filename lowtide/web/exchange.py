@@ -5,9 +5,9 @@ from typing import Any
 
 from starlette.types import Receive, Scope, Send
 
-from lowtide.base.serving import DropConnection
 from lowtide.jobs.meter.proxy.exchange import Exchange
 from lowtide.jobs.meter.wire.reply import Reply
+from lowtide.web.serving import DropConnection
 
 
 class AsgiExchange(Exchange):

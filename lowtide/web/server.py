@@ -5,12 +5,12 @@ import socket
 from typing import Any, Self
 
 from lowtide.base.errors import LowtideError
-from lowtide.base.serving import Serving
 from lowtide.host.settings import Settings
 from lowtide.host.web_settings import DEFAULT_LISTEN, LOOPBACK, parse_address
 from lowtide.store import Store
 from lowtide.web.app import create_app
 from lowtide.web.meter import WithMeter
+from lowtide.web.serving import Serving
 from lowtide.web.tokens import Tokens
 
 

@@ -10,6 +10,9 @@ from lowtide.jobs.meter.wire.formats import FORMATS
 from lowtide.jobs.meter.wire.reply import Reply
 
 MOST_BODY_BYTES = 64 * 1024 * 1024
+GRACE_S = 1  # for requests that are under way when their server stops
+# Longer than clients keep an idle connection, so that none sends a request as a server closes it.
+KEEP_ALIVE_S = 120
 
 
 class Exchange(ABC):

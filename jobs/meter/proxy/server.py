@@ -18,13 +18,10 @@ from lowtide.base.errors import LowtideError
 from lowtide.jobs.meter.admitter import Admitter
 from lowtide.jobs.meter.job_meter import JobMeter
 from lowtide.jobs.meter.proxy.app import Proxy
-from lowtide.jobs.meter.proxy.exchange import Exchange
+from lowtide.jobs.meter.proxy.exchange import GRACE_S, KEEP_ALIVE_S, Exchange
 from lowtide.jobs.meter.sender import Sender
 from lowtide.jobs.meter.wire.reply import Reply
 
-_GRACE_S = 1  # for calls that are under way when it stops
-# Longer than clients keep an idle connection, so that none sends a request as we close it.
-_KEEP_ALIVE_S = 120
 _BACKLOG = 2048
 _UNREADABLE = (HttpProcessingError, web.RequestPayloadError)
 
@@ -50,14 +47,14 @@ class ProxyServer:
     def close(self) -> None:
         with suppress(RuntimeError):  # It is closed already.
             self.loop.call_soon_threadsafe(self._closed.set)
-        self._thread.join(3 * _GRACE_S)
+        self._thread.join(3 * GRACE_S)
 
     def _run(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
             runner.run(self._serve())
 
     async def _serve(self) -> None:
-        runner = web.ServerRunner(_Server(self._proxy), shutdown_timeout=_GRACE_S / 2)
+        runner = web.ServerRunner(_Server(self._proxy), shutdown_timeout=GRACE_S / 2)
         await runner.setup()
         await web.SockSite(runner, self._listener, backlog=_BACKLOG).start()
         await self._closed.wait()
@@ -83,7 +80,7 @@ class _Server(web.Server):
             logger=logger,
             access_log=None,
             auto_decompress=False,
-            keepalive_timeout=_KEEP_ALIVE_S,
+            keepalive_timeout=KEEP_ALIVE_S,
         )
         self._proxy = proxy
         self._exchanges: dict[object, _OwnExchange] = {}  # by connection

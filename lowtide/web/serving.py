@@ -9,9 +9,7 @@ from typing import Any
 
 import uvicorn
 
-_GRACE_S = 1  # for requests that are under way when it stops
-# Longer than clients keep an idle connection, so that none sends a request as we close it.
-_KEEP_ALIVE_S = 120
+from lowtide.jobs.meter.proxy.exchange import GRACE_S, KEEP_ALIVE_S
 
 
 class DropConnection(ConnectionError):
@@ -22,10 +20,7 @@ class Serving:
     """`closing` is awaited on the server's own loop, after the last request."""
 
     def __init__(
-        self,
-        app: Any,
-        listener: socket.socket,
-        closing: Callable[[], Awaitable[None]] | None = None,
+        self, app: Any, listener: socket.socket, closing: Callable[[], Awaitable[None]]
     ) -> None:
         config = uvicorn.Config(
             app,
@@ -38,8 +33,8 @@ class Serving:
             log_level="error",
             access_log=False,  # the address of a page may have a token in it
             server_header=False,
-            timeout_keep_alive=_KEEP_ALIVE_S,
-            timeout_graceful_shutdown=_GRACE_S,
+            timeout_keep_alive=KEEP_ALIVE_S,
+            timeout_graceful_shutdown=GRACE_S,
         )
         self._server = uvicorn.Server(config)
         logging.getLogger("uvicorn.error").addFilter(_is_fault)
@@ -47,8 +42,7 @@ class Serving:
 
         async def serve() -> None:
             await self._server.serve([listener])
-            if closing:
-                await closing()
+            await closing()
 
         self._thread = threading.Thread(
             target=asyncio.run, args=[serve()], name="lowtide-http", daemon=True
@@ -57,7 +51,7 @@ class Serving:
 
     def close(self) -> None:
         self._server.should_exit = True
-        self._thread.join(2 * _GRACE_S)
+        self._thread.join(2 * GRACE_S)
 
 
 def _is_fault(record: logging.LogRecord) -> bool:
