@@ -4,7 +4,6 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from lowtide.base.errors import RedisUnavailable
 from lowtide.dispatcher.intake import Intake
 from lowtide.dispatcher.schedules.scheduler import Scheduler
 from lowtide.dispatcher.schedules.settings import ScheduleSettings
@@ -13,6 +12,7 @@ from lowtide.dispatcher.settings import DispatcherSettings
 from lowtide.jobs.query.selection import list_jobs
 from lowtide.jobs.submit.enqueue import Enqueuer
 from lowtide.store import keys
+from tests.support.crashes import crashing_at_enqueue
 
 HANDLER = '[providers.p]\n[handlers.h]\nkind = "command"\nargv = ["cat"]\nprovider = "p"\n'
 
@@ -80,19 +80,10 @@ def test_jobs_do_not_pile_up_behind_one_that_has_not_ended(
 
 
 @pytest.mark.parametrize("is_stored", [False, True])
-def test_a_crash_around_storing_loses_and_doubles_nothing(
-    fleet, make, clock, monkeypatch, is_stored
-):
-    scheduler, whole = make(), Enqueuer.enqueue
-
-    def crash(*arguments):
-        if is_stored:
-            whole(*arguments)
-        raise RedisUnavailable("gone")
-
+def test_a_crash_around_storing_loses_and_doubles_nothing(fleet, make, clock, is_stored):
+    scheduler = make()
     clock.advance(hours=1)
-    with monkeypatch.context() as patch, pytest.raises(RedisUnavailable):
-        patch.setattr(Enqueuer, "enqueue", crash)
+    with crashing_at_enqueue(is_stored=is_stored):
         scheduler.step()
     ran = fleet.drain()
     make()
@@ -101,17 +92,11 @@ def test_a_crash_around_storing_loses_and_doubles_nothing(
 
 @pytest.mark.parametrize("text", ["Digest", "Reworded"])
 def test_a_job_that_was_dropped_while_still_owed_is_not_added_again(
-    fleet, make, store, clock, monkeypatch, text
+    fleet, make, store, clock, text
 ):
-    scheduler, whole = make("0 13 1 * *"), Enqueuer.enqueue
-
-    def crash(*arguments):
-        whole(*arguments)
-        raise RedisUnavailable("gone")
-
+    scheduler = make("0 13 1 * *")
     clock.advance(days=31)
-    with monkeypatch.context() as patch, pytest.raises(RedisUnavailable):
-        patch.setattr(Enqueuer, "enqueue", crash)
+    with crashing_at_enqueue(is_stored=True):
         scheduler.step()
     assert fleet.drain() == ["Digest"]
     clock.advance(days=8)

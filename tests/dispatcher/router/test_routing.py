@@ -15,6 +15,7 @@ from lowtide.jobs.upkeep.sweep import Sweeper
 from lowtide.store import Store
 from tests.dispatcher.router.conftest import CHAT, HANDLERS
 from tests.support import free_port
+from tests.support.crashes import crashing_at_enqueue
 
 AUTO = f'{CHAT}proactive = "auto"\n'
 REPORT = "checkout crashes with a 500"
@@ -37,16 +38,10 @@ def test_what_is_addressed_runs_and_the_rest_is_up_to_proactive(office, setting,
     assert len(office.jobs()) == jobs
 
 
-def test_a_job_that_was_dropped_before_it_was_noted_is_not_added_again(office, monkeypatch):
-    def crash(*arguments):
-        whole(*arguments)
-        raise RedisUnavailable("gone")
-
+def test_a_job_that_was_dropped_before_it_was_noted_is_not_added_again(office):
     office.configure(f'retention = "1m"\n{CHAT}')
     office.say("write a haiku", addressed=True)
-    whole = Enqueuer.enqueue
-    with monkeypatch.context() as patch, pytest.raises(RedisUnavailable):
-        patch.setattr(Enqueuer, "enqueue", crash)
+    with crashing_at_enqueue(is_stored=True):
         office.dispatch()
     assert office.work() == ["write a haiku"]
     office.clock.advance(minutes=2)
