@@ -23,10 +23,10 @@ from tests.chaos.command import Command
 from tests.chaos.faults import ALONE, ANYWHERE
 from tests.chaos.fleet import Fleet
 from tests.chaos.history import History
-from tests.chaos.judge import Violation
+from tests.chaos.judge import PRICE_MICROS, Violation
 from tests.chaos.ledger import read_ledger
 from tests.chaos.marks import MARK, Finds, marks_in_redis, marks_on_hosts
-from tests.chaos.processes import Stuck, wait_for
+from tests.chaos.processes import Stuck, insist, wait_for
 from tests.chaos.run import Run
 from tests.chaos.storm import Storm
 from tests.chaos.trial import Findings, beside, run_trial
@@ -40,7 +40,6 @@ _MUST_HAPPEN = (
 )
 _MOST_AT_ONCE = 3
 _MOST_EXTRA_ROUNDS = 5
-_PRICE_MICROS = 10_000
 # A job whose worker was lost may run on, and its files can go only then.
 _ERASED_WITHIN_S = 15
 
@@ -188,7 +187,7 @@ class _Deleter:
         ledger = read_ledger(self._fleet.folder)
         lines = (line for name in ledger if name.startswith(doomed.mark) for line in ledger[name])
         ids = {*doomed.ids, *(line.note for line in lines if line.is_spawn)}
-        return wait_for(lambda: [fetch_many(self._store, list(ids))], "the doomed jobs")[0]
+        return insist(lambda: fetch_many(self._store, list(ids)), "the doomed jobs")
 
     def look_for_marks(self) -> Iterator[Violation]:
         marks = {doomed.mark for doomed in self._all if doomed.deleted_at}
@@ -218,5 +217,5 @@ class _Deleter:
                 booked = sum(int(redis.hget(key, scope) or 0) for key in months)
                 billed = {item.name for item in self._fleet.provider.items}
                 paid = sum(name not in billed for name, _ in starts)
-                if booked < paid * _PRICE_MICROS:
+                if booked < paid * PRICE_MICROS:
                     yield Violation("spending deleted", f"{scope} has {booked} for {paid} starts")

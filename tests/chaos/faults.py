@@ -190,13 +190,13 @@ _DAMAGES = [
 def damage_job(target: Target) -> Iterator[None]:
     redis: Any = target.fleet.store.redis
     index = f"lowtide:jobs:{target.random.choice(['waiting', 'running', 'tracking'])}"
-    found = wait_for(lambda: [redis.zrandmember(index)], "a job to damage")[0]
+    found = insist(lambda: redis.zrandmember(index), "a job to damage")
     job_id = (found or b"").decode()
     # A to-do's job is known by its title alone.
     if any(order.id == job_id for order in list(target.history.orders.values())):
         target.history.damaged_ids.add(job_id)
         arguments = [f"rq:job:{job_id}", index, job_id, *target.random.choice(_DAMAGES)]
-        if wait_for(lambda: [redis.eval(_DAMAGE, 2, *arguments)], "the damage")[0]:
+        if insist(lambda: redis.eval(_DAMAGE, 2, *arguments), "the damage"):
             yield
 
 

@@ -28,6 +28,7 @@ LINGERS_S = 3
 CUTTING = {"cut off", "cut off long", "few descriptors"}
 
 _PRICE = Decimal("0.01")
+PRICE_MICROS = int(_PRICE * 10**6)
 _SILENCING = {"freeze worker long", "cut off long", *UNDER_SENTINEL}
 # Each is over well within a lease, but several in a row need not be.
 _SILENCING_TOGETHER = {"freeze worker", "cut off", "lose replies", "few descriptors"}

@@ -2,25 +2,20 @@
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from decimal import Decimal
 from functools import partial
 from random import Random
-from typing import TypeVar
 
-from lowtide.base.errors import LowtideError
 from lowtide.jobs.model.request import JobRequest
 from lowtide.jobs.query.records import fetch_many
 from lowtide.jobs.submit.enqueue import NewBatch
 from lowtide.service import Service
 from tests.chaos.fleet import Fleet
 from tests.chaos.history import Batch, History, Order
-from tests.chaos.processes import wait_for
+from tests.chaos.processes import until_accepted
 
 _REPLY_STEPS = 2
 _BUDGET = Decimal("0.012")  # for about half of a batch's rows
-
-T = TypeVar("T")
 
 
 class Person:
@@ -51,7 +46,9 @@ class Person:
             request.options.update(title=row, key=row, batch=name, tenant=tenant)
             request.row = {"name": row}
         sent_at = time.time()
-        jobs = _insist(lambda: self._service.batches.add(requests, NewBatch(batch.budget)), name)
+        jobs = until_accepted(
+            lambda: self._service.batches.add(requests, NewBatch(batch.budget)), name
+        )
         for row, request, job in zip(rows, requests, jobs, strict=True):
             self._history.orders[row] = Order(request, sent_at, job.id)
         self._history.batches[name] = batch
@@ -71,7 +68,7 @@ class Person:
             self._plans.remove(plan)
             plan[1]()
         ids = list(self._unanswered.keys() - self._history.damaged_ids)
-        jobs = _insist(lambda: fetch_many(self._service.store, ids), "the agents' jobs")
+        jobs = until_accepted(lambda: fetch_many(self._service.store, ids), "the agents' jobs")
         for job in jobs:
             if job.question:
                 self._reply(self._unanswered.pop(job.id), job.id)
@@ -83,14 +80,16 @@ class Person:
         name, sent_at = f"{asker}-reply", time.time()
         _, tenant, steps, _ = self._history.orders[asker].request.args[0].split()
         text = f"{name} {tenant} {int(steps) + _REPLY_STEPS} ends"
-        reply = _insist(lambda: self._service.jobs.reply(job_id, text, key=name), name)
+        reply = until_accepted(lambda: self._service.jobs.reply(job_id, text, key=name), name)
         request = JobRequest(target="agent", args=[text], provider="model", tenant=tenant)
         self._history.orders[name] = Order(request, sent_at, reply.id, answers=asker)
 
     def _cancel(self, batch: Batch) -> None:
         ids = [self._history.orders[row].id or "" for row in batch.rows]
         self._history.cancels_asked.update(ids)
-        _insist(lambda: self._service.changes.cancel({"batch": batch.name}).make(), "a cancel")
+        until_accepted(
+            lambda: self._service.changes.cancel({"batch": batch.name}).make(), "a cancel"
+        )
         self._history.canceled_at.update(dict.fromkeys(ids, time.time()))
 
     def _retry(self, batch: Batch) -> None:
@@ -98,15 +97,4 @@ class Person:
             batch.retried_at.append(time.time())
             self._service.changes.retry({"batch": batch.name}).make()
 
-        _insist(retry, "a retry")
-
-
-def _insist(action: Callable[[], T], what: str) -> T:
-    """Keys make it safe to add again."""
-
-    def once() -> list[T]:
-        with suppress(LowtideError):
-            return [action()]
-        return []
-
-    return wait_for(once, what)[0]
+        until_accepted(retry, "a retry")

@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import redis
 
-from lowtide.base.errors import RedisUnavailable
+from lowtide.base.errors import LowtideError, RedisUnavailable
 
 PATIENCE_S = 90
 
@@ -39,8 +39,20 @@ def wait_for(condition: Callable[[], T | None], what: str, patience_s: float = P
     raise Stuck(f"waited {patience_s:g} s in vain for {what}{last_error}")
 
 
-def insist(action: Callable[[], object], what: str) -> None:
-    wait_for(lambda: [action()], what)
+def insist(action: Callable[[], T], what: str) -> T:
+    """Its answer, even a false one, as soon as Redis gives it."""
+    return wait_for(lambda: [action()], what)[0]
+
+
+def until_accepted(action: Callable[[], T], what: str) -> T:
+    """As `insist`, through any of lowtide's errors. Keys make it safe to add jobs again."""
+
+    def once() -> list[T]:
+        with suppress(LowtideError):
+            return [action()]
+        return []
+
+    return wait_for(once, what)[0]
 
 
 class Daemon:

@@ -28,7 +28,7 @@ from tests.chaos.history import History
 from tests.chaos.judge import Violation
 from tests.chaos.ledger import read_ledger
 from tests.chaos.leftovers import ask_doctor
-from tests.chaos.processes import Stuck, insist, wait_for
+from tests.chaos.processes import Stuck, insist, until_accepted, wait_for
 from tests.chaos.rewound_judge import Added, Diary, Loss, RewoundJudge, name_of
 from tests.chaos.run import Run
 from tests.chaos.servers import Alone
@@ -112,14 +112,9 @@ class _Operator:
             ]
             usual = {"target": "function", "args": [name, seconds], "title": name, "key": name}
             request = JobRequest(**usual | (options or random.choice(shapes)), tenant=name)
-
-            def enqueue() -> str | None:
-                with suppress(LowtideError):
-                    return self._enqueuer.enqueue([request])[0].id
-                return None
-
             sent_at = time.time()
-            self._diary.jobs[name] = Added(request, wait_for(enqueue, "a job's id"), sent_at)
+            (job,) = until_accepted(lambda: self._enqueuer.enqueue([request]), "a job's id")
+            self._diary.jobs[name] = Added(request, job.id, sent_at)
 
     def go_through_a_loss(self, way: str) -> None:
         """It begins and ends in a calm. A restore needs a stopped fleet, so no fault is at it."""
@@ -154,7 +149,7 @@ class _Operator:
         """The snapshot takes the place of the append-only file, which may begin with one."""
         folder = self._fleet.folder / "redis"
         with self._storm.lock_of("redis"), self._adding:
-            running = wait_for(lambda: [list_jobs(self._store, "running")], "the running jobs")[0]
+            running = insist(lambda: list_jobs(self._store, "running"), "the running jobs")
             loss.running = {name_of(job): job.worker or "" for job in running}
             self._server.kill()
             self._diary.note(loss)
@@ -205,7 +200,7 @@ class _Operator:
 
     def _decide(self) -> int:
         """By the ledger, as by a provider's bill. Returns how many jobs needed that."""
-        jobs = wait_for(lambda: [list_jobs(self._store, "unknown")], "the unknown jobs")[0]
+        jobs = insist(lambda: list_jobs(self._store, "unknown"), "the unknown jobs")
         ledger = read_ledger(self._fleet.folder)
         for job in jobs:
             lines = ledger[name := name_of(job)]

@@ -16,11 +16,10 @@ from lowtide.jobs.query.selection import list_jobs
 from lowtide.store import keys
 from tests.chaos.fleet import Fleet
 from tests.chaos.history import History
-from tests.chaos.judge import CUTTING, LINGERS_S, Violation, life_of
+from tests.chaos.judge import CUTTING, LINGERS_S, PRICE_MICROS, Violation, life_of
 from tests.chaos.ledger import Line, read_ledger
 from tests.chaos.processes import Stuck, wait_for
 
-_PRICE_MICROS = 10_000
 _BOOKED_WITHIN_S = 12  # two leases
 _LONGEST_LAG_S = 10  # from an admission to its start, on a host that is frozen in between
 
@@ -153,7 +152,7 @@ class RewoundJudge:
         for name, job in dict(self._diary.jobs).items():
             cost, estimated, lines = rows["cost", name], rows["estimated", name], ledger[name]
             starts = sum(line.event == "start" for line in lines)
-            if cost - estimated > (billed[name] or starts * _PRICE_MICROS):
+            if cost - estimated > (billed[name] or starts * PRICE_MICROS):
                 yield Violation("booked twice", f"{name}: {cost - estimated}; {lines}")
             is_owed = name in survivors or self._was_spared(lines)
             if is_owed and job.request.target in ("function", "llm") and not cost:

@@ -19,7 +19,7 @@ from lowtide.jobs.submit.enqueue import Enqueuer
 from tests.chaos.fleet import Fleet
 from tests.chaos.history import History, Order
 from tests.chaos.person import Person
-from tests.chaos.processes import wait_for
+from tests.chaos.processes import insist, wait_for
 from tests.chaos.provider import CAPPED_TENANTS
 from tests.chaos.servers import Alone
 
@@ -214,7 +214,7 @@ class Producer:
 
     def _backlog(self) -> int:
         redis = self._fleet.store.redis
-        return wait_for(lambda: [redis.zcard("lowtide:jobs:waiting")], "Redis")[0]
+        return insist(lambda: redis.zcard("lowtide:jobs:waiting"), "Redis")
 
     def _submit(self, count: int) -> None:
         orders = self._history.orders

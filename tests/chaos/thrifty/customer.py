@@ -19,7 +19,7 @@ from lowtide.jobs.submit.enqueue import Enqueuer
 from lowtide.store import keys
 from tests.chaos.fleet import Fleet
 from tests.chaos.history import History, Order
-from tests.chaos.processes import insist, wait_for
+from tests.chaos.processes import insist, until_accepted
 from tests.chaos.workload import TENANTS
 
 FIRST, SECOND, POOL = "first", "second", "either"
@@ -98,22 +98,16 @@ class Customer:
     def _spent(self) -> Decimal:
         redis: Any = self._fleet.store.redis
         key = keys.SPENT + time.strftime("%Y-%m-%d", time.gmtime())
-        [micros] = wait_for(lambda: [redis.hget(key, f"provider:{FIRST}")], "the books")
+        micros = insist(lambda: redis.hget(key, f"provider:{FIRST}"), "the books")
         return Decimal(int(micros or 0)) / 10**6
 
     def _add(self, count: int) -> None:
         orders, sent_at = self._history.orders, time.time()
         names = [f"job{len(orders) + number}" for number in range(count)]
         requests = [self._draw_job(name) for name in names]
-
-        def enqueue() -> list[str] | None:
-            with suppress(LowtideError):  # Their keys make it safe to add them again.
-                return [job.id for job in self._enqueuer.enqueue(requests)]
-            return None
-
-        ids = wait_for(enqueue, "jobs to be accepted")
-        for name, request, job_id in zip(names, requests, ids, strict=True):
-            orders[name], self._open[job_id] = Order(request, sent_at, job_id), name
+        jobs = until_accepted(lambda: self._enqueuer.enqueue(requests), "jobs to be accepted")
+        for name, request, job in zip(names, requests, jobs, strict=True):
+            orders[name], self._open[job.id] = Order(request, sent_at, job.id), name
 
     def _draw_job(self, name: str) -> JobRequest:
         random = self._random

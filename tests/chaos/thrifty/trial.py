@@ -175,8 +175,9 @@ class Trial:
                 yield from check_job(story, fetch_with_result(fleet.store, job.id)[1])
                 yield from check_move(story, first, shut_times)
                 yield from money.check_cost(story)
+        books = money.read_books(fleet)
         for vendor in self.vendors:
-            yield from money.check_vendor(vendor, money.read_books(fleet), history)
+            yield from money.check_vendor(vendor, books, history)
         yield from money.check_budget(fleet, first, self.customer.budgets)
         yield from leftovers(fleet, history)
         yield from ask_doctor(fleet, history)
